@@ -1,0 +1,45 @@
+//! Large zeroed allocations that fail with an error and cost nothing until they are touched.
+
+use std::io;
+use std::marker::PhantomData;
+use std::ops::{Deref, DerefMut};
+
+use bytemuck::Pod;
+use memmap2::MmapMut;
+
+/// A page-aligned slice of zeroes, returned to the system when dropped.
+pub struct Buffer<T> {
+    memory: MmapMut,
+    element: PhantomData<T>,
+}
+
+impl<T: Pod> Buffer<T> {
+    /// Reserves `len` elements.
+    pub fn zeroed(len: usize) -> io::Result<Self> {
+        let bytes = len.checked_mul(size_of::<T>()).ok_or(io::ErrorKind::OutOfMemory)?;
+        Ok(Self { memory: MmapMut::map_anon(bytes)?, element: PhantomData })
+    }
+
+    /// Reserves `len` elements that will all be used, in huge pages where the system has them.
+    pub fn huge(len: usize) -> io::Result<Self> {
+        let buffer = Self::zeroed(len)?;
+        // Only advice: a kernel built without huge pages refuses it.
+        #[cfg(target_os = "linux")]
+        let _ = buffer.memory.advise(memmap2::Advice::HugePage);
+        Ok(buffer)
+    }
+}
+
+impl<T: Pod> Deref for Buffer<T> {
+    type Target = [T];
+
+    fn deref(&self) -> &[T] {
+        bytemuck::cast_slice(&self.memory)
+    }
+}
+
+impl<T: Pod> DerefMut for Buffer<T> {
+    fn deref_mut(&mut self) -> &mut [T] {
+        bytemuck::cast_slice_mut(&mut self.memory)
+    }
+}

@@ -1,0 +1,43 @@
+//! Q4_0: an F16 scale, then 16 bytes. Their low nibbles are the first 16 codes, and zero is 8.
+
+use super::{Block, fit, read_half, write_half};
+use crate::quantized::{Lanes, Quantized, Run};
+use crate::simd::Simd;
+
+pub(crate) struct Q4_0;
+
+impl Block for Q4_0 {
+    const WEIGHTS: usize = 32;
+    const BYTES: usize = 18;
+    const HALVES: &[usize] = &[0];
+
+    fn decode(block: &[u8], weights: &mut [f32]) {
+        let scale = read_half(block);
+        for (i, weight) in weights.iter_mut().enumerate() {
+            let code = block[2 + i % 16] >> (4 * (i / 16)) & 15;
+            *weight = scale * (f32::from(code) - 8.0);
+        }
+    }
+
+    fn encode(weights: &[f32], block: &mut [u8]) {
+        let scale = write_half(fit::centred::<32>(&weights.as_chunks().0[0], 8.0), block);
+        for (i, &weight) in weights.iter().enumerate() {
+            block[2 + i % 16] |= fit::centred_code(weight, scale, 8.0) << (4 * (i / 16));
+        }
+    }
+}
+
+impl Quantized for Q4_0 {
+    const BITS: usize = 4;
+    const ZERO: u32 = 8;
+
+    #[inline(always)]
+    fn unpack<S: Simd>(block: Lanes<'_, S>, _run: usize) -> Run<S> {
+        Run::new(
+            block.simd,
+            block.half(0),
+            #[inline(always)]
+            |i| block.nibbles(2 + 4 * (i % 4), i / 4),
+        )
+    }
+}

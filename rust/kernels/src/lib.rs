@@ -1,0 +1,40 @@
+//! The CPU arithmetic of a language model: block formats, matrix products, attention, and the
+//! threads that run them.
+//!
+//! Every floating-point sum has one fixed order. Vector width, batch size and thread count only
+//! decide how many sums run side by side, so none of them changes a bit of any result.
+//! No kernel allocates.
+
+mod activations;
+mod attention;
+mod bandwidth;
+mod buffer;
+mod dense;
+mod format;
+mod kv;
+mod linear;
+mod math;
+mod matrix;
+mod pool;
+mod quantized;
+mod rows;
+mod simd;
+
+pub use attention::{Attention, History};
+pub use buffer::Buffer;
+pub use format::Format;
+pub use half::f16;
+pub use kv::{Heads, PAGE_TOKENS};
+pub use linear::{Linear, Write};
+pub use matrix::{Matrix, Packer, Shape};
+pub use pool::Pool;
+pub use rows::Pairing;
+pub use simd::Isa;
+
+/// An instruction set and the threads that run it.
+pub struct Cpu {
+    /// The kernels in use.
+    pub isa: Isa,
+    /// The threads that share each operation.
+    pub pool: Pool,
+}

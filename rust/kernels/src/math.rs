@@ -1,0 +1,121 @@
+//! Elementwise functions and reductions in plain Rust, shaped so that the compiler vectorizes them.
+//!
+//! A reduction keeps 16 partial results whatever the vector width, and folds them in one order.
+
+use crate::simd::{Isa, dispatch};
+
+const PARTIALS: usize = 16;
+
+/// Adding this to a small float rounds it to an integer, which lands in the low mantissa bits.
+pub(crate) const ROUNDER: f32 = 12_582_912.0;
+
+/// `e^x` within 2 ulp. It is 0 below -64, so that no subnormal slows a later product, and
+/// saturates at `e^88`.
+#[inline(always)]
+pub(crate) fn exp(x: f32) -> f32 {
+    const LN_2_HIGH: f32 = std::f32::consts::LN_2;
+    const LN_2_LOW: f32 = (std::f64::consts::LN_2 - LN_2_HIGH as f64) as f32;
+    const TAYLOR: [f32; 7] = [1.0 / 720.0, 1.0 / 120.0, 1.0 / 24.0, 1.0 / 6.0, 0.5, 1.0, 1.0];
+
+    let capped = if x > 88.0 { 88.0 } else { x };
+    let shifted = capped.mul_add(std::f32::consts::LOG2_E, ROUNDER);
+    let n = shifted - ROUNDER;
+    let r = n.mul_add(-LN_2_LOW, n.mul_add(-LN_2_HIGH, capped));
+    let mut series = 1.0 / 5040.0_f32;
+    for term in TAYLOR {
+        series = series.mul_add(r, term);
+    }
+    let two_to_n = f32::from_bits((shifted.to_bits() << 23).wrapping_add(1.0_f32.to_bits()));
+    if x < -64.0 { 0.0 } else { series * two_to_n }
+}
+
+#[inline(always)]
+pub(crate) fn silu(x: f32) -> f32 {
+    x / (1.0 + exp(-x))
+}
+
+#[inline(always)]
+fn reduce(
+    values: &[f32],
+    start: f32,
+    step: impl Fn(f32, f32) -> f32,
+    join: impl Fn(f32, f32) -> f32,
+) -> f32 {
+    let mut partials = [start; PARTIALS];
+    let (chunks, tail) = values.as_chunks::<PARTIALS>();
+    for chunk in chunks {
+        for i in 0..PARTIALS {
+            partials[i] = step(partials[i], chunk[i]);
+        }
+    }
+    for (partial, &x) in partials.iter_mut().zip(tail) {
+        *partial = step(*partial, x);
+    }
+    for width in [8, 4, 2, 1] {
+        for i in 0..width {
+            partials[i] = join(partials[i], partials[i + width]);
+        }
+    }
+    partials[0]
+}
+
+/// The greater of the two, or `a` if either is NaN: one instruction, unlike `f32::max`.
+#[inline(always)]
+pub(crate) fn greater(a: f32, b: f32) -> f32 {
+    if b > a { b } else { a }
+}
+
+#[inline(always)]
+pub(crate) fn max(values: &[f32]) -> f32 {
+    reduce(values, f32::NEG_INFINITY, greater, greater)
+}
+
+#[inline(always)]
+pub(crate) fn sum(values: &[f32]) -> f32 {
+    reduce(values, 0.0, |sum, x| sum + x, |a, b| a + b)
+}
+
+#[inline(always)]
+pub(crate) fn sum_of_squares(values: &[f32]) -> f32 {
+    reduce(values, 0.0, |sum, x| x.mul_add(x, sum), |a, b| a + b)
+}
+
+impl Isa {
+    /// The greatest value, skipping NaN.
+    pub fn max(self, values: &[f32]) -> f32 {
+        dispatch!(self, |_| max(values))
+    }
+
+    /// Whether every value is finite.
+    pub fn all_finite(self, values: &[f32]) -> bool {
+        dispatch!(self, |_| reduce(values, 0.0, |sum, x| x.mul_add(0.0, sum), |a, b| a + b) == 0.0)
+    }
+
+    /// Replaces each `x` with `e^((x - shift) * scale)`, and returns their sum.
+    pub fn exponentiate(self, values: &mut [f32], shift: f32, scale: f32) -> f32 {
+        dispatch!(self, |_| {
+            for x in values.iter_mut() {
+                *x = exp((*x - shift) * scale);
+            }
+            sum(values)
+        })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn exp_is_accurate_and_total() {
+        for step in -64_000..88_000 {
+            let x = step as f32 / 1000.0;
+            let error = f64::from(exp(x)) / f64::from(x).exp() - 1.0;
+            assert!(error.abs() < 2.0 * f64::from(f32::EPSILON), "exp({x}) is off by {error}");
+        }
+        assert_eq!(exp(0.0), 1.0);
+        assert_eq!(exp(f32::NEG_INFINITY), 0.0);
+        assert_eq!(exp(f32::INFINITY), exp(88.0));
+        assert!(exp(f32::NAN).is_nan());
+    }
+}

@@ -1,0 +1,142 @@
+//! Weight matrices, rearranged so that a vector load reads the same field of many rows.
+//!
+//! Rows are grouped in panels of 32. Within a panel, each 4-byte word of a row (2 bytes for a
+//! half-precision number) is followed by the same word of the other 31 rows. This is a pure
+//! transposition: it takes the memory that the file does, and is the same on every machine.
+
+use std::io;
+use std::ops::Range;
+use std::sync::Arc;
+
+use crate::{Buffer, Format, Pool};
+
+/// Rows in a panel.
+pub(crate) const PANEL: usize = 32;
+/// How far ahead of a product its weights are prefetched.
+pub(crate) const PREFETCH_BYTES: usize = 4096;
+
+/// The format and size of a matrix that maps `columns` inputs to `rows` outputs.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Shape {
+    /// How the weights are stored.
+    pub format: Format,
+    /// Outputs.
+    pub rows: usize,
+    /// Inputs: a multiple of the format's block.
+    pub columns: usize,
+}
+
+impl Shape {
+    /// The size of one row in a file.
+    pub fn row_bytes(self) -> usize {
+        self.columns / self.format.block_weights() * self.format.block_bytes()
+    }
+
+    /// The size of all rows in a file.
+    pub fn bytes(self) -> usize {
+        self.rows * self.row_bytes()
+    }
+
+    pub(crate) fn panels(self) -> usize {
+        self.rows.div_ceil(PANEL)
+    }
+
+    fn panel_bytes(self) -> usize {
+        self.row_bytes() * PANEL
+    }
+}
+
+/// Immutable weights, ready to multiply. Clones share their memory.
+#[derive(Clone)]
+pub struct Matrix {
+    shape: Shape,
+    arena: Arc<Buffer<u8>>,
+    start: usize,
+    bias: Option<Arc<[f32]>>,
+}
+
+impl Matrix {
+    /// Its format and size.
+    pub fn shape(&self) -> Shape {
+        self.shape
+    }
+
+    /// The same weights, with `bias` added to every product.
+    pub fn with_bias(self, bias: &[f32]) -> Self {
+        assert_eq!(bias.len(), self.shape.rows);
+        let mut padded = bias.to_vec();
+        padded.resize(self.shape.panels() * PANEL, 0.0);
+        Self { bias: Some(padded.into()), ..self }
+    }
+
+    /// Dequantizes one row: an embedding.
+    pub fn read_row(&self, row: usize, out: &mut [f32]) {
+        let Shape { format, rows, columns } = self.shape;
+        assert!(row < rows && out.len() == columns);
+        // Whole blocks go through a buffer on the stack, as many at a time as fit.
+        let mut buffer = [0; 1024];
+        let blocks = buffer.len() / format.block_bytes();
+        let pieces = self.panel(row / PANEL).chunks(blocks * format.block_bytes() * PANEL);
+        for (piece, out) in pieces.zip(out.chunks_mut(blocks * format.block_weights())) {
+            let bytes = &mut buffer[..piece.len() / PANEL];
+            format.gather(piece, row % PANEL, bytes);
+            format.dequantize(bytes, out);
+        }
+    }
+
+    pub(crate) fn panel(&self, index: usize) -> &[u8] {
+        let bytes = self.shape.panel_bytes();
+        &self.arena[self.start + index * bytes..][..bytes]
+    }
+
+    pub(crate) fn bias(&self, panel: usize) -> [f32; PANEL] {
+        self.bias.as_ref().map_or([0.0; PANEL], |bias| bias.as_chunks().0[panel])
+    }
+}
+
+/// Packs a model's matrices into one allocation, so that small ones get huge pages too.
+pub struct Packer {
+    arena: Buffer<u8>,
+    slots: Vec<(Shape, Range<usize>)>,
+}
+
+impl Packer {
+    /// [`Packer::write`] takes rows in multiples of this.
+    pub const ROWS: usize = PANEL;
+
+    /// Reserves room for matrices of these shapes.
+    pub fn new(shapes: impl IntoIterator<Item = Shape>) -> io::Result<Self> {
+        let mut end = 0;
+        let place = |shape: Shape| {
+            assert!(shape.columns > 0 && shape.columns % shape.format.block_weights() == 0);
+            let start = end;
+            end += shape.panels() * shape.panel_bytes();
+            (shape, start..end)
+        };
+        let slots = shapes.into_iter().map(place).collect();
+        Ok(Self { arena: Buffer::huge(end)?, slots })
+    }
+
+    /// Copies in whole `rows`, as a file stores them, starting at `first_row` of a matrix.
+    pub fn write(&mut self, pool: &mut Pool, matrix: usize, first_row: usize, rows: &[u8]) {
+        let (shape, range) = self.slots[matrix].clone();
+        assert!(first_row % PANEL == 0 && rows.len() % shape.row_bytes() == 0);
+        let size = shape.panel_bytes();
+        let panels = &mut self.arena[range][first_row * shape.row_bytes()..];
+        pool.for_chunks(&mut panels[..rows.len().next_multiple_of(size)], size, |index, panel| {
+            shape.format.interleave(&rows[index * size..rows.len().min((index + 1) * size)], panel);
+        });
+    }
+
+    /// The matrices, in the order of their shapes.
+    pub fn finish(self) -> Vec<Matrix> {
+        let arena = Arc::new(self.arena);
+        let matrix = |(shape, range): (Shape, Range<usize>)| Matrix {
+            shape,
+            arena: Arc::clone(&arena),
+            start: range.start,
+            bias: None,
+        };
+        self.slots.into_iter().map(matrix).collect()
+    }
+}

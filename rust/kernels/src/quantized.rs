@@ -1,0 +1,141 @@
+//! The product of a panel of quantized weights with a tile of tokens.
+//!
+//! A lane is a row. One run of weights is unpacked into registers and stays there while the
+//! tokens go by, so unpacking is paid once per tile, and one token runs the same code as many.
+
+use crate::activations::{Activations, RUN};
+use crate::format::Block;
+use crate::matrix::{PANEL, PREFETCH_BYTES};
+use crate::simd::{Simd, prefetch};
+
+/// A block format whose weights are `scale * (code - ZERO) + offset`.
+pub(crate) trait Quantized: Block {
+    /// Codes are below `1 << BITS`.
+    const BITS: usize;
+    /// 0 or a power of two. It must be 128 for 8-bit codes.
+    const ZERO: u32;
+    /// Whether each half of a run has its own scale.
+    const SPLIT_SCALE: bool = false;
+    /// Whether [`Run::offset`] is used.
+    const OFFSET: bool = false;
+
+    /// Unpacks the `run`th 32 weights of a block.
+    fn unpack<S: Simd>(block: Lanes<'_, S>, run: usize) -> Run<S>;
+}
+
+/// 32 consecutive weights of one row per lane.
+#[derive(Clone, Copy)]
+pub(crate) struct Run<S: Simd> {
+    /// Four codes to a lane.
+    pub codes: [S::I; RUN / 4],
+    /// For the first and second 16 weights.
+    pub scales: [S::F; 2],
+    pub offset: S::F,
+}
+
+impl<S: Simd> Run<S> {
+    /// A run with one scale and no offset, whose `i`th four codes are `codes(i)`.
+    #[inline(always)]
+    pub fn new(simd: S, scale: S::F, codes: impl Fn(usize) -> S::I) -> Self {
+        let codes =
+            [codes(0), codes(1), codes(2), codes(3), codes(4), codes(5), codes(6), codes(7)];
+        Self { codes, scales: [scale; 2], offset: simd.splat(0.0) }
+    }
+}
+
+/// One block from each of a vector of rows, addressed by the block's byte offsets in the file.
+#[derive(Clone, Copy)]
+pub(crate) struct Lanes<'a, S> {
+    pub simd: S,
+    interleaved: &'a [u8],
+    first_row: usize,
+}
+
+impl<S: Simd> Lanes<'_, S> {
+    #[inline(always)]
+    pub fn word(self, offset: usize) -> S::I {
+        self.simd.load_int(&self.interleaved[offset * PANEL + 4 * self.first_row..])
+    }
+
+    #[inline(always)]
+    pub fn half(self, offset: usize) -> S::F {
+        self.simd.load_f16(&self.interleaved[offset * PANEL + 2 * self.first_row..])
+    }
+
+    /// The low (0) or high (1) nibble of each byte of a word.
+    #[inline(always)]
+    pub fn nibbles(self, offset: usize, which: usize) -> S::I {
+        self.simd.field(self.word(offset), 4 * which, 0x0f0f_0f0f)
+    }
+}
+
+/// Adds `panel * x` to `sums`, where token `t`'s run `r` is `x[r * stride + t]`.
+#[inline(always)]
+pub(crate) fn multiply<S: Simd, Q: Quantized>(
+    simd: S,
+    panel: &[u8],
+    x: &[Activations],
+    stride: usize,
+    sums: &mut [[f32; PANEL]],
+) {
+    let runs = Q::WEIGHTS / RUN;
+    let run_bytes = Q::BYTES * PANEL / runs;
+    for (index, interleaved) in panel.chunks_exact(Q::BYTES * PANEL).enumerate() {
+        for run in 0..runs {
+            for line in 0..run_bytes.div_ceil(64) {
+                prefetch(
+                    interleaved.as_ptr().wrapping_add(PREFETCH_BYTES + run * run_bytes + 64 * line),
+                );
+            }
+            let x = &x[(index * runs + run) * stride..][..sums.len()];
+            let vectors = if S::ROOMY { 2 } else { 1 };
+            for strip in 0..PANEL / (vectors * S::LANES) {
+                let first_row = strip * vectors * S::LANES;
+                let first = Q::unpack(Lanes { simd, interleaved, first_row }, run);
+                if S::ROOMY {
+                    let next_row = first_row + S::LANES;
+                    let next = Q::unpack(Lanes { simd, interleaved, first_row: next_row }, run);
+                    for (x, sums) in x.iter().zip(sums.iter_mut()) {
+                        accumulate::<S, Q>(simd, &first, x, &mut sums[first_row..]);
+                        accumulate::<S, Q>(simd, &next, x, &mut sums[next_row..]);
+                    }
+                } else {
+                    for (x, sums) in x.iter().zip(sums.iter_mut()) {
+                        accumulate::<S, Q>(simd, &first, x, &mut sums[first_row..]);
+                    }
+                }
+            }
+        }
+    }
+}
+
+#[inline(always)]
+fn accumulate<S: Simd, Q: Quantized>(simd: S, run: &Run<S>, x: &Activations, sums: &mut [f32]) {
+    let scale = simd.splat(x.scale);
+    let bias = zero_point::<S, Q>(simd, x.bias);
+    let mut sum = simd.load(sums);
+    if Q::SPLIT_SCALE {
+        let first_bias = zero_point::<S, Q>(simd, x.first_half_bias);
+        let first = simd.dot(Q::BITS, &run.codes[..4], &x.codes[..4], first_bias);
+        let second_bias = simd.sub_int(bias, first_bias);
+        let second = simd.dot(Q::BITS, &run.codes[4..], &x.codes[4..], second_bias);
+        let first = simd.mul(simd.to_float(first), run.scales[0]);
+        sum = simd.mul_add(simd.mul_add(simd.to_float(second), run.scales[1], first), scale, sum);
+    } else {
+        let dot = simd.dot(Q::BITS, &run.codes, &x.codes, bias);
+        sum = simd.mul_add(simd.mul(simd.to_float(dot), scale), run.scales[0], sum);
+    }
+    if Q::OFFSET {
+        sum = simd.mul_add(simd.splat(x.total), run.offset, sum);
+    }
+    simd.store(sum, sums);
+}
+
+/// Turns `-128 * sum(x)` into `-ZERO * sum(x)`.
+#[inline(always)]
+fn zero_point<S: Simd, Q: Quantized>(simd: S, bias: i32) -> S::I {
+    match Q::ZERO.checked_ilog2() {
+        Some(log) => simd.sar(simd.splat_int(bias), 7 - log as usize),
+        None => simd.splat_int(0),
+    }
+}

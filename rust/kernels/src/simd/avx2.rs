@@ -1,0 +1,99 @@
+//! AVX2 with FMA and F16C: Intel since Haswell, AMD since Zen.
+
+use std::arch::x86_64::*;
+
+use super::{Simd, intrinsics};
+
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Avx2(());
+
+impl Avx2 {
+    pub fn detect() -> Option<Self> {
+        let present = is_x86_feature_detected!("avx2")
+            && is_x86_feature_detected!("fma")
+            && is_x86_feature_detected!("f16c");
+        present.then_some(Self(()))
+    }
+
+    intrinsics! {
+        // Sums of two neighbouring products, in 16 bits.
+        fn pairs(unsigned: __m256i, signed: __m256i) -> __m256i { _mm256_maddubs_epi16(unsigned, signed) }
+        fn add_pairs(a: __m256i, b: __m256i) -> __m256i { _mm256_add_epi16(a, b) }
+        fn widen_onto(sum: __m256i, pairs: __m256i) -> __m256i {
+            _mm256_add_epi32(sum, _mm256_madd_epi16(pairs, _mm256_set1_epi16(1)))
+        }
+        fn signed_pairs(a: __m256i, b: __m256i) -> __m256i {
+            _mm256_maddubs_epi16(_mm256_abs_epi8(a), _mm256_sign_epi8(b, a))
+        }
+    }
+}
+
+impl Simd for Avx2 {
+    const LANES: usize = 8;
+    const ROOMY: bool = false;
+    type F = __m256;
+    type I = __m256i;
+
+    #[inline(always)]
+    fn enable<R>(self, body: impl FnOnce() -> R) -> R {
+        #[target_feature(enable = "avx2,fma,f16c")]
+        fn avx2<R>(body: impl FnOnce() -> R) -> R {
+            body()
+        }
+        // SAFETY: `self` proves that these features were detected.
+        unsafe { avx2(body) }
+    }
+
+    intrinsics! {
+        fn splat(x: f32) -> __m256 { _mm256_set1_ps(x) }
+        fn load(from: &[f32]) -> __m256 { _mm256_loadu_ps(from[..8].as_ptr()) }
+        fn load_f16(from: &[u8]) -> __m256 { _mm256_cvtph_ps(_mm_loadu_si128(from[..16].as_ptr().cast())) }
+        fn load_bf16(from: &[u8]) -> __m256 {
+            _mm256_castsi256_ps(_mm256_slli_epi32::<16>(_mm256_cvtepu16_epi32(
+                _mm_loadu_si128(from[..16].as_ptr().cast()),
+            )))
+        }
+        fn store(x: __m256, to: &mut [f32]) { _mm256_storeu_ps(to[..8].as_mut_ptr(), x) }
+        fn mul(a: __m256, b: __m256) -> __m256 { _mm256_mul_ps(a, b) }
+        fn mul_add(a: __m256, b: __m256, c: __m256) -> __m256 { _mm256_fmadd_ps(a, b, c) }
+
+        fn splat_int(x: i32) -> __m256i { _mm256_set1_epi32(x) }
+        fn load_int(from: &[u8]) -> __m256i { _mm256_loadu_si256(from[..32].as_ptr().cast()) }
+        fn and(a: __m256i, b: __m256i) -> __m256i { _mm256_and_si256(a, b) }
+        fn xor(a: __m256i, b: __m256i) -> __m256i { _mm256_xor_si256(a, b) }
+        fn shl(a: __m256i, bits: usize) -> __m256i { _mm256_sllv_epi32(a, _mm256_set1_epi32(bits as i32)) }
+        fn shr(a: __m256i, bits: usize) -> __m256i { _mm256_srlv_epi32(a, _mm256_set1_epi32(bits as i32)) }
+        fn sar(a: __m256i, bits: usize) -> __m256i { _mm256_srav_epi32(a, _mm256_set1_epi32(bits as i32)) }
+        fn sub_int(a: __m256i, b: __m256i) -> __m256i { _mm256_sub_epi32(a, b) }
+        fn to_float(a: __m256i) -> __m256 { _mm256_cvtepi32_ps(a) }
+        fn float_from_bits(a: __m256i) -> __m256 { _mm256_castsi256_ps(a) }
+    }
+
+    #[inline(always)]
+    fn dot(self, bits: usize, codes: &[__m256i], x: &[[i8; 4]], bias: __m256i) -> __m256i {
+        let x: &[[i8; 4]] = &x[..codes.len()];
+        if bits == 8 {
+            // 2 * 255 * 127 would saturate 16 bits, but 2 * 128 * 127 doesn't: centre the codes,
+            // which stands in for the bias, and move their signs onto `x`.
+            let mut sum = self.splat_int(0);
+            for (&codes, &x) in codes.iter().zip(x) {
+                let centred = self.xor(codes, self.splat_int(0x8080_8080_u32 as i32));
+                let pairs = self.signed_pairs(centred, self.splat_int(bytemuck::cast(x)));
+                sum = self.widen_onto(sum, pairs);
+            }
+            return sum;
+        }
+        // 16 bits hold 8 pair sums of 4-bit codes, 4 of 5-bit codes and 2 of 6-bit codes.
+        let room = 128 >> bits;
+        let (mut sum, mut pairs) = (bias, self.splat_int(0));
+        for i in 0..codes.len() {
+            pairs =
+                self.add_pairs(pairs, self.pairs(codes[i], self.splat_int(bytemuck::cast(x[i]))));
+            if (i + 1) % room == 0 || i + 1 == codes.len() {
+                sum = self.widen_onto(sum, pairs);
+                pairs = self.splat_int(0);
+            }
+        }
+        sum
+    }
+}

@@ -1,0 +1,76 @@
+//! AVX-512 with VNNI: Intel since Cascade Lake, AMD since Zen 4.
+
+use std::arch::x86_64::*;
+
+use super::{Simd, intrinsics};
+
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Avx512(());
+
+impl Avx512 {
+    pub fn detect() -> Option<Self> {
+        let present = is_x86_feature_detected!("avx512f")
+            && is_x86_feature_detected!("avx512bw")
+            && is_x86_feature_detected!("avx512dq")
+            && is_x86_feature_detected!("avx512vl")
+            && is_x86_feature_detected!("avx512vnni");
+        present.then_some(Self(()))
+    }
+
+    intrinsics! {
+        fn add_quads(sum: __m512i, unsigned: __m512i, signed: __m512i) -> __m512i {
+            _mm512_dpbusd_epi32(sum, unsigned, signed)
+        }
+    }
+}
+
+impl Simd for Avx512 {
+    const LANES: usize = 16;
+    const ROOMY: bool = true;
+    type F = __m512;
+    type I = __m512i;
+
+    #[inline(always)]
+    fn enable<R>(self, body: impl FnOnce() -> R) -> R {
+        #[target_feature(enable = "avx512f,avx512bw,avx512dq,avx512vl,avx512vnni")]
+        fn avx512<R>(body: impl FnOnce() -> R) -> R {
+            body()
+        }
+        // SAFETY: `self` proves that these features were detected.
+        unsafe { avx512(body) }
+    }
+
+    intrinsics! {
+        fn splat(x: f32) -> __m512 { _mm512_set1_ps(x) }
+        fn load(from: &[f32]) -> __m512 { _mm512_loadu_ps(from[..16].as_ptr()) }
+        fn load_f16(from: &[u8]) -> __m512 { _mm512_cvtph_ps(_mm256_loadu_si256(from[..32].as_ptr().cast())) }
+        fn load_bf16(from: &[u8]) -> __m512 {
+            _mm512_castsi512_ps(_mm512_slli_epi32::<16>(_mm512_cvtepu16_epi32(
+                _mm256_loadu_si256(from[..32].as_ptr().cast()),
+            )))
+        }
+        fn store(x: __m512, to: &mut [f32]) { _mm512_storeu_ps(to[..16].as_mut_ptr(), x) }
+        fn mul(a: __m512, b: __m512) -> __m512 { _mm512_mul_ps(a, b) }
+        fn mul_add(a: __m512, b: __m512, c: __m512) -> __m512 { _mm512_fmadd_ps(a, b, c) }
+
+        fn splat_int(x: i32) -> __m512i { _mm512_set1_epi32(x) }
+        fn load_int(from: &[u8]) -> __m512i { _mm512_loadu_si512(from[..64].as_ptr().cast()) }
+        fn and(a: __m512i, b: __m512i) -> __m512i { _mm512_and_si512(a, b) }
+        fn xor(a: __m512i, b: __m512i) -> __m512i { _mm512_xor_si512(a, b) }
+        fn shl(a: __m512i, bits: usize) -> __m512i { _mm512_sllv_epi32(a, _mm512_set1_epi32(bits as i32)) }
+        fn shr(a: __m512i, bits: usize) -> __m512i { _mm512_srlv_epi32(a, _mm512_set1_epi32(bits as i32)) }
+        fn sar(a: __m512i, bits: usize) -> __m512i { _mm512_srav_epi32(a, _mm512_set1_epi32(bits as i32)) }
+        fn sub_int(a: __m512i, b: __m512i) -> __m512i { _mm512_sub_epi32(a, b) }
+        fn to_float(a: __m512i) -> __m512 { _mm512_cvtepi32_ps(a) }
+        fn float_from_bits(a: __m512i) -> __m512 { _mm512_castsi512_ps(a) }
+    }
+
+    #[inline(always)]
+    fn dot(self, _bits: usize, codes: &[__m512i], x: &[[i8; 4]], bias: __m512i) -> __m512i {
+        let mut sum = bias;
+        for (&codes, &x) in codes.iter().zip(x) {
+            sum = self.add_quads(sum, codes, self.splat_int(bytemuck::cast(x)));
+        }
+        sum
+    }
+}

@@ -1,0 +1,72 @@
+//! Plain Rust: the definition of every operation, and the kernels of machines without a better set.
+
+use std::array::from_fn;
+
+use half::f16;
+
+use super::Simd;
+
+const LANES: usize = 4;
+
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Scalar;
+
+macro_rules! lanewise {
+    ($(fn $name:ident($($arg:ident: $type:ty),*) -> $out:ty { |$lane:pat_param| $body:expr })*) => {$(
+        #[inline(always)]
+        fn $name(self, $($arg: $type),*) -> $out {
+            from_fn(|$lane| $body)
+        }
+    )*};
+}
+
+impl Simd for Scalar {
+    const LANES: usize = LANES;
+    const ROOMY: bool = false;
+    type F = [f32; LANES];
+    type I = [i32; LANES];
+
+    fn enable<R>(self, body: impl FnOnce() -> R) -> R {
+        body()
+    }
+
+    lanewise! {
+        fn splat(x: f32) -> Self::F { |_| x }
+        fn load(from: &[f32]) -> Self::F { |i| from[i] }
+        fn load_f16(from: &[u8]) -> Self::F { |i| f16::from_le_bytes(from.as_chunks().0[i]).to_f32() }
+        fn load_bf16(from: &[u8]) -> Self::F {
+            |i| f32::from_le_bytes([0, 0, from[2 * i], from[2 * i + 1]])
+        }
+        fn mul(a: Self::F, b: Self::F) -> Self::F { |i| a[i] * b[i] }
+        fn mul_add(a: Self::F, b: Self::F, c: Self::F) -> Self::F { |i| a[i].mul_add(b[i], c[i]) }
+
+        fn splat_int(x: i32) -> Self::I { |_| x }
+        fn load_int(from: &[u8]) -> Self::I { |i| i32::from_le_bytes(from.as_chunks().0[i]) }
+        fn and(a: Self::I, b: Self::I) -> Self::I { |i| a[i] & b[i] }
+        fn xor(a: Self::I, b: Self::I) -> Self::I { |i| a[i] ^ b[i] }
+        fn shl(a: Self::I, bits: usize) -> Self::I { |i| a[i] << bits }
+        fn shr(a: Self::I, bits: usize) -> Self::I { |i| (a[i] as u32 >> bits) as i32 }
+        fn sar(a: Self::I, bits: usize) -> Self::I { |i| a[i] >> bits }
+        fn sub_int(a: Self::I, b: Self::I) -> Self::I { |i| a[i] - b[i] }
+        fn to_float(a: Self::I) -> Self::F { |i| a[i] as f32 }
+        fn float_from_bits(a: Self::I) -> Self::F { |i| f32::from_bits(a[i] as u32) }
+    }
+
+    #[inline(always)]
+    fn store(self, x: Self::F, to: &mut [f32]) {
+        to[..LANES].copy_from_slice(&x);
+    }
+
+    #[inline(always)]
+    fn dot(self, _bits: usize, codes: &[Self::I], x: &[[i8; 4]], bias: Self::I) -> Self::I {
+        let mut sums = bias;
+        for (codes, x) in codes.iter().zip(x) {
+            for (byte, &x) in x.iter().enumerate() {
+                for (sum, word) in sums.iter_mut().zip(codes) {
+                    *sum += (word >> (8 * byte) & 0xff) * i32::from(x);
+                }
+            }
+        }
+        sums
+    }
+}

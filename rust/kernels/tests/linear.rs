@@ -1,0 +1,75 @@
+//! What surrounds a bare product: fused parts, biases, residuals and gating. The Python tests
+//! check the products themselves against the `gguf` package.
+
+use rushlight_kernels::{Cpu, Format, Isa, Linear, Matrix, Packer, Pool, Shape, Write};
+
+const COLUMNS: usize = 256;
+
+fn noise(rng: &mut fastrand::Rng, len: usize) -> Vec<f32> {
+    (0..len).map(|_| rng.f32() - 0.5).collect()
+}
+
+fn matrix(rng: &mut fastrand::Rng, format: Format, rows: usize) -> Matrix {
+    let shape = Shape { format, rows, columns: COLUMNS };
+    let mut bytes = vec![0; shape.bytes()];
+    format.quantize(&noise(rng, rows * COLUMNS), &mut bytes);
+    let mut packer = Packer::new([shape]).unwrap();
+    packer.write(&mut Pool::new(1).unwrap(), 0, 0, &bytes);
+    packer.finish().remove(0)
+}
+
+fn setup(isa: Isa, tokens: usize) -> (Cpu, Linear) {
+    (Cpu { isa, pool: Pool::new(3).unwrap() }, Linear::new(tokens, COLUMNS).unwrap())
+}
+
+/// One matrix, one token.
+fn alone(matrix: &Matrix, x: &[f32]) -> Vec<f32> {
+    let mut cpu = Cpu { isa: Isa::best(), pool: Pool::new(1).unwrap() };
+    let mut out = vec![f32::NAN; matrix.shape().rows];
+    Linear::new(1, COLUMNS).unwrap().apply(
+        &mut cpu,
+        x,
+        std::slice::from_ref(matrix),
+        &mut out,
+        Write::Replace,
+    );
+    out
+}
+
+#[test]
+fn fused_parts_add_to_the_output_what_each_gives_alone() {
+    let rng = &mut fastrand::Rng::with_seed(6);
+    let parts: Vec<_> = Format::ALL
+        .iter()
+        .zip([1, 31, 32, 33, 70].into_iter().cycle())
+        .map(|(&format, rows)| matrix(rng, format, rows))
+        .collect();
+    let x = noise(rng, 131 * COLUMNS);
+    let products = x.chunks(COLUMNS).flat_map(|x| parts.iter().flat_map(|part| alone(part, x)));
+    let expected: Vec<_> = products.map(|product| 1.0 + product).collect();
+    for isa in Isa::available() {
+        let (mut cpu, mut linear) = setup(isa, 131);
+        let mut out = vec![1.0; expected.len()];
+        linear.apply(&mut cpu, &x, &parts, &mut out, Write::Add);
+        assert!(out == expected, "{isa:?}");
+    }
+}
+
+#[test]
+fn gating_follows_its_formula_with_a_bias() {
+    let rng = &mut fastrand::Rng::with_seed(7);
+    let (gate, up, bias) =
+        (matrix(rng, Format::Q4_K, 45), matrix(rng, Format::F16, 45), noise(rng, 45));
+    let x = noise(rng, 70 * COLUMNS);
+    for isa in Isa::available() {
+        let (mut cpu, mut linear) = setup(isa, 70);
+        let mut out = vec![f32::NAN; 70 * 45];
+        linear.gated(&mut cpu, &x, &[gate.clone().with_bias(&bias), up.clone()], &mut out);
+        for (x, out) in x.chunks(COLUMNS).zip(out.chunks(45)) {
+            for (row, (gate, up)) in alone(&gate, x).into_iter().zip(alone(&up, x)).enumerate() {
+                let gate = gate + bias[row];
+                assert!((out[row] - gate / (1.0 + (-gate).exp()) * up).abs() < 1e-4, "{isa:?}");
+            }
+        }
+    }
+}
