@@ -1,0 +1,115 @@
+//! A model's settings, read alike from GGUF metadata and from `config.json`.
+
+use serde_json::{Map, Value};
+
+use crate::error::refuse;
+use crate::{Error, Result};
+
+/// Above any real model's size along one axis, and small enough that products can't overflow.
+const MAX_SIZE: u64 = 1 << 28;
+
+/// Whose names a checkpoint uses.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Dialect {
+    Gguf,
+    Transformers,
+}
+
+/// A setting's name in GGUF, after the architecture's prefix, and in `config.json`.
+/// An empty name means that the dialect has no such setting.
+#[derive(Clone, Copy)]
+pub(crate) struct Key<'a>(pub &'a str, pub &'a str);
+
+pub(crate) struct Config {
+    pub dialect: Dialect,
+    pub architecture: String,
+    pub values: Map<String, Value>,
+}
+
+impl Config {
+    pub fn new(dialect: Dialect, values: Map<String, Value>) -> Result<Self> {
+        let key = match dialect {
+            Dialect::Gguf => "general.architecture",
+            Dialect::Transformers => "model_type",
+        };
+        let Some(architecture) = values.get(key).and_then(Value::as_str) else {
+            refuse!("the setting {key} is missing, so the architecture is unknown");
+        };
+        Ok(Self { dialect, architecture: architecture.to_owned(), values })
+    }
+
+    /// The setting's full name in this checkpoint.
+    pub fn name(&self, key: Key<'_>) -> String {
+        match self.dialect {
+            Dialect::Gguf => format!("{}.{}", self.architecture, key.0),
+            Dialect::Transformers => key.1.to_owned(),
+        }
+    }
+
+    /// The value, unless it is absent or null. In `config.json`, a dot leads into an object.
+    pub fn get(&self, key: Key<'_>) -> Option<&Value> {
+        let value = match (self.dialect, key.1.split_once('.')) {
+            (Dialect::Transformers, Some((object, field))) => self.values.get(object)?.get(field),
+            _ => self.values.get(&self.name(key)),
+        };
+        value.filter(|value| !value.is_null())
+    }
+
+    pub fn size(&self, key: Key<'_>) -> Result<Option<usize>> {
+        let size = |value: &Value| value.as_u64().filter(|size| (1..=MAX_SIZE).contains(size));
+        Ok(self
+            .typed(key, "a positive integer of a plausible size", size)?
+            .map(|size| size as usize))
+    }
+
+    pub fn positive(&self, key: Key<'_>) -> Result<Option<f32>> {
+        let positive =
+            |value: &Value| Some(value.as_f64()? as f32).filter(|x| x.is_normal() && *x > 0.0);
+        self.typed(key, "a positive number", positive)
+    }
+
+    pub fn text(&self, key: Key<'_>) -> Result<Option<&str>> {
+        self.typed(key, "a string", Value::as_str)
+    }
+
+    pub fn flag(&self, key: Key<'_>) -> Result<Option<bool>> {
+        self.typed(key, "true or false", Value::as_bool)
+    }
+
+    /// Reads a setting that has no default.
+    pub fn require<T>(
+        &self,
+        key: Key<'_>,
+        read: fn(&Self, Key<'_>) -> Result<Option<T>>,
+    ) -> Result<T> {
+        read(self, key)?
+            .ok_or_else(|| Error::Load(format!("the setting {} is missing", self.name(key))))
+    }
+
+    /// Refuses a setting that is present with any value but the one that is implemented.
+    pub fn only(&self, key: Key<'_>, supported: impl Into<Value>) -> Result<()> {
+        let supported = supported.into();
+        let same_number = |value: &Value| value.is_number() && value.as_f64() == supported.as_f64();
+        match self.get(key) {
+            Some(value) if *value != supported && !same_number(value) => {
+                refuse!(
+                    "the setting {} is {value}, but only {supported} is supported",
+                    self.name(key)
+                )
+            }
+            _ => Ok(()),
+        }
+    }
+
+    fn typed<'a, T>(
+        &'a self,
+        key: Key<'_>,
+        what: &str,
+        convert: impl Fn(&'a Value) -> Option<T>,
+    ) -> Result<Option<T>> {
+        let wrong = |value| {
+            Error::Load(format!("the setting {} is {value}, but must be {what}", self.name(key)))
+        };
+        self.get(key).map(|value| convert(value).ok_or_else(|| wrong(value))).transpose()
+    }
+}

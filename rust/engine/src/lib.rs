@@ -1,0 +1,39 @@
+//! Loads a language model and serves requests on it.
+//!
+//! Files become a [`Checkpoint`], an architecture turns that into a [`Plan`], and an [`Executor`]
+//! runs the plan on batches that the scheduler forms. [`Model`] puts these together.
+
+mod arch;
+mod checkpoint;
+mod config;
+mod cpu;
+mod error;
+mod executor;
+mod file;
+mod kv;
+mod model;
+mod plan;
+mod quantize;
+mod sampler;
+mod serve;
+mod text;
+mod tokenizer;
+
+pub use checkpoint::Checkpoint;
+pub use cpu::CpuExecutor;
+pub use error::{Error, Result, catch_panic};
+pub use executor::{BatchLimits, Executor, Segment};
+pub use file::Tensor;
+pub use kv::{KvPool, Page};
+pub use model::{Info, LoadOptions, Model};
+pub use plan::Plan;
+pub use quantize::Recipe;
+pub use sampler::{Logprob, Recommended, Sampling};
+pub use serve::{Finish, Generation, Handle, Output, Stats, Summary};
+pub use tokenizer::{ChatFormat, Tokenizer};
+
+/// A token's index in the vocabulary.
+pub type Token = u32;
+
+/// Told `(stage, bytes done, bytes in all)` during a load. An error from it ends the load.
+pub type Progress<'a> = dyn FnMut(&str, usize, usize) -> Result<()> + 'a;

@@ -1,0 +1,213 @@
+//! Quantizes a plan's weights once, and keeps the result in a cache folder.
+
+use std::fs::{self, File, TryLockError};
+use std::io::{self, Write};
+use std::path::{Path, PathBuf};
+use std::str::FromStr;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::{Duration, UNIX_EPOCH};
+
+use rushlight_kernels::{Format, Pool, Shape};
+use xxhash_rust::xxh3::Xxh3;
+
+use crate::error::{Context, refuse};
+use crate::file::gguf::Gguf;
+use crate::file::gguf_writer::{padding, write_header};
+use crate::plan::{Plan, Role, Weight};
+use crate::{Error, Progress, Result};
+
+/// Part of every cache key. Raise it when a quantizer's output changes.
+const QUANTIZER_VERSION: u8 = 1;
+const CANNOT_WRITE: &str =
+    "can't write the quantized weights; set RUSHLIGHT_CACHE to a folder with room";
+
+/// The choice of a format for each matrix. Recipes follow llama.cpp's of the same names.
+#[derive(Clone, Copy, Debug)]
+pub struct Recipe {
+    name: &'static str,
+    ordinary: Format,
+    /// For the value and down projections of about half of the layers.
+    sensitive: Format,
+    classifier: Format,
+}
+
+const RECIPES: &[Recipe] = {
+    use Format::{F16, Q4_0, Q4_K, Q5_0, Q6_K, Q8_0};
+    &[
+        Recipe { name: "f16", ordinary: F16, sensitive: F16, classifier: F16 },
+        Recipe { name: "q8_0", ordinary: Q8_0, sensitive: Q8_0, classifier: Q8_0 },
+        Recipe { name: "q6_k", ordinary: Q6_K, sensitive: Q6_K, classifier: Q6_K },
+        Recipe { name: "q5_0", ordinary: Q5_0, sensitive: Q5_0, classifier: Q6_K },
+        Recipe { name: "q4_k_m", ordinary: Q4_K, sensitive: Q6_K, classifier: Q6_K },
+        Recipe { name: "q4_0", ordinary: Q4_0, sensitive: Q4_0, classifier: Q6_K },
+    ]
+};
+
+impl FromStr for Recipe {
+    type Err = Error;
+
+    fn from_str(name: &str) -> Result<Self> {
+        RECIPES.iter().copied().find(|recipe| recipe.name.eq_ignore_ascii_case(name)).ok_or_else(
+            || {
+                let names: Vec<_> = RECIPES.iter().map(|recipe| recipe.name).collect();
+                Error::Invalid(format!(
+                    "quantize is {name:?}, but must be one of: {}",
+                    names.join(", ")
+                ))
+            },
+        )
+    }
+}
+
+impl Recipe {
+    fn shape(self, weight: &Weight, layers: usize) -> Shape {
+        let eighth = layers / 8;
+        let favoured =
+            |layer| layer < eighth || layer >= 7 * layers / 8 || (layer - eighth) % 3 == 2;
+        let wanted = match weight.role {
+            Role::Classifier => self.classifier,
+            Role::Sensitive { layer } if favoured(layer) => self.sensitive,
+            _ => self.ordinary,
+        };
+        // Rows that a block doesn't divide get a finer format with a smaller block.
+        let finer = if wanted == Format::Q4_K { Format::Q5_0 } else { Format::Q8_0 };
+        let fits = |format: &Format| weight.shape.columns % format.block_weights() == 0;
+        Shape {
+            format: [wanted, finer].into_iter().find(fits).unwrap_or(Format::F16),
+            ..weight.shape
+        }
+    }
+
+    /// Replaces the plan's weights, which come from `sources`, with quantized ones in `cache`.
+    pub(crate) fn apply(
+        self,
+        plan: &mut Plan,
+        sources: &[PathBuf],
+        cache: &Path,
+        pool: &mut Pool,
+        progress: &mut Progress<'_>,
+    ) -> Result<()> {
+        let shapes: Vec<_> =
+            plan.weights.iter().map(|weight| self.shape(weight, plan.sizes.layers)).collect();
+        if plan.weights.iter().map(|weight| &weight.shape).eq(&shapes) {
+            return Ok(());
+        }
+        let key = identity(sources).context("can't identify the model's files")?;
+        let path = cache.join(format!("{key:032x}-{}.gguf", self.name));
+        if adopt(&path, &mut plan.weights, &shapes).is_ok() {
+            return Ok(());
+        }
+
+        // Workers that start together take turns, and all but the first find the file made.
+        let _lock = lock(&path.with_extension("lock"), progress)?;
+        if adopt(&path, &mut plan.weights, &shapes).is_ok() {
+            return Ok(());
+        }
+        let partial = path.with_extension("partial");
+        let written = write(&partial, plan, &shapes, pool, progress)
+            .and_then(|()| fs::rename(&partial, &path).context(cannot_write(&path)));
+        if written.is_err() {
+            // The first error is the one worth reporting.
+            let _ = fs::remove_file(&partial);
+        }
+        written.and_then(|()| adopt(&path, &mut plan.weights, &shapes))
+    }
+}
+
+fn cannot_write(path: &Path) -> String {
+    format!("{}: {CANNOT_WRITE}", path.display())
+}
+
+/// A hash of where the files are, how large they are and when they last changed.
+fn identity(files: &[PathBuf]) -> io::Result<u128> {
+    let mut hash = Xxh3::new();
+    hash.update(&[QUANTIZER_VERSION]);
+    for file in files {
+        let metadata = fs::metadata(file)?;
+        let changed = metadata.modified()?.duration_since(UNIX_EPOCH).unwrap_or_default();
+        hash.update(fs::canonicalize(file)?.as_os_str().as_encoded_bytes());
+        hash.update(&metadata.len().to_le_bytes());
+        hash.update(&changed.as_nanos().to_le_bytes());
+    }
+    Ok(hash.digest128())
+}
+
+/// Points `weights` at a cached file, or changes nothing if that is absent or not as expected.
+fn adopt(path: &Path, weights: &mut [Weight], shapes: &[Shape]) -> Result<()> {
+    let tensors = Gguf::open(path)?.tensors;
+    let found =
+        tensors.iter().map(|tensor| (&tensor.name, tensor.format.clone(), tensor.shape.clone()));
+    let wanted = weights
+        .iter()
+        .zip(shapes)
+        .map(|(w, shape)| (&w.name, Ok(shape.format), vec![shape.rows, shape.columns]));
+    if !found.eq(wanted) {
+        refuse!("{} doesn't hold this model's tensors", path.display());
+    }
+    for ((weight, &shape), tensor) in weights.iter_mut().zip(shapes).zip(tensors) {
+        (weight.shape, weight.data) = (shape, tensor.data);
+    }
+    Ok(())
+}
+
+fn lock(path: &Path, progress: &mut Progress<'_>) -> Result<File> {
+    let folder = path.parent().expect("a cache file lies in the cache");
+    let file = fs::create_dir_all(folder)
+        .and_then(|()| File::create(path))
+        .context(cannot_write(folder))?;
+    loop {
+        match file.try_lock() {
+            Ok(()) => return Ok(file),
+            Err(TryLockError::WouldBlock) => progress("waiting for another process", 0, 0)?,
+            Err(TryLockError::Error(error)) => return Err(error).context(cannot_write(path)),
+        }
+        std::thread::sleep(Duration::from_millis(50));
+    }
+}
+
+fn write(
+    path: &Path,
+    plan: &Plan,
+    shapes: &[Shape],
+    pool: &mut Pool,
+    progress: &mut Progress<'_>,
+) -> Result<()> {
+    let failure = &cannot_write(path);
+    let mut file = File::create(path).context(failure)?;
+    let names = plan.weights.iter().map(|weight| weight.name.as_str());
+    write_header(&mut file, &names.zip(shapes.iter().copied()).collect::<Vec<_>>())
+        .context(failure)?;
+
+    let (mut done, total) = (0, plan.weight_bytes());
+    for (weight, &shape) in plan.weights.iter().zip(shapes) {
+        weight.for_strips(1, |_, strip| {
+            file.write_all(&convert(weight, strip, shape, pool)?).context(failure)?;
+            done += strip.len();
+            progress("quantizing", done, total)
+        })?;
+        file.write_all(padding(shape.bytes())).context(failure)?;
+    }
+    file.sync_all().context(failure)
+}
+
+fn convert(weight: &Weight, rows: &[u8], to: Shape, pool: &mut Pool) -> Result<Vec<u8>> {
+    let from = weight.shape;
+    if from == to {
+        return Ok(rows.to_vec());
+    }
+    let mut out = vec![0; rows.len() / from.row_bytes() * to.row_bytes()];
+    let damaged = AtomicBool::new(false);
+    pool.for_chunks(&mut out, to.row_bytes(), |row, out| {
+        let mut values = vec![0.0; from.columns];
+        from.format.dequantize(&rows[row * from.row_bytes()..][..from.row_bytes()], &mut values);
+        if !values.iter().all(|value| value.is_finite()) {
+            damaged.store(true, Relaxed);
+        }
+        to.format.quantize(&values, out);
+    });
+    if damaged.into_inner() {
+        refuse!("tensor {} holds NaN or infinity; the file is damaged", weight.name);
+    }
+    Ok(out)
+}

@@ -1,0 +1,111 @@
+use super::*;
+
+fn choose(logits: &[f32], options: &Sampling, tokens: &[Token], prompt: usize) -> Result<Token> {
+    Ok(Sampler::new(Isa::best()).sample(&mut logits.to_vec(), options, tokens, prompt, None)?.0)
+}
+
+/// The textbook steps, with a full sort.
+fn probabilities(logits: &[f32], options: &Sampling) -> Vec<f64> {
+    let weight = |token: usize| f64::from(logits[token] / options.temperature).exp();
+    let total = |tokens: &[usize]| tokens.iter().map(|&token| weight(token)).sum::<f64>();
+    let mut kept: Vec<_> = (0..logits.len()).collect();
+    kept.sort_by(|&a, &b| logits[b].total_cmp(&logits[a]));
+    if options.top_k > 0 {
+        kept.truncate(options.top_k);
+    }
+    let enough = f64::from(options.top_p) * total(&kept);
+    kept.truncate((1..=kept.len()).find(|&n| total(&kept[..n]) >= enough).unwrap());
+    let best = weight(kept[0]);
+    kept.retain(|&token| weight(token) >= f64::from(options.min_p) * best);
+    (0..logits.len())
+        .map(|token| if kept.contains(&token) { weight(token) / total(&kept) } else { 0.0 })
+        .collect()
+}
+
+#[test]
+fn draws_follow_the_distribution_that_the_options_leave() {
+    const DRAWS: usize = 4000;
+    let mut rng = fastrand::Rng::with_seed(2);
+    let logits: Vec<_> = (0..70).map(|_| 6.0 * rng.f32()).collect();
+    let settings = [
+        (1.0, 0, 1.0, 0.0),
+        (0.5, 5, 1.0, 0.0),
+        (2.0, 0, 0.6, 0.0),
+        (1.0, 0, 1.0, 0.3),
+        (0.8, 40, 0.9, 0.2),
+        (1.0, 500, 0.8, 0.1),
+        (1.0, 0, 0.0, 0.0),
+    ];
+    for (temperature, top_k, top_p, min_p) in settings {
+        let mut options = Sampling { temperature, top_k, top_p, min_p, ..Sampling::default() };
+        let mut counts = vec![0.0; logits.len()];
+        for draw in 0..DRAWS {
+            // Neighbouring seeds and neighbouring steps must both be independent.
+            options.seed = draw as u64 / 50;
+            counts[choose(&logits, &options, &[0; 50][..draw % 50], 0).unwrap() as usize] += 1.0;
+        }
+        for (count, p) in counts.into_iter().zip(probabilities(&logits, &options)) {
+            let expected = p * DRAWS as f64;
+            assert!(
+                (count - expected).abs() <= 4.5 * expected.sqrt(),
+                "{count} for {expected}: {options:?}"
+            );
+        }
+    }
+}
+
+#[test]
+fn likeliest_equals_a_full_sort_even_with_ties() {
+    let mut rng = fastrand::Rng::with_seed(3);
+    for _ in 0..300 {
+        let logits: Vec<_> = (0..rng.usize(1..600)).map(|_| f32::from(rng.u8(..40))).collect();
+        let count = rng.usize(..60);
+        let mut sorted: Vec<_> = (0..).zip(logits.iter().copied()).collect();
+        sorted.sort_by(by_rank);
+        sorted.truncate(count);
+        let mut best = Vec::new();
+        likeliest(&logits, count, &mut best);
+        assert_eq!(best, sorted);
+    }
+}
+
+#[test]
+fn penalties_count_the_tokens_that_they_should() {
+    let options = Sampling {
+        logit_bias: vec![(4, 0.25)],
+        repeat_penalty: 2.0,
+        repeat_last_n: 4,
+        presence_penalty: 0.5,
+        frequency_penalty: 1.0,
+        ..Sampling::default()
+    };
+    let mut logits = [8.0, -8.0, 8.0, 8.0, 8.0];
+    Sampler::new(Isa::best()).adjust(&mut logits, &options, &[0, 1, 2, 3, 3], 2);
+    assert_eq!(logits, [8.0, -16.0, 2.5, 1.5, 8.25]);
+}
+
+#[test]
+fn extreme_temperatures_and_bans_still_choose_well() {
+    let logit_bias = vec![(1, f32::NEG_INFINITY)];
+    for (seed, top_k) in (0..50).zip([0, 2].into_iter().cycle()) {
+        let options = |temperature| Sampling {
+            temperature,
+            top_k,
+            seed,
+            logit_bias: logit_bias.clone(),
+            ..Sampling::default()
+        };
+        assert_eq!(choose(&[1.0, 9.0, 2.0], &options(1e-44), &[], 0), Ok(2));
+        assert_ne!(choose(&[1.0, 9.0, 2.0], &options(f32::MAX), &[], 0).unwrap(), 1);
+    }
+}
+
+#[test]
+fn no_possible_choice_is_an_error() {
+    let all_banned = Sampling { logit_bias: vec![(0, f32::NEG_INFINITY)], ..Sampling::default() };
+    assert!(matches!(choose(&[1.0], &all_banned, &[], 0), Err(Error::Invalid(_))));
+    assert!(matches!(
+        choose(&[1.0, f32::NAN], &Sampling::default(), &[], 0),
+        Err(Error::Failed(_))
+    ));
+}

@@ -1,0 +1,178 @@
+//! Where the engine leaves a request's results, and its caller picks them up.
+//!
+//! The engine never waits for a caller. It sees that a mailbox is full, and pauses that sequence.
+
+use std::collections::VecDeque;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::{Acquire, Release};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::task::{Poll, Waker};
+use std::thread::Thread;
+use std::time::{Duration, Instant};
+
+use super::thread::Process;
+use super::{Output, Summary};
+use crate::{Error, Result};
+
+/// Unread chunks at which a stream pauses.
+pub(super) const CAPACITY: usize = 64;
+
+pub(super) struct Mailbox {
+    pub deadline: Option<Instant>,
+    cancelled: AtomicBool,
+    state: Mutex<State>,
+}
+
+#[derive(Default)]
+struct State {
+    /// Everything so far, read or not.
+    output: Output,
+    /// The lengths of the text and the tokens at the end of each unread chunk, and of the last read.
+    unread: VecDeque<(usize, usize)>,
+    read: (usize, usize),
+    logits: Vec<f32>,
+    end: Option<Result<Summary>>,
+    /// Whether the caller waits for the end alone, so that chunks neither wake it nor pause work.
+    draining: bool,
+    wakers: Vec<Waker>,
+}
+
+impl Mailbox {
+    pub fn new(deadline: Option<Instant>) -> Arc<Self> {
+        Arc::new(Self { deadline, cancelled: AtomicBool::new(false), state: Mutex::default() })
+    }
+
+    fn lock(&self) -> MutexGuard<'_, State> {
+        self.state.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    /// Why the caller no longer wants the work, if so.
+    pub fn abandoned(&self) -> Option<Error> {
+        if self.cancelled.load(Acquire) {
+            return Some(Error::Cancelled);
+        }
+        self.deadline.filter(|&deadline| Instant::now() >= deadline).map(|_| Error::Timeout)
+    }
+
+    pub fn is_full(&self) -> bool {
+        let state = self.lock();
+        !state.draining && state.unread.len() >= CAPACITY
+    }
+
+    pub fn send(&self, chunk: Output) {
+        let mut state = self.lock();
+        if state.end.is_some() {
+            return;
+        }
+        state.output.text += &chunk.text;
+        state.output.tokens.extend(chunk.tokens);
+        state.output.logprobs.extend(chunk.logprobs);
+        let lengths = (state.output.text.len(), state.output.tokens.len());
+        state.unread.push_back(lengths);
+        if !state.draining {
+            wake(state);
+        }
+    }
+
+    /// Ends the request, unless it has ended already.
+    pub fn finish(&self, end: Result<Summary>, logits: Vec<f32>) {
+        let mut state = self.lock();
+        if state.end.is_none() {
+            (state.end, state.logits) = (Some(end), logits);
+        }
+        wake(state);
+    }
+}
+
+fn wake(mut state: MutexGuard<'_, State>) {
+    let wakers = std::mem::take(&mut state.wakers);
+    drop(state);
+    wakers.into_iter().for_each(Waker::wake);
+}
+
+/// The caller's end of a request. Dropping it stops the work.
+pub struct Handle {
+    mailbox: Arc<Mailbox>,
+    engine: Thread,
+    process: Process,
+}
+
+impl Handle {
+    pub(super) fn new(mailbox: Arc<Mailbox>, engine: Thread) -> Self {
+        Self { mailbox, engine, process: Process::current() }
+    }
+
+    /// The next chunk, or `None` after the last. If there is none yet, `waker` is told when.
+    pub fn poll_chunk(&self, waker: &Waker) -> Result<Poll<Option<Output>>> {
+        let mut state = self.lock()?;
+        let Some((text, tokens)) = state.unread.pop_front() else {
+            return Ok(Self::poll(&mut state, waker)?.map(|_| None));
+        };
+        // Half a queue's worth between wakes keeps a slow reader from costing a wake per token.
+        if state.unread.len() == CAPACITY / 2 {
+            self.engine.unpark();
+        }
+        let (from, output) = (std::mem::replace(&mut state.read, (text, tokens)), &state.output);
+        Ok(Poll::Ready(Some(Output {
+            text: output.text[from.0..text].to_owned(),
+            tokens: output.tokens[from.1..tokens].to_vec(),
+            logprobs: output.logprobs.get(from.1..tokens).unwrap_or_default().to_vec(),
+        })))
+    }
+
+    /// Lets the request run to its end unread, and returns all of its output.
+    pub fn poll_end(&self, waker: &Waker) -> Result<Poll<(Output, Summary)>> {
+        let mut state = self.lock()?;
+        state.unread.clear();
+        state.read = (state.output.text.len(), state.output.tokens.len());
+        if !std::mem::replace(&mut state.draining, true) {
+            self.engine.unpark();
+        }
+        Ok(Self::poll(&mut state, waker)?.map(|summary| (state.output.clone(), summary)))
+    }
+
+    /// Takes the result of a request for logits that has ended.
+    pub fn take_logits(&self) -> Result<Vec<f32>> {
+        Ok(std::mem::take(&mut self.lock()?.logits))
+    }
+
+    /// The time until the request times out. No waker is told of that in the middle of a step,
+    /// so a caller should poll again by then.
+    pub fn time_left(&self) -> Option<Duration> {
+        self.mailbox.deadline.map(|deadline| deadline.saturating_duration_since(Instant::now()))
+    }
+
+    /// Stops the work after the current step, and ends the request for anyone who waits on it.
+    pub fn cancel(&self) {
+        if self.process.check().is_ok() {
+            self.mailbox.cancelled.store(true, Release);
+            self.mailbox.finish(Err(Error::Cancelled), Vec::new());
+            self.engine.unpark();
+        }
+    }
+
+    fn lock(&self) -> Result<MutexGuard<'_, State>> {
+        self.process.check()?;
+        let mut state = self.mailbox.lock();
+        if state.end.is_none() {
+            state.end = self.mailbox.abandoned().map(Err);
+        }
+        Ok(state)
+    }
+
+    fn poll(state: &mut State, waker: &Waker) -> Result<Poll<Summary>> {
+        if let Some(end) = &state.end {
+            return end.clone().map(Poll::Ready);
+        }
+        if !state.wakers.iter().any(|known| known.will_wake(waker)) {
+            state.wakers.push(waker.clone());
+        }
+        Ok(Poll::Pending)
+    }
+}
+
+impl Drop for Handle {
+    fn drop(&mut self) {
+        self.cancel();
+    }
+}

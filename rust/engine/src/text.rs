@@ -1,0 +1,103 @@
+//! Turns the bytes of generated tokens into text that is safe to hand over: whole characters,
+//! and nothing that may yet turn out to be part of a stop string.
+
+/// The text of one generation, released as it becomes certain.
+pub(crate) struct TextStream {
+    stops: Vec<String>,
+    /// The start of a character.
+    partial: Vec<u8>,
+    /// Text that is the start of a stop string.
+    held: String,
+}
+
+/// Text that is now certain.
+#[derive(Debug, PartialEq, Eq)]
+pub(crate) struct Released {
+    pub text: String,
+    /// Whether a stop string came right after it.
+    pub stopped: bool,
+}
+
+impl TextStream {
+    pub fn new(stops: Vec<String>) -> Self {
+        Self { stops, partial: Vec::new(), held: String::new() }
+    }
+
+    /// Adds a token's bytes. After the `last` ones, nothing is held back.
+    pub fn push(&mut self, bytes: &[u8], last: bool) -> Released {
+        self.partial.extend(bytes);
+        let whole = self.partial.len() - if last { 0 } else { unfinished_len(&self.partial) };
+        self.held += &String::from_utf8_lossy(&self.partial[..whole]);
+        self.partial.drain(..whole);
+
+        let held = self.held.as_str();
+        let stop = self.stops.iter().filter_map(|stop| held.find(stop)).min();
+        let may_start_stop =
+            |at: &usize| !last && self.stops.iter().any(|stop| stop.starts_with(&held[*at..]));
+        let end = stop.or_else(|| held.char_indices().map(|(at, _)| at).find(may_start_stop));
+        let text = self.held.drain(..end.unwrap_or(held.len())).collect();
+        Released { text, stopped: stop.is_some() }
+    }
+}
+
+/// The length of the ending of `bytes` that more bytes could make a character of.
+fn unfinished_len(bytes: &[u8]) -> usize {
+    let ending = bytes.utf8_chunks().last().map_or(&[][..], |chunk| chunk.invalid());
+    let unfinished = str::from_utf8(ending).is_err_and(|error| error.error_len().is_none());
+    if unfinished { ending.len() } else { 0 }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// The text released for each piece, up to a stop string.
+    fn stream(stops: &[&str], pieces: &[&[u8]]) -> (Vec<String>, bool) {
+        let mut stream = TextStream::new(stops.iter().map(|&stop| stop.to_owned()).collect());
+        let mut texts = Vec::new();
+        for (index, piece) in pieces.iter().enumerate() {
+            let Released { text, stopped } = stream.push(piece, index + 1 == pieces.len());
+            texts.push(text);
+            if stopped {
+                return (texts, true);
+            }
+        }
+        (texts, false)
+    }
+
+    #[test]
+    fn characters_come_whole_and_broken_ones_at_once() {
+        let (texts, _) = stream(&[], &[b"\xe2", b"\x82", b"\xac5", b"\x9c", b"A", b"\xf0\x9f"]);
+        assert_eq!(texts, ["", "", "€5", "\u{fffd}", "A", "\u{fffd}"]);
+    }
+
+    #[test]
+    fn only_a_possible_stop_is_held_back() {
+        assert_eq!(
+            stream(&["##E"], &[b"x#", b"#", b"#EN", b"z"]),
+            (vec!["x".into(), "".into(), "#".into()], true)
+        );
+        assert_eq!(
+            stream(&["##E"], &[b"y", b"##", b""]),
+            (vec!["y".into(), "".into(), "##".into()], false)
+        );
+    }
+
+    #[test]
+    fn any_cut_of_the_bytes_gives_the_text_of_the_whole() {
+        let mut rng = fastrand::Rng::with_seed(1);
+        let alphabet = "a€b🦀".as_bytes();
+        for _ in 0..5000 {
+            let mut piece = || {
+                let start = rng.usize(..alphabet.len());
+                &alphabet[start..rng.usize(start..=alphabet.len())]
+            };
+            let pieces: Vec<_> = (0..8).map(|_| piece()).collect();
+            let stop = ["a€", "🦀a", "bb", "\u{fffd}b"][rng.usize(..4)];
+            let whole = String::from_utf8_lossy(&pieces.concat()).into_owned();
+            let (texts, stopped) = stream(&[stop], &pieces);
+            assert_eq!(texts.concat(), whole.split(stop).next().unwrap());
+            assert_eq!(stopped, whole.contains(stop));
+        }
+    }
+}
