@@ -1,0 +1,42 @@
+"""Open language models inside an async Python service."""
+
+from ._core import VERSION as _VERSION
+from ._errors import (
+    ContextLengthError,
+    DeviceError,
+    ModelLoadError,
+    OverloadedError,
+    RushlightError,
+)
+from ._loading import LoadOptions
+from ._model import AsyncModel, Model
+from ._options import GenerateOptions
+from ._results import Chunk, Logprob, ModelInfo, Reply, Stats, Timings, Usage
+from ._stream import AsyncStream, Stream
+from ._tokenizer import Message, Prompt, Tokenizer
+
+__version__ = _VERSION
+
+__all__ = [
+    "AsyncModel",
+    "AsyncStream",
+    "Chunk",
+    "ContextLengthError",
+    "DeviceError",
+    "GenerateOptions",
+    "LoadOptions",
+    "Logprob",
+    "Message",
+    "Model",
+    "ModelInfo",
+    "ModelLoadError",
+    "OverloadedError",
+    "Prompt",
+    "Reply",
+    "RushlightError",
+    "Stats",
+    "Stream",
+    "Timings",
+    "Tokenizer",
+    "Usage",
+]

@@ -1,0 +1,54 @@
+"""Checks of argument types, with messages that name the argument."""
+
+import difflib
+import numbers
+from collections.abc import Collection, Iterable
+from typing import TypeVar
+
+T = TypeVar("T")
+
+_LARGEST_COUNT = 2**63 - 1
+
+
+def known_options(given: Iterable[str], known: Collection[str]) -> None:
+    for name in given:
+        if name not in known:
+            close = difflib.get_close_matches(name, known, n=1)
+            hint = f"did you mean {close[0]!r}?" if close else f"there are {', '.join(known)}"
+            raise TypeError(f"unexpected option {name!r}; {hint}")
+
+
+def instance(name: str, value: object, kind: type[T]) -> T:
+    if not isinstance(value, kind):
+        raise TypeError(f"{name} must be a {kind.__name__}, not {type(value).__name__}")
+    return value
+
+
+def integer(name: str, value: object, low: int = 0, high: int = _LARGEST_COUNT) -> int:
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral):
+        # NaN is a bad value wherever a number goes.
+        error = ValueError if isinstance(value, float) and value != value else TypeError
+        raise error(f"{name} must be an integer, not {value!r}")
+    if not low <= int(value) <= high:
+        rule = f"at least {low}" if int(value) < low else f"at most {high}"
+        raise ValueError(f"{name} is {value}, but must be {rule}")
+    return int(value)
+
+
+def number(name: str, value: object) -> float:
+    if isinstance(value, bool) or not isinstance(value, numbers.Real):
+        raise TypeError(f"{name} must be a number, not {value!r}")
+    try:
+        return float(value)
+    except OverflowError:
+        raise ValueError(f"{name} is too large") from None
+
+
+def token_ids(values: Iterable[object], vocab_size: int) -> list[int]:
+    if isinstance(values, str | bytes | bytearray):
+        raise TypeError(f"expected token ids, not {type(values).__name__}")
+    ids = [v if type(v) is int else integer("a token id", v, low=-_LARGEST_COUNT) for v in values]
+    for token in (min(ids), max(ids)) if ids else ():
+        if not 0 <= token < vocab_size:
+            raise ValueError(f"token id {token} is out of range for a vocabulary of {vocab_size}")
+    return ids

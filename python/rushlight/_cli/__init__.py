@@ -1,0 +1,37 @@
+"""The `rushlight` command. Generated text and reports go to stdout, all else to stderr."""
+
+import argparse
+import os
+import sys
+from collections.abc import Sequence
+
+from .. import RushlightError, __version__
+from . import bench, chat, inspect, run
+
+_COMMANDS = {"run": run, "chat": chat, "inspect": inspect, "bench": bench}
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    argv = list(sys.argv[1:] if argv is None else argv)
+    parser = argparse.ArgumentParser(prog="rushlight", description="Run open language models.")
+    parser.add_argument("--version", action="version", version=f"rushlight {__version__}")
+    commands = parser.add_subparsers(dest="command", required=True)
+    for name, module in _COMMANDS.items():
+        module.configure(commands.add_parser(name, help=module.__doc__, description=module.__doc__))
+
+    # Only a parser without subcommands lets flags stand between its positional arguments.
+    name = argv[0] if argv and argv[0] in _COMMANDS else parser.parse_args(argv).command
+    args = commands.choices[name].parse_intermixed_args(argv[1:])
+    try:
+        _COMMANDS[name].execute(args)
+    except KeyboardInterrupt:
+        print(file=sys.stderr)
+        return 130
+    except BrokenPipeError:
+        # Python flushes stdout once more as it exits, and would report the same failure.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
+    except (RushlightError, ValueError, OSError) as error:
+        print(f"rushlight: error: {error}", file=sys.stderr)
+        return 1
+    return 0

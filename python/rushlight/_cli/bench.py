@@ -1,0 +1,68 @@
+"""Measure prefill and decode speed, beside the limit that memory bandwidth sets."""
+
+import argparse
+import asyncio
+import json
+import random
+import statistics
+import time
+
+from .. import AsyncModel, _checks, _core
+from . import shared
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    shared.add_loading(parser)
+    add = parser.add_argument
+    add("-p", "--prompt-tokens", "--n-prompt", type=int, default=512, metavar="N")
+    add("-n", "--max-tokens", "--n-gen", type=int, default=64, metavar="N", help="to decode")
+    add("--streams", type=int, default=1, metavar="N", help="requests at once")
+    add("-r", "--repetitions", type=int, default=3, metavar="N")
+    add("--json", action="store_true", help="print the figures as JSON")
+
+
+def execute(args: argparse.Namespace) -> None:
+    for name in ("prompt_tokens", "max_tokens", "streams", "repetitions"):
+        _checks.integer(f"--{name.replace('_', '-')}", getattr(args, name), low=1)
+    asyncio.run(_bench(args))
+
+
+async def _bench(args: argparse.Namespace) -> None:
+    options = shared.load_options(args)
+    options["max_concurrency"] = args.streams
+    async with await AsyncModel.load(args.model, **options) as model:
+        info = model.info
+        if (needed := args.prompt_tokens + args.max_tokens + 1) > info.context_length:
+            raise ValueError(f"this needs a context of {needed}, not {info.context_length}")
+        await model.generate([0], max_tokens=2)
+        runs = [await _measure(model, args, seed) for seed in range(args.repetitions)]
+    bandwidth = _core.read_bandwidth(info.threads)
+
+    depth = args.prompt_tokens + args.max_tokens / 2
+    step_bytes = info.weight_bytes + args.streams * depth * info.kv_bytes_per_token
+    limit = args.streams * bandwidth / step_bytes
+    prefill, decode = ([run[index] for run in runs] for index in (0, 1))
+    if args.json:
+        setup = {"kernels": info.kernels, "threads": info.threads, "bandwidth": bandwidth}
+        print(json.dumps({**setup, "prefill": prefill, "decode": decode, "decode_limit": limit}))
+        return
+    print(f"{'+'.join(info.formats)}, {info.kernels} kernels, {info.threads} threads")
+    for name, rates in (("prefill", prefill), ("decode", decode)):
+        spread = f"{min(rates):.1f} to {max(rates):.1f}"
+        print(f"{name:8}{statistics.median(rates):8.1f} tokens/s  ({spread})")
+    print(f"{'limit':8}{limit:8.1f} tokens/s  (decode at {bandwidth / 1e9:.1f} GB/s)")
+
+
+async def _measure(model: AsyncModel, args: argparse.Namespace, seed: int) -> tuple[float, float]:
+    """Tokens per second over all streams: until each has its first token, and from then on."""
+    rng = random.Random(seed)
+    prompts = [
+        rng.choices(range(model.info.vocab_size), k=args.prompt_tokens) for _ in range(args.streams)
+    ]
+    streams = [model.stream(p, max_tokens=args.max_tokens + 1, ignore_eos=True) for p in prompts]
+    start = time.perf_counter()
+    await asyncio.gather(*(anext(stream) for stream in streams))
+    middle, before = time.perf_counter(), model.stats().generated_tokens
+    await asyncio.gather(*(stream.result() for stream in streams))
+    end, after = time.perf_counter(), model.stats().generated_tokens
+    return args.streams * args.prompt_tokens / (middle - start), (after - before) / (end - middle)

@@ -1,0 +1,47 @@
+"""Talk with a model, a line at a time."""
+
+import argparse
+import sys
+from collections.abc import Iterator
+from contextlib import suppress
+
+from .. import ContextLengthError, Message, Model
+from . import shared
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    shared.add_loading(parser)
+    shared.add_generation(parser)
+
+
+def execute(args: argparse.Namespace) -> None:
+    with Model.load(args.model, **shared.load_options(args)) as model:
+        shared.note("/clear forgets the conversation, Ctrl-C stops an answer, /exit or Ctrl-D ends")
+        history = shared.opening(args)
+        for line in _lines():
+            if line.strip() == "/exit":
+                break
+            if line.strip() == "/clear":
+                history = shared.opening(args)
+            elif line.strip():
+                question: Message = {"role": "user", "content": line}
+                try:
+                    history += [question, shared.answer(model, [*history, question], args).message]
+                except ContextLengthError as error:
+                    shared.note(f"{error}; /clear starts anew")
+                except KeyboardInterrupt:
+                    print(flush=True)
+                    shared.note("stopped; this exchange is left out of the conversation")
+
+
+def _lines() -> Iterator[str]:
+    on_terminal = sys.stdin.isatty() and sys.stdout.isatty()
+    if on_terminal:
+        # Importing it gives `input` editing and history.
+        with suppress(ImportError):
+            import readline  # noqa: F401
+    with suppress(EOFError):
+        while True:
+            if sys.stdin.isatty() and not on_terminal:
+                print("> ", end="", file=sys.stderr, flush=True)
+            yield input("> " if on_terminal else "")

@@ -1,0 +1,62 @@
+"""Show a model's settings and tensors, and whether it can be run, without loading it."""
+
+import argparse
+import json
+import math
+import sys
+from collections import Counter
+
+from .. import _core
+from .._sources import locate
+from . import shared
+
+_WIDTH = 70
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    shared.add_source(parser)
+    parser.add_argument("--tensors", action="store_true", help="list every tensor")
+    parser.add_argument("--json", action="store_true", help="print everything, as JSON")
+
+
+def execute(args: argparse.Namespace) -> None:
+    path = locate(args.model, args.revision, progress=sys.stderr.isatty())
+    architecture, settings, tensors, problem = _core.inspect(path)
+    summary = {
+        "architecture": architecture,
+        "parameters": sum(math.prod(shape) for _, _, shape, _ in tensors),
+        "bytes": sum(size for *_, size in tensors),
+        "formats": dict(Counter(kind for _, kind, _, _ in tensors).most_common()),
+        "supported": problem is None,
+    }
+    if args.json:
+        rows = [
+            dict(zip(("name", "format", "shape", "bytes"), row, strict=True)) for row in tensors
+        ]
+        details = {"problem": problem, "settings": json.loads(settings), "tensors": rows}
+        print(json.dumps(summary | details, indent=2))
+        return
+
+    _table(summary)
+    if problem:
+        print(_printable(problem))
+    print()
+    _table(json.loads(settings))
+    if args.tensors:
+        print()
+        _table(
+            {name: f"{kind:7} {' x '.join(map(str, shape))}" for name, kind, shape, _ in tensors}
+        )
+
+
+def _table(rows: dict[str, object]) -> None:
+    width = min(_WIDTH, max(map(len, rows), default=0))
+    for name, value in rows.items():
+        text = value if isinstance(value, str) else json.dumps(value)
+        text = text if len(text) <= _WIDTH else f"{text[: _WIDTH - 3]}..."
+        print(_printable(f"{name:{width}}  {text}"))
+
+
+def _printable(text: str) -> str:
+    """A file's strings must not be able to steer the terminal."""
+    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)

@@ -1,0 +1,86 @@
+"""The flags and the output that several commands share. llama.cpp's spellings work too."""
+
+import argparse
+import sys
+from collections.abc import Iterable
+from typing import Any
+
+from .. import GenerateOptions, LoadOptions, Message, Model, Prompt, Reply
+from .._files import read_text
+
+
+def add_source(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "model", help="a GGUF file, a safetensors folder, a hub id or hub/id:Q4_K_M"
+    )
+    parser.add_argument("--revision", help="of a hub repository")
+
+
+def add_loading(parser: argparse.ArgumentParser) -> None:
+    add_source(parser)
+    add = parser.add_argument_group("loading").add_argument
+    add("-q", "--quantize", metavar="KIND", help="q8_0, q6_k, q5_0, q4_k_m, q4_0 or f16")
+    add("-c", "--context-length", "--ctx-size", type=int, metavar="N", help="0 is the default")
+    add("-t", "--threads", type=int, metavar="N")
+    add("-b", "--batch-tokens", "--batch-size", type=int, metavar="N", help="in a forward pass")
+    add("--kernels", metavar="NAME", help="avx512, avx2 or scalar; by default the fastest")
+
+
+def add_generation(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument_group("generation").add_argument
+    add("-sys", "--system", "--system-prompt", metavar="TEXT", help="a system message")
+    add("--chat-template-file", metavar="FILE", help="a Jinja template to use instead")
+    add("-n", "--max-tokens", "--n-predict", type=int, metavar="N", help="by default no limit")
+    add("--temperature", "--temp", type=float, metavar="X", help="0 is greedy")
+    add("--top-k", type=int, metavar="N")
+    add("--top-p", type=float, metavar="X")
+    add("--min-p", type=float, metavar="X")
+    add("--repeat-penalty", type=float, metavar="X")
+    add("--repeat-last-n", type=int, metavar="N")
+    add("--presence-penalty", type=float, metavar="X")
+    add("--frequency-penalty", type=float, metavar="X")
+    add("-l", "--logit-bias", type=bias, action="append", metavar="ID+X", help="as 15+1 or 2-inf")
+    add("-s", "--seed", type=int, metavar="N", help="by default, or for -1, a random one")
+    add("-r", "--stop", "--reverse-prompt", action="append", metavar="TEXT", help="end before it")
+    add("--ignore-eos", action="store_true", help="go on past the end token")
+
+
+def bias(text: str) -> tuple[int, float]:
+    amount = text.lstrip("0123456789")
+    return int(text.removesuffix(amount)), float(amount)
+
+
+def _given(args: argparse.Namespace, names: Iterable[str]) -> Any:
+    return {name: value for name in names if (value := getattr(args, name, None)) is not None}
+
+
+def load_options(args: argparse.Namespace) -> LoadOptions:
+    options: LoadOptions = _given(args, LoadOptions.__annotations__)
+    options["context_length"] = args.context_length or None
+    if file := getattr(args, "chat_template_file", None):
+        options["chat_template"] = read_text(file)
+    return options
+
+
+def opening(args: argparse.Namespace) -> list[Message]:
+    return [] if args.system is None else [{"role": "system", "content": args.system}]
+
+
+def answer(model: Model, prompt: Prompt, args: argparse.Namespace) -> Reply:
+    """Streams a generation to stdout."""
+    options: GenerateOptions = _given(args, GenerateOptions.__annotations__)
+    options["logit_bias"] = dict(args.logit_bias or ())
+    options["max_tokens"] = None if args.max_tokens in (-1, -2) else args.max_tokens
+    options["seed"] = None if args.seed == -1 else args.seed
+    with model.stream(prompt, **options) as stream:
+        for chunk in stream:
+            print(chunk.text, end="", flush=True)
+        reply = stream.result()
+    print(flush=True)
+    if reply.finish_reason == "length" and len(reply.tokens) != args.max_tokens:
+        note(f"stopped because the context of {model.info.context_length} tokens is full")
+    return reply
+
+
+def note(text: str) -> None:
+    print(f"[{text}]", file=sys.stderr)

@@ -1,0 +1,30 @@
+"""Reads text files however an editor saved them."""
+
+import codecs
+import os
+from pathlib import Path
+
+# UTF-32's little-endian mark starts with UTF-16's, so it comes first.
+_MARKS = {
+    codecs.BOM_UTF32_LE: "utf-32",
+    codecs.BOM_UTF32_BE: "utf-32",
+    codecs.BOM_UTF16_LE: "utf-16",
+    codecs.BOM_UTF16_BE: "utf-16",
+}
+
+
+def read_text(path: str | os.PathLike[str]) -> str:
+    return decode_text(Path(path).read_bytes(), os.fspath(path))
+
+
+def decode_text(data: bytes, name: str) -> str:
+    """UTF-8, or what a byte-order mark says, with every line ending made `\\n`."""
+    encoding = next((name for mark, name in _MARKS.items() if data.startswith(mark)), "utf-8-sig")
+    try:
+        text = data.decode(encoding)
+    except UnicodeDecodeError as error:
+        line = data.count(b"\n", 0, error.start) + 1
+        raise ValueError(f"{name} is not valid UTF-8 at line {line}; save it as UTF-8") from None
+    if "\0" in text:
+        raise ValueError(f"{name} holds NUL bytes, as UTF-16 does; save it as UTF-8")
+    return text.replace("\r\n", "\n").replace("\r", "\n")

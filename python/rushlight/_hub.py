@@ -1,0 +1,97 @@
+"""Chooses and downloads a model's files from the Hugging Face Hub."""
+
+import glob
+import logging
+import re
+from pathlib import Path
+from typing import Any
+
+import huggingface_hub as hub
+from huggingface_hub import errors
+from tqdm import tqdm
+
+from ._errors import ModelLoadError
+
+_log = logging.getLogger("rushlight")
+
+_SETTINGS = {
+    "chat_template.jinja",
+    "config.json",
+    "generation_config.json",
+    "special_tokens_map.json",
+    "tokenizer.json",
+    "tokenizer_config.json",
+}
+_WEIGHTS = re.compile(r"model(-\d+-of-\d+)?\.safetensors(\.index\.json)?")
+_GGUF_ENDING = re.compile(r"(-\d{5}-of-\d{5})?\.gguf$", re.IGNORECASE)
+
+
+def download(source: str, revision: str | None, *, weights: bool, progress: bool) -> Path:
+    """Fetches what `repo` or `repo:tag` needs, and returns its folder or first GGUF file."""
+    repo, _, tag = source.partition(":")
+
+    class Bar(tqdm):  # type: ignore[type-arg]
+        def __init__(self, *args: Any, **options: Any) -> None:
+            options.pop("name", None)
+            super().__init__(*args, **{**options, "disable": not progress, "leave": False})
+
+    try:
+        listing, cached = _list_files(repo, revision)
+        files, target = _choose(repo, listing, tag, weights)
+        patterns = [glob.escape(file) for file in files]
+        folder = cached or hub.snapshot_download(
+            repo, revision=revision, allow_patterns=patterns, tqdm_class=Bar
+        )
+    except ModelLoadError:
+        raise
+    # The client's errors have no common base: they come from it, its HTTP library and the disk.
+    except Exception as error:
+        raise ModelLoadError(
+            f"{source} is not a local path, and can't be fetched from the Hugging Face Hub: {error}"
+        ) from error
+    return Path(folder, target)
+
+
+def _list_files(repo: str, revision: str | None) -> tuple[list[str], Path | None]:
+    """The repository's files, or without the hub those of the cached copy, and its folder."""
+    try:
+        return hub.list_repo_files(repo, revision=revision), None
+    except (errors.HFValidationError, errors.RevisionNotFoundError):
+        raise
+    except Exception as error:
+        try:
+            # With no pattern that matches, a copy counts as whole whichever files it has.
+            found = hub.snapshot_download(
+                repo, revision=revision, local_files_only=True, allow_patterns=[]
+            )
+        except errors.LocalEntryNotFoundError:
+            raise error from None
+        if not isinstance(error, errors.OfflineModeIsEnabled):
+            _log.warning("using the cached copy of %s, because the hub failed: %s", repo, error)
+        folder = Path(found)
+        return [path.relative_to(folder).as_posix() for path in folder.rglob("*")], folder
+
+
+def _choose(repo: str, listing: list[str], tag: str, weights: bool) -> tuple[list[str], str]:
+    """The files to fetch, and the one to open, or "" for the folder."""
+    safetensors = [file for file in listing if _WEIGHTS.fullmatch(file)]
+    if not tag and (safetensors if weights else "tokenizer.json" in listing):
+        return [*_SETTINGS.intersection(listing), *(safetensors if weights else ())], ""
+
+    # The parts of a split file are one model. An mmproj file is an image encoder.
+    models: dict[str, list[str]] = {}
+    for file in sorted(listing):
+        if _GGUF_ENDING.search(file) and "mmproj" not in file.lower():
+            models.setdefault(_GGUF_ENDING.sub("", file), []).append(file)
+    ending = re.compile(rf"(^|[-._/]){re.escape(tag)}$" if tag else "", re.IGNORECASE)
+    matches = [name for name in models if ending.search(name)]
+    if len(matches) == 1:
+        return models[matches[0]], models[matches[0]][0]
+    if not models:
+        mend = f"; leave out :{tag} and pass quantize=" if safetensors else " and no safetensors"
+        raise ModelLoadError(f"{repo} has no GGUF files{mend}")
+    count = "several GGUF files" if matches else "no GGUF file"
+    raise ModelLoadError(
+        f"{repo} has {count}{f' for {tag}' if tag else ''}; after a colon, "
+        f"give the ending of one of: {', '.join(matches or models)}"
+    )

@@ -1,0 +1,100 @@
+"""Checks the options of a load, and carries it out."""
+
+import logging
+import os
+from contextlib import closing
+from dataclasses import dataclass
+from typing import TypedDict
+
+from . import _checks, _core, _sources, _system
+from ._errors import DeviceError
+from ._progress import Progress
+from ._results import ModelInfo
+from ._tokenizer import Tokenizer
+
+_log = logging.getLogger("rushlight")
+
+
+class LoadOptions(TypedDict, total=False):
+    """The keyword arguments of `load`."""
+
+    revision: str | None
+    """Of a hub repository."""
+    quantize: str | None
+    """`"q8_0"`, `"q6_k"`, `"q5_0"`, `"q4_k_m"`, `"q4_0"` or `"f16"`. The result is cached."""
+    context_length: int | None
+    """Tokens per request: by default the model's, up to 32,768."""
+    device: str
+    threads: int | None
+    """By default, as many as the affinity mask and the cgroup's quota allow."""
+    kernels: str | None
+    """`"avx512"`, `"avx2"` or `"scalar"`: by default the fastest. All give the same bits."""
+    kv_memory: int | None
+    """Bytes for the KV cache: by default half of what the weights leave."""
+    max_concurrency: int
+    """Requests that run together: 16 by default."""
+    max_queue: int | None
+    """Requests that may wait beyond those: 256 by default, and any number for `None`."""
+    batch_tokens: int
+    """Tokens in one forward pass: 256 by default. Fewer keep streams smoother during prefill."""
+    chat_template: str | None
+    """Jinja source to use instead of the model's."""
+    progress: bool | None
+    """Whether to show bars: by default, only on a terminal."""
+
+
+@dataclass(frozen=True, slots=True)
+class Loaded:
+    core: _core.Model
+    tokenizer: Tokenizer
+    info: ModelInfo
+
+
+def load(source: str | os.PathLike[str], options: LoadOptions, progress: Progress) -> Loaded:
+    _checks.known_options(options, LoadOptions.__annotations__)
+    for name in ("revision", "quantize", "kernels", "chat_template"):
+        if (text := options.get(name)) is not None:
+            _checks.instance(name, text, str)
+    device = _device(options.get("device", "cpu"))
+    settings = _core_settings(options)
+
+    path = _sources.locate(source, options.get("revision"), progress=progress.visible)
+    with closing(progress):
+        core = _core.Model(path, settings, progress.report)
+    concurrency = options.get("max_concurrency", 16)
+    info = ModelInfo(**core.info(), device=device, max_concurrency=concurrency)
+
+    _log.info("loaded %s: %s kernels, %d threads", source, info.kernels, info.threads)
+    if info.kernels == "scalar" and options.get("kernels") is None:
+        _log.warning("there are no vector kernels for this CPU; the scalar ones are much slower")
+    if info.context_length > info.trained_context_length:
+        _log.warning("the model was trained for only %d tokens", info.trained_context_length)
+    return Loaded(core, Tokenizer(core.tokenizer(), options.get("chat_template")), info)
+
+
+def _device(name: object) -> str:
+    kind = _checks.instance("device", name, str).partition(":")[0]
+    if name in ("cpu", "auto"):
+        return "cpu"
+    if kind in ("cuda", "metal", "candle-cpu"):
+        raise DeviceError(f'this build of Rushlight has no {kind} support; use device="cpu"')
+    raise ValueError(f'device is {name!r}, but must be "cpu" or "auto"')
+
+
+def _core_settings(options: LoadOptions) -> dict[str, object]:
+    def optional(name: str, default: int | None = None) -> int | None:
+        value = options.get(name, default)
+        return None if value is None else _checks.integer(name, value)
+
+    quantize = options.get("quantize")
+    return {
+        "quantize": None if quantize is None else (quantize, _system.cache_folder()),
+        "context_length": optional("context_length"),
+        "threads": optional("threads"),
+        "kernels": options.get("kernels"),
+        "kv_memory": optional("kv_memory"),
+        "memory_limit": _system.memory_limit(),
+        "max_concurrency": _checks.integer("max_concurrency", options.get("max_concurrency", 16)),
+        "max_queue": optional("max_queue", 256),
+        "batch_tokens": _checks.integer("batch_tokens", options.get("batch_tokens", 256)),
+    }

@@ -1,0 +1,137 @@
+"""`Model` and `AsyncModel`: the same members, blocking or awaitable."""
+
+from __future__ import annotations
+
+import asyncio
+import os
+from collections.abc import Iterable, Mapping
+from typing import TYPE_CHECKING, Any, Self, Unpack
+
+from . import _checks, _core
+from ._job import Job, tokenize
+from ._loading import Loaded, LoadOptions, load
+from ._options import GenerateOptions
+from ._progress import Progress
+from ._results import ModelInfo, Reply, Stats
+from ._stream import AsyncStream, Stream
+from ._tokenizer import Prompt, Tokenizer
+from ._waiting import block, suspend
+
+if TYPE_CHECKING:
+    import numpy as np
+    from numpy.typing import NDArray
+
+
+class _BaseModel:
+    def __init__(self, loaded: Loaded) -> None:
+        if not isinstance(loaded, Loaded):
+            raise TypeError(f"use {type(self).__name__}.load() to load a model")
+        self._loaded = loaded
+
+    @property
+    def info(self) -> ModelInfo:
+        """The model's sizes and settings."""
+        return self._loaded.info
+
+    @property
+    def tokenizer(self) -> Tokenizer:
+        return self._loaded.tokenizer
+
+    def tokenize(
+        self,
+        prompt: Prompt,
+        *,
+        special: bool = False,
+        template_args: Mapping[str, Any] | None = None,
+    ) -> list[int]:
+        """The ids that `generate` would use. With `special`, text can spell control tokens."""
+        return tokenize(self._loaded, prompt, special, template_args)
+
+    def detokenize(self, ids: Iterable[int], *, special: bool = True) -> str:
+        """The text of `ids`. Control tokens are spelled out, unless `special` is false."""
+        # A model may have more rows than its tokenizer has tokens. Those have no text.
+        size = max(self.info.vocab_size, self.tokenizer.vocab_size)
+        return self._loaded.core.tokenizer().decode(_checks.token_ids(ids, size), special)
+
+    def stats(self) -> Stats:
+        """The engine's load and totals."""
+        return Stats(**self._loaded.core.stats())
+
+    def close(self) -> None:
+        """Fails the requests in progress, and frees the weights after the current step."""
+        self._loaded.core.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def __repr__(self) -> str:
+        info = self.info
+        return (
+            f"<{type(self).__name__} {info.architecture}, {info.parameters:,} parameters, "
+            f"{'+'.join(info.formats)}, {info.kernels} kernels>"
+        )
+
+    def _submit_logits(self, tokens: Iterable[int]) -> _core.Request:
+        return self._loaded.core.logits(_checks.token_ids(tokens, self.info.vocab_size))
+
+
+class Model(_BaseModel):
+    """A language model with blocking calls. Threads may share it, and are batched together."""
+
+    @classmethod
+    def load(cls, source: str | os.PathLike[str], **options: Unpack[LoadOptions]) -> Self:
+        """Loads a GGUF file, a folder of safetensors, a hub id or `hub/id:Q4_K_M`."""
+        return cls(load(source, options, Progress(options.get("progress"))))
+
+    def generate(self, prompt: Prompt, **options: Unpack[GenerateOptions]) -> Reply:
+        """Answers a list of messages, or continues a string or a list of token ids."""
+        return self.stream(prompt, **options).result()
+
+    def stream(self, prompt: Prompt, **options: Unpack[GenerateOptions]) -> Stream:
+        """Like `generate`, chunk by chunk. Nothing happens until the stream is started."""
+        return Stream(Job(self._loaded, prompt, options))
+
+    def logits(self, tokens: Iterable[int]) -> NDArray[np.float32]:
+        """The logits after each token: one row per token, one column per id."""
+        request = self._submit_logits(tokens)
+        return block(request, request.poll_logits).reshape(-1, self.info.vocab_size)
+
+
+class AsyncModel(_BaseModel):
+    """A language model for asyncio. Tasks, threads and event loops may share it."""
+
+    @classmethod
+    async def load(cls, source: str | os.PathLike[str], **options: Unpack[LoadOptions]) -> Self:
+        """Loads a GGUF file, a folder of safetensors, a hub id or `hub/id:Q4_K_M`."""
+        progress = Progress(options.get("progress"))
+        try:
+            return cls(await asyncio.to_thread(load, source, options, progress))
+        except asyncio.CancelledError:
+            progress.cancelled = True
+            raise
+
+    async def generate(self, prompt: Prompt, **options: Unpack[GenerateOptions]) -> Reply:
+        """Answers a list of messages, or continues a string or a list of token ids."""
+        return await self.stream(prompt, **options).result()
+
+    def stream(self, prompt: Prompt, **options: Unpack[GenerateOptions]) -> AsyncStream:
+        """Like `generate`, chunk by chunk. Nothing happens until the stream is started."""
+        return AsyncStream(Job(self._loaded, prompt, options))
+
+    async def logits(self, tokens: Iterable[int]) -> NDArray[np.float32]:
+        """The logits after each token: one row per token, one column per id."""
+        request = self._submit_logits(tokens)
+        return (await suspend(request, request.poll_logits)).reshape(-1, self.info.vocab_size)
+
+    async def aclose(self) -> None:
+        """Like `close`, without blocking the event loop."""
+        await asyncio.to_thread(self.close)
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *exception: object) -> None:
+        await self.aclose()

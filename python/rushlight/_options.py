@@ -1,0 +1,99 @@
+"""The options of a generation. Types are checked here, and the sampler checks its own ranges."""
+
+import secrets
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import partial
+from typing import Any, TypedDict
+
+from . import _checks
+
+
+class GenerateOptions(TypedDict, total=False):
+    """The keyword arguments of `generate` and `stream`. `None` always means the default."""
+
+    max_tokens: int | None
+    """By default, until the end token or a full context."""
+    temperature: float | None
+    """0 is greedy. This and the next three default to the model's own recommendation."""
+    top_k: int | None
+    top_p: float | None
+    min_p: float | None
+    repeat_penalty: float | None
+    """Scales down the logits of the last `repeat_last_n` tokens, the prompt's included."""
+    repeat_last_n: int | None
+    presence_penalty: float | None
+    frequency_penalty: float | None
+    logit_bias: Mapping[int, float] | Mapping[str, float] | None
+    """Added to the logits of token ids. `-inf` bans a token."""
+    seed: int | None
+    stop: str | Sequence[str] | None
+    ignore_eos: bool | None
+    logprobs: int | None
+    """Reports each token's log-probability, with this many of the likeliest alternatives."""
+    template_args: Mapping[str, Any] | None
+    """Variables for the chat template."""
+    timeout: float | None
+    """Seconds, queueing included."""
+
+
+def _stops(name: str, value: object) -> list[str]:
+    stops = [value] if isinstance(value, str) or not isinstance(value, Iterable) else value
+    return [_checks.instance(f"each {name}", stop, str) for stop in stops]
+
+
+def _biases(name: str, value: object) -> list[tuple[int, float]]:
+    if not isinstance(value, Mapping):
+        raise TypeError(f"{name} must map token ids to numbers")
+
+    def token(key: object) -> int:
+        # OpenAI's API has the ids as strings.
+        key = int(key) if isinstance(key, str) and key.isdecimal() else key
+        return _checks.integer(f"a token id in {name}", key, high=2**32 - 1)
+
+    return [(token(key), _checks.number(f"{name}[{key}]", bias)) for key, bias in value.items()]
+
+
+def _variables(name: str, value: object) -> dict[str, Any]:
+    if not isinstance(value, Mapping):
+        raise TypeError(f"{name} must map names to values")
+    return dict(value)
+
+
+def _timeout(name: str, value: object) -> float:
+    if not (seconds := _checks.number(name, value)) >= 0:
+        raise ValueError(f"{name} is {value}, but must be 0 or more")
+    return seconds
+
+
+# A check and a default for each option. The model recommends the four that follow `max_tokens`.
+_OPTIONS: dict[str, tuple[Callable[[str, object], object], object]] = {
+    "max_tokens": (_checks.integer, None),
+    "temperature": (_checks.number, None),
+    "top_k": (_checks.integer, None),
+    "top_p": (_checks.number, None),
+    "min_p": (_checks.number, None),
+    "repeat_penalty": (_checks.number, 1.0),
+    "repeat_last_n": (_checks.integer, 64),
+    "presence_penalty": (_checks.number, 0.0),
+    "frequency_penalty": (_checks.number, 0.0),
+    "logit_bias": (_biases, ()),
+    "seed": (partial(_checks.integer, low=-(2**63), high=2**64 - 1), None),
+    "stop": (_stops, ()),
+    "ignore_eos": (partial(_checks.instance, kind=bool), False),
+    "logprobs": (_checks.integer, None),
+    "template_args": (_variables, None),
+    "timeout": (_timeout, None),
+}
+
+
+def resolve(options: Mapping[str, object], recommended: Mapping[str, float]) -> dict[str, Any]:
+    """Every option, checked, with a default or a drawn seed where it wasn't given."""
+    _checks.known_options(options, _OPTIONS)
+    resolved: dict[str, Any] = {}
+    for name, (check, default) in _OPTIONS.items():
+        value = options.get(name)
+        resolved[name] = recommended.get(name, default) if value is None else check(name, value)
+    if resolved["seed"] is None:
+        # 53 bits survive a trip through JavaScript.
+        resolved["seed"] = secrets.randbits(53)
+    return resolved

@@ -1,0 +1,122 @@
+"""What a model returns."""
+
+from __future__ import annotations
+
+import builtins
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+
+@dataclass(frozen=True, slots=True)
+class Logprob:
+    """A token's log-probability under the model itself, before any sampling option."""
+
+    id: int
+    token: str
+    """Its text, with U+FFFD for part of a character."""
+    bytes: builtins.bytes
+    logprob: float
+    top_logprobs: list[Logprob] = field(default_factory=list)
+    """The likeliest tokens at this position, likeliest first."""
+
+
+@dataclass(frozen=True, slots=True)
+class Chunk:
+    """One step of a stream."""
+
+    text: str
+    """Whole characters. It is empty while a character or a possible stop string is unfinished."""
+    tokens: list[int]
+    logprobs: list[Logprob] | None
+
+
+@dataclass(frozen=True, slots=True)
+class Usage:
+    """A request's token counts."""
+
+    prompt_tokens: int
+    cached_tokens: int
+    """Tokens of the prompt that didn't have to be computed."""
+    completion_tokens: int
+
+    @property
+    def total_tokens(self) -> int:
+        return self.prompt_tokens + self.completion_tokens
+
+
+@dataclass(frozen=True, slots=True)
+class Timings:
+    """Where a request's time in the engine went, in seconds."""
+
+    queued: float
+    prefill: float
+    """Up to the first token."""
+    decode: float
+    """From the first token to the last."""
+
+    @property
+    def total(self) -> float:
+        return self.queued + self.prefill + self.decode
+
+
+@dataclass(frozen=True, slots=True)
+class Reply:
+    """A finished generation."""
+
+    text: str
+    tokens: list[int]
+    """Without the end token, and with those that made up a stop string."""
+    finish_reason: Literal["stop", "length"]
+    usage: Usage
+    timings: Timings = field(compare=False)
+    seed: int
+    """Passing this seed with the same prompt and options gives the same reply."""
+    logprobs: list[Logprob] | None
+
+    @property
+    def message(self) -> dict[str, Any]:
+        """The reply as a message to append to the history."""
+        return {"role": "assistant", "content": self.text}
+
+
+@dataclass(frozen=True, slots=True)
+class ModelInfo:
+    """A loaded model's sizes and settings."""
+
+    architecture: str
+    parameters: int
+    layers: int
+    hidden_size: int
+    heads: int
+    kv_heads: int
+    head_size: int
+    vocab_size: int
+    formats: dict[str, int] = field(hash=False)
+    """The bytes of weights in each format."""
+    context_length: int
+    trained_context_length: int
+    max_concurrency: int
+    threads: int
+    device: str
+    kernels: str
+    kv_bytes_per_token: int
+    kv_memory: int
+
+    @property
+    def weight_bytes(self) -> int:
+        return sum(self.formats.values())
+
+
+@dataclass(frozen=True, slots=True)
+class Stats:
+    """The engine's load after its latest step, and its totals since the model was loaded."""
+
+    running: int
+    waiting: int
+    paused: int
+    """Streams that wait for their reader."""
+    kv_bytes: int
+    prefill_tokens: int
+    generated_tokens: int
+    steps: int
+    """Forward passes."""

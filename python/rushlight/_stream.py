@@ -1,0 +1,153 @@
+"""The two kinds of stream.
+
+They are classes, because a generator that never started skips its cleanup, and web frameworks
+don't always close what they iterate over. The work stops when the last reference goes.
+"""
+
+import asyncio
+from collections.abc import AsyncGenerator, Generator, Iterator
+from contextlib import contextmanager
+from types import TracebackType
+from typing import NoReturn, Self
+
+from . import _core
+from ._errors import RushlightError
+from ._job import Job
+from ._results import Chunk, Reply
+from ._waiting import block, suspend
+
+
+class _BaseStream:
+    def __init__(self, job: Job) -> None:
+        self._job = job
+
+    @contextmanager
+    def _reading(self) -> Iterator[None]:
+        """Like a generator, a stream is over once it has raised. A reader that is waiting when
+        someone else closes the stream sees it end."""
+        try:
+            yield
+        except BaseException as error:
+            was_closed = self._job.closed
+            self._job.close()
+            if not (was_closed and isinstance(error, RushlightError)):
+                raise
+
+    def _check_sent(self, value: None) -> None:
+        if value is not None:
+            raise TypeError("a stream takes no values")
+
+    def _throw(
+        self,
+        kind: type[BaseException] | BaseException,
+        value: object,
+        traceback: TracebackType | None,
+    ) -> NoReturn:
+        self._job.close()
+        if isinstance(kind, BaseException):
+            error = kind
+        else:
+            error = value if isinstance(value, kind) else kind() if value is None else kind(value)
+        raise error.with_traceback(traceback or error.__traceback__)
+
+
+class Stream(_BaseStream, Generator[Chunk, None, None]):
+    """A generation, chunk by chunk. Closing or dropping it stops the work."""
+
+    def start(self) -> Self:
+        """Validates and queues the request. Entering or iterating the stream does that too."""
+        self._request()
+        return self
+
+    def result(self) -> Reply:
+        """Runs to the end, and returns the whole reply, with the chunks already read."""
+        request = self._request()
+        return self._job.reply(block(request, request.poll_end))
+
+    def close(self) -> None:
+        """Stops the work."""
+        self._job.close()
+
+    def send(self, value: None, /) -> Chunk:
+        self._check_sent(value)
+        if not self._job.closed:
+            with self._reading():
+                request = self._request()
+                for output in block(request, request.poll_chunk):
+                    return self._job.chunk(output)
+        raise StopIteration
+
+    def throw(
+        self,
+        kind: type[BaseException] | BaseException,
+        value: object = None,
+        traceback: TracebackType | None = None,
+        /,
+    ) -> NoReturn:
+        self._throw(kind, value, traceback)
+
+    def __enter__(self) -> Self:
+        return self.start()
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def _request(self) -> _core.Request:
+        if self._job.request:
+            return self._job.request
+        self._job.begin()
+        self._job.prepare()
+        return self._job.submit()
+
+
+class AsyncStream(_BaseStream, AsyncGenerator[Chunk, None]):
+    """A generation, chunk by chunk. Closing, cancelling or dropping it stops the work."""
+
+    async def start(self) -> Self:
+        """Validates and queues the request, so that a handler can answer 4xx before it streams.
+
+        Entering or iterating the stream does that too.
+        """
+        await self._request()
+        return self
+
+    async def result(self) -> Reply:
+        """Runs to the end, and returns the whole reply, with the chunks already read."""
+        request = await self._request()
+        return self._job.reply(await suspend(request, request.poll_end))
+
+    async def aclose(self) -> None:
+        """Stops the work."""
+        self._job.close()
+
+    async def asend(self, value: None, /) -> Chunk:
+        self._check_sent(value)
+        if not self._job.closed:
+            with self._reading():
+                request = await self._request()
+                for output in await suspend(request, request.poll_chunk):
+                    return self._job.chunk(output)
+        raise StopAsyncIteration
+
+    async def athrow(
+        self,
+        kind: type[BaseException] | BaseException,
+        value: object = None,
+        traceback: TracebackType | None = None,
+        /,
+    ) -> NoReturn:
+        self._throw(kind, value, traceback)
+
+    async def __aenter__(self) -> Self:
+        return await self.start()
+
+    async def __aexit__(self, *exception: object) -> None:
+        await self.aclose()
+
+    async def _request(self) -> _core.Request:
+        if self._job.request:
+            return self._job.request
+        self._job.begin()
+        # Only this task submits, so a cancellation during the preparation leaves no work behind.
+        await asyncio.to_thread(self._job.prepare)
+        return self._job.submit()

@@ -1,0 +1,129 @@
+"""Text and messages to token ids, and back."""
+
+from __future__ import annotations
+
+import os
+import secrets
+from collections.abc import Iterable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, Self, TypeAlias
+
+from . import _checks, _core, _sources
+
+if TYPE_CHECKING:
+    import numpy as np
+    from numpy.typing import NDArray
+
+Message: TypeAlias = Mapping[str, Any]
+"""An OpenAI-style message: a `role`, and a `content` that is a string or a list of text parts."""
+
+Prompt: TypeAlias = "str | Sequence[Message] | Sequence[int] | NDArray[np.integer[Any]]"
+"""Messages for the chat template, text to continue as it is, or token ids."""
+
+
+class Tokenizer:
+    """A model's tokenizer. It is safe to share between threads."""
+
+    def __init__(self, core: _core.Tokenizer, chat_template: str | None = None) -> None:
+        self._core = core
+        template, self._variables = core.chat()
+        self._template = template if chat_template is None else chat_template
+
+    @classmethod
+    def load(cls, source: str | os.PathLike[str], *, revision: str | None = None) -> Self:
+        """Reads the tokenizer of any source that `Model.load` takes, or a `tokenizer.json`."""
+        return cls(_core.Tokenizer(_sources.locate(source, revision, weights=False)))
+
+    @property
+    def vocab_size(self) -> int:
+        return self._core.size()
+
+    @property
+    def bos(self) -> int | None:
+        """The token that starts every text, if the model wants one."""
+        return self._core.bos()
+
+    @property
+    def eos(self) -> list[int]:
+        """The tokens that end a generation."""
+        return self._core.ends()
+
+    def encode(self, text: str, *, special: bool = False, add_bos: bool = False) -> list[int]:
+        """Tokenizes `text`. Only with `special` does the spelling of a control token mean it.
+
+        With `add_bos`, the result starts with `bos`, once, if the model has one.
+        """
+        return self._core.encode(_checks.instance("text", text, str), special, add_bos, None)
+
+    def decode(self, ids: Iterable[int], *, special: bool = True) -> str:
+        """The text of `ids`. Control tokens are spelled out, unless `special` is false."""
+        return self._core.decode(_checks.token_ids(ids, self.vocab_size), special)
+
+    def encode_chat(
+        self,
+        messages: Iterable[Message],
+        *,
+        special: bool = False,
+        template_args: Mapping[str, Any] | None = None,
+    ) -> list[int]:
+        """Renders the chat template, up to the assistant's opening, and tokenizes the result.
+
+        The template's control tokens are control tokens. Text in `messages` and `template_args`
+        stays text, unless `special` is set.
+        """
+        if self._template is None:
+            raise ValueError(
+                "this model has no chat template; load it with chat_template=, "
+                "or pass a plain string as the prompt"
+            )
+        from ._template import render  # Jinja takes a while to import.
+
+        knows_developer = "developer" in self._template
+        chat = [
+            _normalize(message, index, knows_developer) for index, message in enumerate(messages)
+        ]
+        if not chat:
+            raise ValueError("the list of messages is empty")
+        given = {**(template_args or {}), "messages": chat}
+        # Digits, because they come through `tojson`, `upper` and Unicode normalization unchanged.
+        guard = None if special else str(10**24 + secrets.randbelow(10**24))
+        if guard:
+            given = {name: self._protect(value, guard) for name, value in given.items()}
+        defaults = {"add_generation_prompt": True, "tools": None, "documents": None}
+        text = render(self._template, {**defaults, **self._variables, **given})
+        return self._core.encode(text, True, False, guard)
+
+    def _protect(self, value: Any, guard: str) -> Any:
+        if isinstance(value, str):
+            return self._core.protect(value, guard)
+        if isinstance(value, Mapping):
+            return {self._protect(k, guard): self._protect(v, guard) for k, v in value.items()}
+        if isinstance(value, list | tuple):
+            return [self._protect(item, guard) for item in value]
+        if value is None or isinstance(value, int | float):
+            return value
+        raise TypeError(f"a chat template takes only JSON-like values, not {type(value).__name__}")
+
+
+def _normalize(message: object, index: int, knows_developer: bool) -> dict[str, Any]:
+    """A message in the form that templates expect, with its content as one string."""
+    name = f"messages[{index}]"
+    if not isinstance(message, Mapping):
+        raise TypeError(f"{name} must be a dict, not {type(message).__name__}")
+    if not isinstance(role := message.get("role"), str):
+        raise ValueError(f'{name} needs a "role", such as "user"')
+    content = message.get("content")
+    if isinstance(content, list | tuple):
+        content = "".join(_part_text(part, name) for part in content)
+    elif content is None and role != "assistant":
+        raise ValueError(f'{name} needs a "content"')
+    elif content is not None:
+        _checks.instance(f"the content of {name}", content, str)
+    role = "system" if role == "developer" and not knows_developer else role
+    return {**message, "role": role, "content": content}
+
+
+def _part_text(part: object, name: str) -> str:
+    kind = part.get("type") if isinstance(part, Mapping) else type(part).__name__
+    if not isinstance(part, Mapping) or kind != "text":
+        raise ValueError(f'{name} has a content part of type {kind!r}; only "text" is supported')
+    return _checks.instance(f"the text of a part of {name}", part.get("text"), str)

@@ -1,0 +1,40 @@
+//! The engine's errors and panics as Python's exceptions.
+
+use pyo3::exceptions::{PyTimeoutError, PyValueError};
+use pyo3::import_exception;
+use pyo3::prelude::*;
+use rushlight_engine::{Error, catch_panic};
+
+import_exception!(rushlight._errors, RushlightError);
+import_exception!(rushlight._errors, ModelLoadError);
+import_exception!(rushlight._errors, ContextLengthError);
+import_exception!(rushlight._errors, OverloadedError);
+
+pub fn exception(error: Error) -> PyErr {
+    let message = error.to_string();
+    match error {
+        Error::Load(_) => ModelLoadError::new_err(message),
+        Error::Invalid(_) => PyValueError::new_err(message),
+        Error::ContextLength { prompt, context } => {
+            ContextLengthError::new_err((message, prompt, context))
+        }
+        Error::Overloaded { .. } => OverloadedError::new_err(message),
+        Error::Timeout => PyTimeoutError::new_err(message),
+        Error::Cancelled | Error::Closed | Error::Forked | Error::Failed(_) => {
+            RushlightError::new_err(message)
+        }
+    }
+}
+
+/// Runs work that takes microseconds. Releasing the GIL for it could cost milliseconds.
+pub fn brief<T>(work: impl FnOnce() -> Result<T, Error>) -> PyResult<T> {
+    catch_panic(work).map_err(exception)
+}
+
+/// Runs real work, with the GIL released.
+pub fn detached<T: Send>(
+    py: Python<'_>,
+    work: impl FnOnce() -> Result<T, Error> + Send,
+) -> PyResult<T> {
+    py.detach(|| catch_panic(work)).map_err(exception)
+}

@@ -1,0 +1,109 @@
+//! The bare kernels, for tests against other implementations and for benchmarks.
+
+use std::io;
+
+use numpy::{IntoPyArray, PyArray1, PyArrayMethods, PyReadonlyArray1};
+use pyo3::prelude::*;
+use rushlight_engine::Error;
+use rushlight_kernels::{Cpu, Format, Isa, Linear, Packer, Pool, Shape, Write};
+
+use crate::error::{brief, detached};
+
+fn format_named(name: &str) -> Result<Format, Error> {
+    let found = Format::ALL.iter().copied().find(|format| format.name() == name);
+    found.ok_or_else(|| Error::Invalid(format!("no format is named {name}")))
+}
+
+fn failed(error: io::Error) -> Error {
+    Error::Failed(error.to_string())
+}
+
+/// The names of the kernels that this CPU can run, fastest first.
+#[pyfunction]
+pub fn available_kernels() -> Vec<&'static str> {
+    Isa::available().map(Isa::name).collect()
+}
+
+#[pyfunction]
+pub fn quantize(format: &str, weights: PyReadonlyArray1<'_, f32>) -> PyResult<Vec<u8>> {
+    let weights = weights.as_slice()?;
+    brief(|| {
+        let format = format_named(format)?;
+        let mut bytes = vec![0; weights.len() / format.block_weights() * format.block_bytes()];
+        format.quantize(weights, &mut bytes);
+        Ok(bytes)
+    })
+}
+
+/// Reads every row of a matrix the way that an embedding is read.
+#[pyfunction]
+pub fn dequantize<'py>(
+    py: Python<'py>,
+    format: &str,
+    bytes: &[u8],
+    rows: usize,
+    columns: usize,
+) -> PyResult<Bound<'py, PyArray1<f32>>> {
+    let weights = detached(py, || {
+        let shape = Shape { format: format_named(format)?, rows, columns };
+        let matrices = pack(shape, bytes, &mut Pool::new(1).map_err(failed)?)?;
+        let mut weights = vec![0.0; rows * columns];
+        weights
+            .chunks_mut(columns)
+            .enumerate()
+            .for_each(|(row, out)| matrices[0].read_row(row, out));
+        Ok(weights)
+    })?;
+    Ok(weights.into_pyarray(py))
+}
+
+/// The product of a matrix with each row of `x`.
+#[pyfunction]
+pub fn multiply<'py>(
+    format: &str,
+    bytes: &[u8],
+    rows: usize,
+    columns: usize,
+    x: PyReadonlyArray1<'py, f32>,
+    kernels: &str,
+) -> PyResult<Bound<'py, PyArray1<f32>>> {
+    let (py, x) = (x.py(), x.to_vec()?);
+    let products = detached(py, || {
+        let isa = Isa::named(kernels)
+            .ok_or_else(|| Error::Invalid(format!("this CPU lacks {kernels}")))?;
+        let mut cpu = Cpu { isa, pool: Pool::new(2).map_err(failed)? };
+        let matrices =
+            pack(Shape { format: format_named(format)?, rows, columns }, bytes, &mut cpu.pool)?;
+        let tokens = x.len() / columns;
+        let mut out = vec![0.0; tokens * rows];
+        Linear::new(tokens, columns).map_err(failed)?.apply(
+            &mut cpu,
+            &x,
+            &matrices,
+            &mut out,
+            Write::Replace,
+        );
+        Ok(out)
+    })?;
+    Ok(products.into_pyarray(py))
+}
+
+fn pack(
+    shape: Shape,
+    bytes: &[u8],
+    pool: &mut Pool,
+) -> Result<Vec<rushlight_kernels::Matrix>, Error> {
+    let mut packer = Packer::new([shape]).map_err(failed)?;
+    packer.write(pool, 0, 0, bytes);
+    Ok(packer.finish())
+}
+
+/// Bytes per second that `threads` threads can read from memory.
+#[pyfunction]
+pub fn read_bandwidth(py: Python<'_>, threads: usize) -> PyResult<f64> {
+    detached(py, || {
+        Pool::new(threads)
+            .and_then(|pool| Cpu { isa: Isa::best(), pool }.read_bandwidth())
+            .map_err(failed)
+    })
+}

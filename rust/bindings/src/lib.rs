@@ -1,0 +1,25 @@
+//! `rushlight._core`: the engine as Python sees it. `python/rushlight/_core.pyi` has the types.
+
+mod error;
+mod kernels;
+mod model;
+mod request;
+mod tokenizer;
+mod wake;
+
+#[pyo3::pymodule]
+mod _core {
+    #[pymodule_export]
+    use crate::kernels::{available_kernels, dequantize, multiply, quantize, read_bandwidth};
+    #[pymodule_export]
+    use crate::model::{Model, inspect};
+    #[pymodule_export]
+    use crate::request::Request;
+    #[pymodule_export]
+    use crate::tokenizer::Tokenizer;
+    #[pymodule_export]
+    use crate::wake::{Doorbell, Latch, Waker};
+
+    #[pymodule_export]
+    const VERSION: &str = env!("CARGO_PKG_VERSION");
+}

@@ -1,0 +1,165 @@
+//! Loading a model and submitting requests to it.
+
+use std::collections::BTreeMap;
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use pyo3::prelude::*;
+use pyo3::types::PyDict;
+use rushlight_engine::{
+    self as engine, Checkpoint, Error, Generation, LoadOptions, Sampling, Token,
+};
+use rushlight_kernels::PAGE_TOKENS;
+
+use crate::error::{brief, detached};
+use crate::request::Request;
+use crate::tokenizer::Tokenizer;
+
+/// Each report takes the GIL, which a busy interpreter hands over only every few milliseconds.
+const REPORT_INTERVAL: Duration = Duration::from_millis(50);
+
+/// Reads a struct's fields from the items of a dict that have the same names.
+macro_rules! from_items {
+    ($dict:expr, $type:ident { $($field:ident),* $(; $($other:ident: $value:expr),*)? }) => {
+        $type { $($field: $dict.get_item(stringify!($field))?.extract()?,)* $($($other: $value,)*)? }
+    };
+}
+
+/// Makes a dict of a struct's fields, and of some more items.
+macro_rules! to_items {
+    ($py:expr, $from:expr, [$($field:ident),*] $(, $other:ident: $value:expr)*) => {{
+        let dict = PyDict::new($py);
+        $(dict.set_item(stringify!($field), &$from.$field)?;)*
+        $(dict.set_item(stringify!($other), $value)?;)*
+        Ok(dict)
+    }};
+}
+
+#[pyclass(frozen, module = "rushlight._core")]
+pub struct Model(engine::Model);
+
+#[pymethods]
+impl Model {
+    #[new]
+    fn new(
+        py: Python<'_>,
+        path: PathBuf,
+        options: &Bound<'_, PyAny>,
+        progress: Py<PyAny>,
+    ) -> PyResult<Self> {
+        let quantize: Option<(String, PathBuf)> = options.get_item("quantize")?.extract()?;
+        let quantize =
+            brief(|| quantize.map(|(name, cache)| Ok((name.parse()?, cache))).transpose())?;
+        let options = from_items!(options, LoadOptions {
+            context_length, threads, kernels, kv_memory, memory_limit, max_concurrency, max_queue, batch_tokens;
+            quantize: quantize
+        });
+
+        let (mut interruption, mut due) = (None, Instant::now());
+        let mut report = |stage: &str, done: usize, total: usize| {
+            if done == total || Instant::now() >= due {
+                let call = |py: Python<'_>| {
+                    py.check_signals().and_then(|()| progress.call1(py, (stage, done, total)))
+                };
+                interruption = Python::attach(|py| call(py).err());
+                due = Instant::now() + REPORT_INTERVAL;
+            }
+            interruption.as_ref().map_or(Ok(()), |_| Err(Error::Cancelled))
+        };
+        let loaded = detached(py, || engine::Model::load(&path, &options, &mut report));
+        interruption.map_or(loaded, Err).map(Self)
+    }
+
+    fn info<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyDict>> {
+        let info = &self.0.info;
+        let formats: BTreeMap<_, _> =
+            info.formats.iter().map(|(format, &bytes)| (format.name(), bytes)).collect();
+        to_items!(
+            py, info,
+            [
+                architecture, parameters, layers, hidden_size, vocab_size, context_length, trained_context_length,
+                threads, kernels, kv_bytes_per_token, kv_memory
+            ],
+            heads: info.heads.queries, kv_heads: info.heads.kv, head_size: info.heads.dim, formats: formats
+        )
+    }
+
+    fn recommended<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyDict>> {
+        to_items!(py, self.0.info.recommended, [temperature, top_k, top_p, min_p])
+    }
+
+    fn stats<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyDict>> {
+        let stats = brief(|| self.0.stats())?;
+        to_items!(
+            py, stats,
+            [running, waiting, paused, prefill_tokens, generated_tokens, steps],
+            kv_bytes: stats.kv_pages * PAGE_TOKENS * self.0.info.kv_bytes_per_token
+        )
+    }
+
+    fn tokenizer(&self) -> Tokenizer {
+        Tokenizer(Arc::clone(&self.0.tokenizer))
+    }
+
+    fn generate(
+        &self,
+        prompt: Vec<Token>,
+        options: &Bound<'_, PyAny>,
+        timeout: Option<f64>,
+    ) -> PyResult<Request> {
+        let sampling = from_items!(
+            options,
+            Sampling {
+                logit_bias,
+                repeat_penalty,
+                repeat_last_n,
+                presence_penalty,
+                frequency_penalty,
+                temperature,
+                top_k,
+                top_p,
+                min_p,
+                seed
+            }
+        );
+        let generation = from_items!(options, Generation { max_tokens, stop, ignore_eos, logprobs; sampling: sampling });
+        // A timeout too long to represent is as good as none.
+        let timeout =
+            timeout.and_then(|seconds| Duration::try_from_secs_f64(seconds.max(0.0)).ok());
+        brief(|| self.0.generate(prompt, generation, timeout)).map(Request)
+    }
+
+    fn logits(&self, tokens: Vec<Token>) -> PyResult<Request> {
+        brief(|| self.0.logits(tokens)).map(Request)
+    }
+
+    fn close(&self, py: Python<'_>) {
+        py.detach(|| self.0.close());
+    }
+}
+
+type TensorRow = (String, String, Vec<usize>, usize);
+
+/// A checkpoint's architecture, settings as JSON and tensors, and why it can't be run, if so.
+#[pyfunction]
+pub fn inspect(
+    py: Python<'_>,
+    path: PathBuf,
+) -> PyResult<(String, String, Vec<TensorRow>, Option<String>)> {
+    detached(py, || {
+        let checkpoint = Checkpoint::open(&path)?;
+        let row = |tensor: &engine::Tensor| {
+            let format =
+                tensor.format.clone().map_or_else(|name| name, |format| format.to_string());
+            (tensor.name.clone(), format, tensor.shape.clone(), tensor.bytes())
+        };
+        let problem = checkpoint
+            .plan()
+            .and_then(|_| checkpoint.tokenizer())
+            .err()
+            .map(|error| error.to_string());
+        let tensors = checkpoint.tensors.iter().map(row).collect();
+        Ok((checkpoint.architecture().to_owned(), checkpoint.settings(), tensors, problem))
+    })
+}

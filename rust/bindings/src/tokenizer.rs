@@ -1,0 +1,61 @@
+//! The tokenizer, alone or as part of a model.
+
+use std::collections::BTreeMap;
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use pyo3::prelude::*;
+use rushlight_engine::{self as engine, Token};
+
+use crate::error::detached;
+
+#[pyclass(frozen, module = "rushlight._core")]
+pub struct Tokenizer(pub Arc<engine::Tokenizer>);
+
+#[pymethods]
+impl Tokenizer {
+    #[new]
+    fn new(py: Python<'_>, path: PathBuf) -> PyResult<Self> {
+        detached(py, || Ok(Self(Arc::new(engine::Tokenizer::open(&path)?))))
+    }
+
+    fn size(&self) -> usize {
+        self.0.size()
+    }
+
+    fn bos(&self) -> Option<Token> {
+        self.0.bos()
+    }
+
+    fn ends(&self) -> Vec<Token> {
+        self.0.ends().to_vec()
+    }
+
+    fn chat(&self) -> (Option<String>, BTreeMap<String, String>) {
+        let chat = self.0.chat().clone();
+        (chat.template, chat.variables)
+    }
+
+    fn piece(&self, token: Token) -> &[u8] {
+        self.0.piece(token)
+    }
+
+    fn encode(
+        &self,
+        py: Python<'_>,
+        text: &str,
+        special: bool,
+        add_bos: bool,
+        guard: Option<&str>,
+    ) -> PyResult<Vec<Token>> {
+        detached(py, || self.0.encode(text, special, add_bos, guard))
+    }
+
+    fn protect(&self, text: &str, guard: &str) -> PyResult<String> {
+        crate::error::brief(|| self.0.protect(text, guard))
+    }
+
+    fn decode(&self, tokens: Vec<Token>, special: bool) -> String {
+        self.0.decode(&tokens, special)
+    }
+}

@@ -1,0 +1,106 @@
+//! How the engine thread wakes a waiting caller without ever touching Python.
+
+use std::io::{Read, Write};
+use std::os::fd::{AsRawFd, RawFd};
+use std::os::unix::net::UnixStream;
+use std::sync::{Arc, Condvar, Mutex, PoisonError};
+use std::task::{self, Wake};
+use std::time::Duration;
+
+use pyo3::prelude::*;
+
+/// The longest that a blocking wait goes without letting Python handle signals.
+const SLICE: Duration = Duration::from_millis(50);
+
+/// What a request is polled with.
+#[pyclass(frozen, module = "rushlight._core")]
+pub struct Waker(pub task::Waker);
+
+/// Wakes a blocked thread.
+#[pyclass(frozen, module = "rushlight._core")]
+pub struct Latch(Arc<Flag>);
+
+#[derive(Default)]
+struct Flag {
+    raised: Mutex<bool>,
+    changed: Condvar,
+}
+
+impl Wake for Flag {
+    fn wake(self: Arc<Self>) {
+        *self.raised.lock().unwrap_or_else(PoisonError::into_inner) = true;
+        self.changed.notify_one();
+    }
+}
+
+#[pymethods]
+impl Latch {
+    #[new]
+    fn new() -> Self {
+        Self(Arc::default())
+    }
+
+    fn waker(&self) -> Waker {
+        Waker(Arc::clone(&self.0).into())
+    }
+
+    /// Blocks until woken, or for one slice at most.
+    fn wait(&self, py: Python<'_>) {
+        py.detach(|| {
+            let raised = self.0.raised.lock().unwrap_or_else(PoisonError::into_inner);
+            let waited = self.0.changed.wait_timeout_while(raised, SLICE, |raised| !*raised);
+            *waited.unwrap_or_else(PoisonError::into_inner).0 = false;
+        });
+    }
+}
+
+/// Wakes an event loop, through one socket however many of its tasks wait.
+#[pyclass(frozen, module = "rushlight._core")]
+pub struct Doorbell(Arc<Wire>);
+
+/// Both ends live as long as any waker, so a write never meets a closed or reused descriptor.
+struct Wire {
+    reader: UnixStream,
+    writer: UnixStream,
+    rung: Mutex<Vec<u64>>,
+}
+
+struct Button(Arc<Wire>, u64);
+
+impl Wake for Button {
+    fn wake(self: Arc<Self>) {
+        let Self(wire, key) = &*self;
+        let mut rung = wire.rung.lock().unwrap_or_else(PoisonError::into_inner);
+        rung.push(*key);
+        if rung.len() == 1 {
+            // The socket holds one byte at most, so this neither blocks nor fails.
+            let _ = (&wire.writer).write(&[1]);
+        }
+    }
+}
+
+#[pymethods]
+impl Doorbell {
+    #[new]
+    fn new() -> PyResult<Self> {
+        let (reader, writer) = UnixStream::pair()?;
+        Ok(Self(Arc::new(Wire { reader, writer, rung: Mutex::default() })))
+    }
+
+    fn fileno(&self) -> RawFd {
+        self.0.reader.as_raw_fd()
+    }
+
+    fn waker(&self, key: u64) -> Waker {
+        Waker(Arc::new(Button(Arc::clone(&self.0), key)).into())
+    }
+
+    /// The keys of the wakers that have fired since the last call.
+    fn answer(&self) -> PyResult<Vec<u64>> {
+        let mut rung = self.0.rung.lock().unwrap_or_else(PoisonError::into_inner);
+        if !rung.is_empty() {
+            (&self.0.reader).read_exact(&mut [0])?;
+        }
+        Ok(std::mem::take(&mut rung))
+    }
+}
