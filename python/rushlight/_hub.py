@@ -8,7 +8,7 @@ from typing import Any
 
 import huggingface_hub as hub
 from huggingface_hub import errors
-from tqdm import tqdm
+from tqdm.auto import tqdm
 
 from ._errors import ModelLoadError
 

@@ -72,7 +72,7 @@ impl Recipe {
         };
         // Rows that a block doesn't divide get a finer format with a smaller block.
         let finer = if wanted == Format::Q4_K { Format::Q5_0 } else { Format::Q8_0 };
-        let fits = |format: &Format| weight.shape.columns % format.block_weights() == 0;
+        let fits = |format: &Format| weight.shape.columns.is_multiple_of(format.block_weights());
         Shape {
             format: [wanted, finer].into_iter().find(fits).unwrap_or(Format::F16),
             ..weight.shape

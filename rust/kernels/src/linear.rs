@@ -107,7 +107,10 @@ impl Linear {
     /// Quantizes `x`, if any of the matrices wants that.
     fn prepare<'a>(&'a mut self, cpu: &mut Cpu, x: &'a [f32], matrices: &[Matrix]) -> Input<'a> {
         let columns = matrices[0].shape().columns;
-        assert!(x.len() % columns == 0 && matrices.iter().all(|m| m.shape().columns == columns));
+        assert!(
+            x.len().is_multiple_of(columns)
+                && matrices.iter().all(|m| m.shape().columns == columns)
+        );
         let tokens = x.len() / columns;
         if tokens > 0 && matrices.iter().any(|matrix| matrix.shape().format.is_quantized()) {
             let (isa, runs) = (cpu.isa, RUNS_PER_TASK.div_ceil(tokens).max(4));

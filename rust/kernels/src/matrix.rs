@@ -108,7 +108,9 @@ impl Packer {
     pub fn new(shapes: impl IntoIterator<Item = Shape>) -> io::Result<Self> {
         let mut end = 0;
         let place = |shape: Shape| {
-            assert!(shape.columns > 0 && shape.columns % shape.format.block_weights() == 0);
+            assert!(
+                shape.columns > 0 && shape.columns.is_multiple_of(shape.format.block_weights())
+            );
             let start = end;
             end += shape.panels() * shape.panel_bytes();
             (shape, start..end)
@@ -120,7 +122,7 @@ impl Packer {
     /// Copies in whole `rows`, as a file stores them, starting at `first_row` of a matrix.
     pub fn write(&mut self, pool: &mut Pool, matrix: usize, first_row: usize, rows: &[u8]) {
         let (shape, range) = self.slots[matrix].clone();
-        assert!(first_row % PANEL == 0 && rows.len() % shape.row_bytes() == 0);
+        assert!(first_row.is_multiple_of(PANEL) && rows.len().is_multiple_of(shape.row_bytes()));
         let size = shape.panel_bytes();
         let panels = &mut self.arena[range][first_row * shape.row_bytes()..];
         pool.for_chunks(&mut panels[..rows.len().next_multiple_of(size)], size, |index, panel| {

@@ -20,7 +20,7 @@ impl Cpu {
     /// Scales each row of `x` to a root mean square of 1, then by `weight`.
     pub fn rms_norm(&mut self, x: &[f32], weight: &[f32], epsilon: f32, out: &mut [f32]) {
         let (isa, width) = (self.isa, weight.len());
-        assert!(x.len() == out.len() && x.len() % width == 0);
+        assert!(x.len() == out.len() && x.len().is_multiple_of(width));
         self.for_rows(out, width, |row, out| {
             let x = &x[row * width..][..width];
             dispatch!(isa, |_| {

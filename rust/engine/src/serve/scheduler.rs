@@ -57,7 +57,11 @@ impl Scheduler {
         if shares.iter().all(|&tokens| tokens == 0) {
             return self.sequences.iter().any(|sequence| sequence.end.is_some());
         }
-        if let Err(error) = catch_panic(|| Ok(self.run(&shares))) {
+        let outcome = catch_panic(|| {
+            self.run(&shares);
+            Ok(())
+        });
+        if let Err(error) = outcome {
             for (sequence, _) in members(&mut self.sequences, &shares) {
                 sequence.end.get_or_insert(Err(error.clone()));
             }

@@ -2,6 +2,7 @@
 
 use std::path::Path;
 
+use serde::de::IgnoredAny;
 use serde_json::Value;
 use tokenizers::{ModelWrapper, PostProcessor};
 
@@ -17,6 +18,8 @@ pub(super) fn read(path: &Path) -> Result<Parts> {
             path.display()
         );
     };
+    // The library panics on JSON that breaks off in certain places.
+    serde_json::from_str::<IgnoredAny>(&text).context(path.display())?;
     let mut library: tokenizers::Tokenizer = text.parse().context(path.display())?;
     let ModelWrapper::BPE(model) = library.get_model() else {
         refuse!("{}: only BPE models are supported, byte-level or SentencePiece", path.display());
