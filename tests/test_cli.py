@@ -1,0 +1,97 @@
+"""The command line."""
+
+import io
+import json
+import subprocess
+import sys
+
+import pytest
+
+import tiny
+from rushlight._cli import main
+
+
+@pytest.fixture
+def cli(capsys, monkeypatch):
+    def run(*arguments, stdin=b"", status=0):
+        monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(stdin), encoding="utf-8"))
+        assert main(list(map(str, arguments))) == status
+        return capsys.readouterr()
+
+    return run
+
+
+def turn(role, content):
+    return {"role": role, "content": content}
+
+
+def test_run_prints_the_reply_and_nothing_else_on_stdout(cli, model, model_file):
+    flags = ["-n", 20, "--temp", 1.2, "--top-k", 9, "-s", 3, "--ignore-eos", "-l", "40-inf"]
+    options = {"max_tokens": 20, "temperature": 1.2, "top_k": 9, "seed": 3, "ignore_eos": True}
+    options["logit_bias"] = {40: float("-inf")}
+    out, err = cli("run", model_file, "-t", 1, "hi", "--system", "be brief", *flags)
+    chat = [turn("system", "be brief"), turn("user", "hi")]
+    assert out == model.generate(chat, **options).text + "\n"
+    assert f"{model.info.kernels} kernels" in err
+    raw = cli("run", model_file, "--raw", "-p", "hi", *flags).out
+    assert raw == model.generate("hi", **options).text + "\n"
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-32"])
+def test_a_prompt_file_reads_the_same_however_it_was_saved(cli, model_file, tmp_path, encoding):
+    flags = ["--raw", "-n", 20, "--temp", 0]
+    (path := tmp_path / "é prompt.txt").write_bytes("a\r\né\r\n".encode(encoding))
+    clean = cli("run", model_file, "a\né", *flags).out
+    assert cli("run", model_file, "-f", path, *flags).out == clean
+    assert cli("run", model_file, *flags, stdin=path.read_bytes()).out == clean
+
+
+def test_run_says_when_the_context_cut_the_reply(cli, model_file):
+    assert "context of 32" in cli("run", model_file, "a", "--raw", "-c", 32, "--ignore-eos").err
+
+
+def test_chat_keeps_and_clears_the_history(cli, model, model_file):
+    out = cli("chat", model_file, "--temp", 0, "-n", 8, stdin=b"one\n\ntwo\n/clear\none\n").out
+    first = model.generate([turn("user", "one")], temperature=0, max_tokens=8)
+    history = [turn("user", "one"), first.message, turn("user", "two")]
+    second = model.generate(history, temperature=0, max_tokens=8)
+    assert out == f"{first.text}\n{second.text}\n{first.text}\n"
+
+
+def test_inspect_shows_a_model_even_if_it_cannot_be_run(cli, model, model_file, tmp_path):
+    report = json.loads(cli("inspect", model_file, "--json").out)
+    assert (report["parameters"], report["supported"]) == (model.info.parameters, True)
+    assert report["settings"]["llama.block_count"] == 2
+
+    metadata = {"general.name": "\x1b[2J"}
+    path = tiny.Tiny().write_gguf(tmp_path / "m.gguf", "Q4_1", metadata, architecture="other")
+    out = cli("inspect", path, "--tensors").out
+    assert all(text in out for text in ('"other" is not supported', "Q4_1    263 x 64", r"\x1b[2J"))
+
+
+def test_bench_reports_each_repetition(cli, model_file):
+    report = json.loads(cli("bench", model_file, "-p", 8, "-r", 2, "--streams", 2, "--json").out)
+    assert (len(report["prefill"]), len(report["decode"])) == (2, 2)
+    assert report["decode_limit"] > 0
+
+
+@pytest.mark.parametrize(
+    ("arguments", "stdin", "cause"),
+    [
+        (["a", "--temp", "nan"], b"", "temperature"),
+        (["-f", "absent.txt"], b"", "absent.txt"),
+        (["a", "-p", "b"], b"", "one prompt"),
+        ([], b"ok\ncaf\xe9", "not valid UTF-8 at line 2"),
+    ],
+)
+def test_an_error_is_one_line_on_stderr(cli, model_file, arguments, stdin, cause):
+    out, err = cli("run", model_file, *arguments, stdin=stdin, status=1)
+    assert (out, err.count("\n")) == ("", 1)
+    assert cause in err
+
+
+def test_a_closed_pipe_ends_the_run_quietly(model_file):
+    command = [sys.executable, "-m", "rushlight", "run", model_file, "a", "--ignore-eos"]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as process:
+        process.stdout.close()
+        assert (process.stderr.read(), process.wait()) == (b"", 141)
