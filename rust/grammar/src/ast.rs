@@ -1,0 +1,179 @@
+//! The expressions that every front end builds: a context-free grammar over characters.
+//!
+//! Equal expressions are stored once, and an expression's parts always come before it, so a pass
+//! over the grammar is a loop. Only a call can lead back.
+
+use indexmap::IndexSet;
+use regex_syntax::hir::ClassUnicode;
+
+use crate::{Error, Result};
+
+/// The most expressions and rules in a grammar, a graph's edges included.
+pub(crate) const MAX_SIZE: usize = 2_000_000;
+
+/// An expression in a [`Builder`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub(crate) struct Expr(pub u32);
+
+/// A named expression that may refer to itself.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) struct Rule(pub u32);
+
+/// How many times something happens: from `min` to `max`, or without end.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) struct Count {
+    pub min: u32,
+    pub max: Option<u32>,
+}
+
+impl Count {
+    pub const ANY: Self = Self { min: 0, max: None };
+    pub const SOME: Self = Self { min: 1, max: None };
+    pub const OPTIONAL: Self = Self { min: 0, max: Some(1) };
+}
+
+/// A state of a finite automaton whose edges are expressions. A graph starts at its first state.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub(crate) struct State {
+    pub accepting: bool,
+    /// A label and the index of the next state. A label is one character in some spelling: it has
+    /// no calls, graphs or tokens in it, and doesn't match the empty string.
+    pub edges: Vec<(Expr, u32)>,
+}
+
+/// The tokens that a GBNF reference names.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub(crate) enum Tokens {
+    /// Inclusive ranges of ids.
+    Ids(Vec<(u32, u32)>),
+    Spelled(String),
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub(crate) enum Node {
+    Literal(Box<str>),
+    /// One character, in sorted inclusive ranges.
+    Class(Box<[(char, char)]>),
+    Seq(Box<[Expr]>),
+    Alt(Box<[Expr]>),
+    Repeat(Expr, Count),
+    Call(Rule),
+    /// A path to an accepting state, with this many edges.
+    Graph(Box<[State]>, Count),
+    /// Any number of a label, unless together they spell one of these sorted words.
+    Except(Expr, Box<[Box<str>]>),
+    /// One whole token: one of these, or with the flag any other.
+    Token(Tokens, bool),
+}
+
+/// A grammar under construction. Methods simplify what is plainly empty or impossible, and
+/// compilation prunes the rest.
+pub(crate) struct Builder {
+    pub nodes: IndexSet<Node, foldhash::fast::RandomState>,
+    /// The body of each rule. One that was never defined matches nothing.
+    pub rules: Vec<Expr>,
+    size: usize,
+}
+
+impl Expr {
+    /// Matches nothing.
+    pub const NEVER: Self = Self(0);
+    /// Matches the empty string.
+    pub const EMPTY: Self = Self(1);
+}
+
+impl Builder {
+    pub fn new() -> Self {
+        let nodes = [Node::Alt([].into()), Node::Seq([].into())].into_iter().collect();
+        Self { nodes, rules: Vec::new(), size: 0 }
+    }
+
+    pub fn node(&self, expr: Expr) -> &Node {
+        &self.nodes[expr.0 as usize]
+    }
+
+    /// Fails once the grammar is too large. A front end that can multiply its input calls this
+    /// as it goes.
+    pub fn check_size(&self) -> Result<()> {
+        if self.size + self.rules.len() > MAX_SIZE {
+            return Err(Error::new(format!(
+                "the grammar is beyond the size limit of {MAX_SIZE} expressions"
+            )));
+        }
+        Ok(())
+    }
+
+    pub fn literal(&mut self, text: &str) -> Expr {
+        if text.is_empty() { Expr::EMPTY } else { self.add(Node::Literal(text.into()), 1) }
+    }
+
+    pub fn class(&mut self, class: &ClassUnicode) -> Expr {
+        let ranges: Box<[_]> = class.iter().map(|range| (range.start(), range.end())).collect();
+        let size = ranges.len();
+        if size == 0 { Expr::NEVER } else { self.add(Node::Class(ranges), size) }
+    }
+
+    pub fn seq(&mut self, parts: impl IntoIterator<Item = Expr>) -> Expr {
+        let parts: Box<[_]> = parts.into_iter().filter(|&part| part != Expr::EMPTY).collect();
+        let size = parts.len();
+        match *parts {
+            _ if parts.contains(&Expr::NEVER) => Expr::NEVER,
+            [only] => only,
+            _ => self.add(Node::Seq(parts), size),
+        }
+    }
+
+    pub fn alt(&mut self, options: impl IntoIterator<Item = Expr>) -> Expr {
+        let options: Box<[_]> =
+            options.into_iter().filter(|&option| option != Expr::NEVER).collect();
+        let size = options.len();
+        if let [only] = *options { only } else { self.add(Node::Alt(options), size) }
+    }
+
+    /// Bounds are counters: their size costs nothing.
+    pub fn repeat(&mut self, body: Expr, count: Count) -> Expr {
+        match (body, count.min, count.max) {
+            (_, min, Some(max)) if min > max => Expr::NEVER,
+            (Expr::EMPTY, ..) | (Expr::NEVER, 0, _) | (_, _, Some(0)) => Expr::EMPTY,
+            (Expr::NEVER, ..) | (_, 1, Some(1)) => body,
+            _ => self.add(Node::Repeat(body, count), 1),
+        }
+    }
+
+    pub fn graph(&mut self, states: Vec<State>, count: Count) -> Expr {
+        let size = states.iter().map(|state| 1 + state.edges.len()).sum();
+        if size == 0 { Expr::NEVER } else { self.add(Node::Graph(states.into(), count), size) }
+    }
+
+    /// Any number of `label`, which is as for a graph, but for those that spell one of `words`.
+    pub fn except<'a>(&mut self, label: Expr, words: impl IntoIterator<Item = &'a str>) -> Expr {
+        let mut words: Vec<Box<str>> = words.into_iter().map(Into::into).collect();
+        words.sort_unstable();
+        words.dedup();
+        match words.len() {
+            0 => self.repeat(label, Count::ANY),
+            size => self.add(Node::Except(label, words.into()), size),
+        }
+    }
+
+    pub fn token(&mut self, tokens: Tokens, negated: bool) -> Expr {
+        self.add(Node::Token(tokens, negated), 1)
+    }
+
+    /// A new rule, and the expression that calls it.
+    pub fn declare(&mut self) -> (Rule, Expr) {
+        let rule = Rule(self.rules.len() as u32);
+        self.rules.push(Expr::NEVER);
+        (rule, self.add(Node::Call(rule), 1))
+    }
+
+    pub fn define(&mut self, rule: Rule, body: Expr) {
+        self.rules[rule.0 as usize] = body;
+    }
+
+    fn add(&mut self, node: Node, size: usize) -> Expr {
+        let (index, new) = self.nodes.insert_full(node);
+        self.size += if new { size } else { 0 };
+        Expr(index as u32)
+    }
+}
