@@ -2,5 +2,7 @@
 
 mod ast;
 mod error;
+mod regex;
+mod schema;
 
 pub use error::{Error, Place, Result};

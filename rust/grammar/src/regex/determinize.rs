@@ -1,0 +1,340 @@
+//! Turns a parsed pattern into a [`Dfa`], by the subset construction.
+//!
+//! A lookaround is an automaton of its own. One that looks behind runs beside the whole match.
+//! One that looks ahead becomes a debt of the thread that passed it: the rest of the text must
+//! take that automaton to acceptance.
+
+use std::ops::Range;
+
+use foldhash::fast::RandomState;
+use hashbrown::{HashMap, HashSet};
+use indexmap::IndexSet;
+
+use super::chars::{Chars, Reading};
+use super::dfa::{ALL, Dfa, MAX_STATES, State, TooLarge, span};
+use super::syntax::Ast;
+
+const MAX_STEPS: usize = 5 * MAX_STATES;
+/// The most threads that all the automata of one pattern may move.
+const MAX_WORK: usize = 200 * MAX_STATES;
+
+/// Where a match lies in the text that an automaton reads.
+#[derive(Clone, Copy)]
+pub(super) struct Frame {
+    /// Anything may come before it.
+    pub open_start: bool,
+    /// Anything may come after it.
+    pub open_end: bool,
+    /// `^` holds before the first character, as it doesn't for a lookahead in mid-text.
+    pub from_start: bool,
+}
+
+impl Frame {
+    pub const WHOLE: Self = Self { open_start: false, open_end: false, from_start: true };
+    pub const SEARCH: Self = Self { open_start: true, open_end: true, from_start: true };
+}
+
+pub(super) fn determinize(
+    ast: &Ast,
+    reading: Reading,
+    frame: Frame,
+    work: &mut usize,
+) -> Result<Dfa, TooLarge> {
+    let mut nfa = Nfa { work: *work, ..Nfa::default() };
+    let any = nfa.class(&Chars::any(), reading);
+    nfa.steps.push(if frame.open_end { Step::Chars(any, DONE) } else { Step::Fork(Vec::new()) });
+    let entry = nfa.compile(ast, reading, DONE);
+    *work = nfa.work;
+    let mut entry = entry?;
+    if frame.open_start && !matches!(ast, Ast::Seq(parts) if matches!(parts[..], [Ast::Start, ..]))
+    {
+        let skip = nfa.push(Step::Chars(any, nfa.steps.len() as u32 + 1))?;
+        entry = nfa.push(Step::Fork(vec![entry, skip]))?;
+    }
+    let alphabet = Alphabet::new(&nfa.alphabet);
+    let mut run = Run {
+        work: nfa.work,
+        nfa: &nfa,
+        open_end: frame.open_end,
+        debts: [Vec::new()].into_iter().collect(),
+        pending: vec![(entry, NO_DEBTS)],
+        seen: HashSet::new(),
+    };
+    let start = run.close(nfa.behind.iter().map(Dfa::start).collect(), frame.from_start)?;
+    let mut targets = Vec::new();
+    let dfa = Dfa::explore(start, |subset, found| {
+        targets.clear();
+        for &example in &alphabet.examples {
+            targets.push(run.step(subset, example)?.map(|next| found.index(next)));
+        }
+        let mut state = State::new(run.accepts(subset));
+        for (chars, letter) in &alphabet.spans {
+            if let Some(target) = targets[*letter] {
+                state.push(chars.clone(), target);
+            }
+        }
+        Ok(state)
+    });
+    *work = run.work;
+    dfa
+}
+
+/// The step that a thread is at once it has matched.
+const DONE: u32 = 0;
+
+/// An instruction of a nondeterministic automaton. The last number is the next step.
+enum Step {
+    Chars(usize, u32),
+    Fork(Vec<u32>),
+    Start(u32),
+    /// Runs this automaton on the rest of the text, or at the text's start the one after it.
+    Ahead(usize, u32),
+    Behind(usize, u32),
+}
+
+/// Sorted, disjoint characters.
+type Spans = Vec<Range<u32>>;
+
+#[derive(Default)]
+struct Nfa {
+    steps: Vec<Step>,
+    /// The classes of the steps, and of the lookarounds.
+    alphabet: IndexSet<Spans, RandomState>,
+    ahead: Vec<Dfa>,
+    behind: Vec<Dfa>,
+    /// The class or automaton of each leaf, which a counted repetition meets many times.
+    leaves: HashMap<*const Ast, usize>,
+    work: usize,
+}
+
+impl Nfa {
+    fn push(&mut self, step: Step) -> Result<u32, TooLarge> {
+        self.steps.push(step);
+        if self.steps.len() > MAX_STEPS { Err(TooLarge) } else { Ok(self.steps.len() as u32 - 1) }
+    }
+
+    fn class(&mut self, chars: &Chars, reading: Reading) -> usize {
+        let class = chars.read(reading);
+        self.alphabet.insert_full(class.iter().map(|r| span(r.start(), r.end())).collect()).0
+    }
+
+    /// The step that matches `ast` and goes on to `next`.
+    fn compile(&mut self, ast: &Ast, reading: Reading, next: u32) -> Result<u32, TooLarge> {
+        spend(&mut self.work, 1)?;
+        let step = match ast {
+            Ast::Seq(parts) => {
+                return parts
+                    .iter()
+                    .try_rfold(next, |next, part| self.compile(part, reading, next));
+            }
+            Ast::Alt(options) => {
+                let entries = options.iter().map(|option| self.compile(option, reading, next));
+                Step::Fork(entries.collect::<Result<_, _>>()?)
+            }
+            Ast::Repeat(body, count) => {
+                let mut entry = next;
+                if let Some(max) = count.max {
+                    for _ in count.min..max {
+                        let again = self.compile(body, reading, entry)?;
+                        entry = self.push(Step::Fork(vec![again, next]))?;
+                    }
+                } else {
+                    entry = self.push(Step::Fork(Vec::new()))?;
+                    let again = self.compile(body, reading, entry)?;
+                    self.steps[entry as usize] = Step::Fork(vec![again, next]);
+                }
+                return (0..count.min).try_fold(entry, |next, _| self.compile(body, reading, next));
+            }
+            Ast::Start => Step::Start(next),
+            Ast::Chars(_) => Step::Chars(self.leaf(ast, reading)?, next),
+            Ast::Look(look, _) if look.behind => Step::Behind(self.leaf(ast, reading)?, next),
+            Ast::Look(..) | Ast::End(_) => Step::Ahead(self.leaf(ast, reading)?, next),
+        };
+        self.push(step)
+    }
+
+    fn leaf(&mut self, ast: &Ast, reading: Reading) -> Result<usize, TooLarge> {
+        if let Some(&index) = self.leaves.get(&std::ptr::from_ref(ast)) {
+            return Ok(index);
+        }
+        let index = match ast {
+            Ast::Chars(chars) => self.class(chars, reading),
+            Ast::Look(look, body) => {
+                let reading = if look.negated { !reading } else { reading };
+                let mut build = |from_start| {
+                    let frame =
+                        Frame { open_start: look.behind, open_end: !look.behind, from_start };
+                    let dfa = determinize(body, reading, frame, &mut self.work)?;
+                    Ok(if look.negated { dfa.complement() } else { dfa })
+                };
+                if look.behind {
+                    self.behind.push(build(true)?);
+                } else {
+                    self.ahead.extend([build(false)?, build(true)?]);
+                }
+                if look.behind { self.behind.len() - 1 } else { self.ahead.len() - 2 }
+            }
+            _ => {
+                let newline = matches!(ast, Ast::End(true)) && reading == Reading::Wide;
+                let rest = Dfa::words(["", if newline { "\n" } else { "" }])?;
+                self.ahead.extend([rest.clone(), rest]);
+                self.ahead.len() - 2
+            }
+        };
+        self.note_classes(ast, reading);
+        self.leaves.insert(ast, index);
+        Ok(index)
+    }
+
+    /// Makes the alphabet fine enough for a lookaround's automaton.
+    fn note_classes(&mut self, ast: &Ast, reading: Reading) {
+        match ast {
+            Ast::Chars(chars) => _ = self.class(chars, reading),
+            Ast::Seq(parts) | Ast::Alt(parts) => {
+                parts.iter().for_each(|part| self.note_classes(part, reading));
+            }
+            Ast::Look(look, body) if look.negated => self.note_classes(body, !reading),
+            Ast::Look(_, body) | Ast::Repeat(body, _) => self.note_classes(body, reading),
+            Ast::End(_) => _ = self.alphabet.insert(vec![span('\n', '\n')]),
+            Ast::Start => {}
+        }
+    }
+}
+
+fn spend(work: &mut usize, amount: usize) -> Result<(), TooLarge> {
+    *work += amount;
+    if *work > MAX_WORK { Err(TooLarge) } else { Ok(()) }
+}
+
+fn contains(class: &Spans, c: u32) -> bool {
+    class.get(class.partition_point(|span| span.end <= c)).is_some_and(|span| span.contains(&c))
+}
+
+/// The characters, grouped into letters that no class tells apart.
+struct Alphabet {
+    /// Every character, in order, with its letter.
+    spans: Vec<(Range<u32>, usize)>,
+    /// A character of each letter.
+    examples: Vec<u32>,
+}
+
+impl Alphabet {
+    fn new(classes: &IndexSet<Spans, RandomState>) -> Self {
+        // Each class is entered and left in turn, so a sweep knows which ones it is in.
+        let mut cuts: Vec<(u32, usize)> = Vec::new();
+        for (index, class) in classes.iter().enumerate() {
+            cuts.extend(class.iter().flat_map(|span| [(span.start, index), (span.end, index)]));
+        }
+        cuts.sort_unstable();
+        let mut inside = vec![0u64; classes.len().div_ceil(64)];
+        let mut letters: HashMap<Vec<u64>, usize> = HashMap::new();
+        let (mut spans, mut examples, mut from) = (Vec::new(), Vec::new(), ALL.start);
+        for (cut, class) in cuts {
+            if from < cut {
+                let letter = letters.entry_ref(&inside[..]).or_insert_with(|| {
+                    examples.push(from);
+                    examples.len() - 1
+                });
+                spans.push((from..cut, *letter));
+                from = cut;
+            }
+            inside[class / 64] ^= 1 << (class % 64);
+        }
+        Self { spans, examples }
+    }
+}
+
+/// A step, and an index into [`Run::debts`].
+type Thread = (u32, usize);
+const NO_DEBTS: usize = 0;
+
+/// A state of the deterministic automaton.
+#[derive(Clone, PartialEq, Eq, Hash)]
+struct Subset {
+    threads: Vec<Thread>,
+    behind: Vec<Option<u32>>,
+}
+
+struct Run<'a> {
+    nfa: &'a Nfa,
+    open_end: bool,
+    /// Sorted lists of a lookahead and its state.
+    debts: IndexSet<Vec<(usize, u32)>, RandomState>,
+    pending: Vec<Thread>,
+    seen: HashSet<Thread>,
+    work: usize,
+}
+
+impl Run<'_> {
+    fn accepts(&self, subset: &Subset) -> bool {
+        let paid = |&(ahead, state): &(usize, u32)| self.nfa.ahead[ahead].accepts(state);
+        subset.threads.iter().any(|&(at, debts)| at == DONE && self.debts[debts].iter().all(paid))
+    }
+
+    fn step(&mut self, subset: &Subset, c: u32) -> Result<Option<Subset>, TooLarge> {
+        let nfa = self.nfa;
+        spend(&mut self.work, subset.threads.len().div_ceil(4))?;
+        for &(at, debts) in &subset.threads {
+            if let Step::Chars(class, next) = nfa.steps[at as usize]
+                && contains(&nfa.alphabet[class], c)
+            {
+                let step =
+                    |&(ahead, at): &(usize, u32)| Some((ahead, nfa.ahead[ahead].step(at, c)?));
+                if let Some(debts) = self.debts[debts].iter().map(step).collect() {
+                    self.resume(next, debts);
+                }
+            }
+        }
+        if self.pending.is_empty() {
+            return Ok(None);
+        }
+        let behind = nfa.behind.iter().zip(&subset.behind).map(|(dfa, &state)| dfa.step(state?, c));
+        self.close(behind.collect(), false).map(Some)
+    }
+
+    fn resume(&mut self, at: u32, mut debts: Vec<(usize, u32)>) {
+        debts.retain(|&(ahead, state)| !self.nfa.ahead[ahead].accepts_all(state));
+        debts.sort_unstable();
+        debts.dedup();
+        self.work += debts.len();
+        let debts = if debts.is_empty() { NO_DEBTS } else { self.debts.insert_full(debts).0 };
+        self.pending.push((at, debts));
+    }
+
+    /// Moves the pending threads on until each has matched or waits for a character.
+    fn close(&mut self, behind: Vec<Option<u32>>, at_start: bool) -> Result<Subset, TooLarge> {
+        let nfa = self.nfa;
+        let mut threads = Vec::new();
+        self.seen.clear();
+        while let Some(thread @ (at, debts)) = self.pending.pop() {
+            spend(&mut self.work, 1)?;
+            if self.open_end && thread == (DONE, NO_DEBTS) {
+                // Nothing can undo this match, so the other threads no longer matter.
+                self.pending.clear();
+                return Ok(Subset { threads: vec![thread], behind: vec![None; behind.len()] });
+            }
+            if !self.seen.insert(thread) {
+                continue;
+            }
+            match nfa.steps[at as usize] {
+                Step::Fork(ref nexts) if at != DONE => {
+                    self.pending.extend(nexts.iter().map(|&next| (next, debts)));
+                }
+                Step::Chars(..) | Step::Fork(_) => threads.push(thread),
+                Step::Start(next) => self.pending.extend(at_start.then_some((next, debts))),
+                Step::Behind(index, next) => {
+                    let holds = behind[index].is_some_and(|state| nfa.behind[index].accepts(state));
+                    self.pending.extend(holds.then_some((next, debts)));
+                }
+                Step::Ahead(index, next) => {
+                    let index = index + usize::from(at_start);
+                    if let Some(state) = nfa.ahead[index].start() {
+                        self.resume(next, [&self.debts[debts][..], &[(index, state)]].concat());
+                    }
+                }
+            }
+        }
+        threads.sort_unstable();
+        Ok(Subset { threads, behind })
+    }
+}

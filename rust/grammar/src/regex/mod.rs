@@ -1,0 +1,135 @@
+//! Regular expressions: a front end of their own, and the sets of strings that schemas name.
+
+mod chars;
+mod determinize;
+mod dfa;
+mod minimize;
+mod syntax;
+
+pub(crate) use chars::{Reading, class};
+use determinize::{Frame, determinize};
+pub(crate) use dfa::{Dfa, State, TooLarge, span};
+use syntax::Ast;
+pub(crate) use syntax::Flaw;
+
+use regex_syntax::hir::ClassUnicode;
+
+use crate::ast::{Builder, Count, Expr};
+use crate::{Error, Grammar, Result};
+
+impl Grammar {
+    /// The texts that the regular expression `pattern` matches as a whole.
+    pub fn regex(pattern: &str) -> Result<Self> {
+        let mut builder = Builder::new();
+        let root = build(&mut builder, pattern)?;
+        Self::compile(builder, root, Vec::new())
+    }
+}
+
+/// The texts that `pattern` matches as a whole.
+pub(crate) fn build(b: &mut Builder, pattern: &str) -> Result<Expr> {
+    let parsed = Pattern::parse(pattern);
+    let parsed = parsed.map_err(|flaw| Error::in_text(pattern, flaw.offset, flaw.message))?;
+    let expr = match translate(b, &parsed.0, Builder::class, true, true) {
+        Some(expr) => expr,
+        None => parsed
+            .whole(Reading::Narrow)
+            .map_err(|error| Error::new(format!("the pattern has assertions, and {error}")))?
+            .graph(b, Count::ANY, Builder::class),
+    };
+    b.check_size().map(|()| expr)
+}
+
+/// Gives the expression for one of a class of characters.
+type Spell = fn(&mut Builder, &ClassUnicode) -> Expr;
+
+/// The pattern piece by piece, which keeps its counts as counters, unless it has an assertion
+/// that might fail. The flags say that nothing comes before `ast`, and nothing after.
+fn translate(b: &mut Builder, ast: &Ast, spell: Spell, first: bool, last: bool) -> Option<Expr> {
+    Some(match ast {
+        Ast::Chars(chars) => spell(b, &chars.read(Reading::Narrow)),
+        Ast::Seq(parts) => {
+            // Leading flags leave an empty sequence.
+            let start = usize::from(matches!(&parts[..], [Ast::Seq(none), ..] if none.is_empty()));
+            let part = |(index, part)| {
+                translate(b, part, spell, first && index <= start, last && index + 1 == parts.len())
+            };
+            let parts: Vec<_> = parts.iter().enumerate().map(part).collect::<Option<_>>()?;
+            b.seq(parts)
+        }
+        Ast::Alt(options) => {
+            let options = options.iter().map(|option| translate(b, option, spell, first, last));
+            let options: Vec<_> = options.collect::<Option<_>>()?;
+            b.alt(options)
+        }
+        Ast::Repeat(body, count) => {
+            let body = translate(b, body, spell, false, false)?;
+            b.repeat(body, *count)
+        }
+        Ast::Start if first => Expr::EMPTY,
+        Ast::End(_) if last => Expr::EMPTY,
+        Ast::Start | Ast::End(_) | Ast::Look(..) => return None,
+    })
+}
+
+/// A parsed regular expression.
+#[derive(Debug)]
+pub(crate) struct Pattern(Ast);
+
+impl Pattern {
+    pub fn parse(pattern: &str) -> Result<Self, Flaw> {
+        syntax::parse(pattern).map(Self)
+    }
+
+    /// The texts that match as a whole.
+    pub fn whole(&self, reading: Reading) -> Result<Dfa, TooLarge> {
+        determinize(&self.0, reading, Frame::WHOLE, &mut 0)
+    }
+
+    /// The texts that have a match somewhere. `work` counts the steps taken, from 0.
+    pub fn search(&self, reading: Reading, work: &mut usize) -> Result<Dfa, TooLarge> {
+        determinize(&self.0, reading, Frame::SEARCH, work)
+    }
+
+    /// The same texts piece by piece, if the only assertions are anchors at the ends.
+    pub fn spell_search(&self, b: &mut Builder, spell: Spell) -> Option<Expr> {
+        let any = spell(b, &class(&[('\0', char::MAX)]));
+        let any = b.repeat(any, Count::ANY);
+        let options = if let Ast::Alt(all) = &self.0 { all } else { std::slice::from_ref(&self.0) };
+        let framed = |option: &Ast| {
+            let Ast::Seq(parts) = option else { return None };
+            let starts = matches!(parts.first(), Some(Ast::Start));
+            let ends = matches!(parts.last(), Some(Ast::End(_)));
+            let middle = translate(b, option, spell, starts, ends)?;
+            let margin = |anchored| if anchored { Expr::EMPTY } else { any };
+            Some(b.seq([margin(starts), middle, margin(ends)]))
+        };
+        let options: Vec<_> = options.iter().map(framed).collect::<Option<_>>()?;
+        Some(b.alt(options))
+    }
+
+    /// Parts a pattern such as `^id-[a-z]{1,255}$`, in which one class has the only count that
+    /// varies, into the pattern without that count and the length of its matches.
+    pub fn without_count(&self) -> Option<(Self, Count)> {
+        let Ast::Seq(parts) = &self.0 else { return None };
+        let [Ast::Start, middle @ .., Ast::End(_)] = &parts[..] else { return None };
+        let (mut fixed, mut counted) = (0u32, None);
+        for (index, part) in (1..).zip(middle) {
+            match part {
+                Ast::Chars(_) => fixed = fixed.checked_add(1)?,
+                Ast::Repeat(body, count)
+                    if counted.is_none() && matches!(**body, Ast::Chars(_)) =>
+                {
+                    counted = Some((index, body, count));
+                }
+                _ => return None,
+            }
+        }
+        let (index, body, count) =
+            counted.filter(|(.., count)| count.min > 1 || count.max > Some(1))?;
+        let max = count.max.map_or(Some(None), |max| max.checked_add(fixed).map(Some))?;
+        let mut parts = parts.clone();
+        parts[index] = Ast::Repeat(body.clone(), Count::ANY);
+        Some((Self(Ast::Seq(parts)), Count { min: count.min.checked_add(fixed)?, max }))
+    }
+}

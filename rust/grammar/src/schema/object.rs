@@ -1,0 +1,168 @@
+//! Objects. The declared names are taken in order, and each member, or its absence, leaves a
+//! formula for those after it. Equal formulas share their grammar, so a plain object is linear.
+
+use foldhash::fast::RandomState;
+use indexmap::IndexSet;
+
+use super::compiler::Compiler;
+use super::logic::rewrite;
+use super::overlap::Cell;
+use super::shape::{Shape, Slot};
+use super::spelling::{Spelling, quoted};
+use super::term::{Id, Kind, Term};
+use crate::Result;
+use crate::ast::Expr;
+
+/// The ways past one name. They lead to indexes among the formulas of the next name.
+struct Step {
+    absent: Option<usize>,
+    /// With the schema of the member's value.
+    present: Vec<(Id, usize)>,
+}
+
+/// The end of an object.
+#[derive(Clone, Copy)]
+pub(super) struct Tail {
+    /// One member or more, and the closing brace.
+    pub members: Expr,
+    /// Whether there may be none instead.
+    pub may_end: bool,
+}
+
+impl<'a> Compiler<'a, '_> {
+    pub fn object(&mut self, formula: Id) -> Result<Expr> {
+        let mut options = Vec::new();
+        for mut shape in self.shapes(formula)? {
+            self.declare_mentioned(&mut shape)?;
+            let tail = self.members(shape)?;
+            options.push(self.go_on(Expr::EMPTY, tail));
+        }
+        let parts = [self.b.literal("{"), self.spelling.gap, self.b.alt(options)];
+        Ok(self.b.seq(parts))
+    }
+
+    fn go_on(&mut self, lead: Expr, tail: Tail) -> Expr {
+        Spelling::go_on(self.b, lead, tail.members, tail.may_end.then_some("}"))
+    }
+
+    /// Gives a slot to every name that is spoken of anywhere, and puts the slots in order.
+    fn declare_mentioned(&mut self, shape: &mut Shape<'a>) -> Result<()> {
+        let (mut names, mut rules) = (Vec::new(), shape.rules.clone());
+        for (fact, _) in self.terms.literals(shape.rest)? {
+            match fact {
+                Term::Property(name, _) | Term::Required(name) => names.push(name),
+                Term::Members(rule) => rules.push(rule),
+                _ => {}
+            }
+        }
+        for rule in rules {
+            let formula = self.terms.formula(rule.names, Kind::String)?;
+            for (fact, _) in self.terms.literals(formula)? {
+                if let Term::Strings(listed) = fact {
+                    names.extend(listed.iter());
+                }
+            }
+        }
+        self.terms.spend(names.len())?;
+        for name in names {
+            let slot = self.slot(shape, name)?;
+            shape.slots.insert(name, slot);
+        }
+        if !self.ranks.is_empty() {
+            shape.slots.sort_by_cached_key(|name, _| {
+                self.ranks.get(name).map_or(usize::MAX, |&rank| rank)
+            });
+        }
+        Ok(())
+    }
+
+    fn members(&mut self, mut shape: Shape<'a>) -> Result<Tail> {
+        let undeclared = self.undeclared(&mut shape)?;
+        let mut formulas = IndexSet::<Id, RandomState>::from_iter([shape.rest]);
+        let mut layers = Vec::with_capacity(shape.slots.len());
+        for (passed, (&name, &slot)) in shape.slots.iter().enumerate() {
+            let room = if undeclared.is_closed() { shape.slots.len() - passed } else { usize::MAX };
+            let mut next = IndexSet::default();
+            let steps = formulas.iter().map(|&rest| self.step(name, slot, rest, room, &mut next));
+            layers.push(steps.collect::<Result<Vec<_>>>()?);
+            formulas = next;
+        }
+        let tails = formulas.iter().map(|&rest| self.undeclared_tail(&undeclared, rest));
+        let mut tails: Vec<_> = tails.collect::<Result<_>>()?;
+        for (name, steps) in shape.slots.keys().zip(layers).rev() {
+            let name = self.b.literal(&quoted(name));
+            tails = steps
+                .iter()
+                .map(|step| self.write_step(name, step, &tails))
+                .collect::<Result<_>>()?;
+            self.b.check_size()?;
+        }
+        Ok(tails[0])
+    }
+
+    /// `room` is the most members that can still come, this one included.
+    fn step(
+        &mut self,
+        name: &'a str,
+        slot: Slot,
+        rest: Id,
+        room: usize,
+        next: &mut IndexSet<Id, RandomState>,
+    ) -> Result<Step> {
+        self.terms.spend(20)?;
+        let mut step = Step { absent: None, present: Vec::new() };
+        if !slot.required {
+            let rest = rewrite(self, rest, |_, fact, _| {
+                Ok(match fact {
+                    Term::Property(other, _) if other == name => Some(Id::TRUE),
+                    Term::Required(other) if other == name => Some(Id::FALSE),
+                    Term::MinProperties(min, _) if min as usize >= room => Some(Id::FALSE),
+                    _ => None,
+                })
+            })?;
+            step.absent = (rest != Id::FALSE).then(|| next.insert_full(rest).0);
+        }
+        let rest = rewrite(self, rest, |this, fact, holds| {
+            Ok(match fact {
+                Term::Required(other) if other == name => Some(Id::TRUE),
+                Term::MinProperties(min, _) if min as usize > room => Some(Id::FALSE),
+                Term::MinProperties(min, site) => {
+                    Some(this.terms.add(Term::MinProperties(min - 1, site)))
+                }
+                Term::Members(rule) if this.applies(rule.names, name, holds)? => {
+                    let facts =
+                        [Term::Property(name, rule.values), fact].map(|fact| this.terms.add(fact));
+                    Some(this.terms.all(facts))
+                }
+                _ => None,
+            })
+        })?;
+        let asks = |fact: &Term| match *fact {
+            Term::Property(other, values) if other == name => Some(values),
+            _ => None,
+        };
+        for cell in
+            self.cells(Cell { values: slot.values, rest }, asks, |_, _, inside| inside.into())?
+        {
+            step.present.push((cell.values, next.insert_full(cell.rest).0));
+        }
+        Ok(step)
+    }
+
+    fn write_step(&mut self, name: Expr, step: &Step, tails: &[Tail]) -> Result<Tail> {
+        let Spelling { gap, colon, comma, .. } = self.spelling;
+        let mut options = Vec::new();
+        for &(values, next) in &step.present {
+            let after = self.go_on(comma, tails[next]);
+            if after != Expr::NEVER {
+                let value = self.value(values)?;
+                options.push(self.b.seq([value, gap, after]));
+            }
+        }
+        let value = self.b.alt(options);
+        let present = self.b.seq([name, gap, colon, value]);
+        let absent =
+            step.absent.map_or(Tail { members: Expr::NEVER, may_end: false }, |next| tails[next]);
+        Ok(Tail { members: self.b.alt([present, absent.members]), ..absent })
+    }
+}

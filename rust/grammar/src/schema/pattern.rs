@@ -1,0 +1,183 @@
+//! The regular expressions of a schema. Each is parsed once, and becomes an automaton on demand.
+
+use std::sync::Arc;
+
+use foldhash::fast::RandomState;
+use indexmap::IndexMap;
+
+use super::format;
+use super::refusal::{Refusals, Site};
+use super::term::{Id, Term, Terms};
+use crate::ast::Count;
+use crate::regex::{Dfa, Pattern, Reading, TooLarge};
+use crate::{Error, Result};
+use hashbrown::HashMap;
+
+/// The strings of an automaton that have a length in a range.
+#[derive(Clone)]
+pub(super) struct Language {
+    pub dfa: Arc<Dfa>,
+    pub length: Count,
+}
+
+/// The counts that are in both.
+pub(super) fn overlap(a: Count, b: Count) -> Count {
+    Count { min: a.min.max(b.min), max: a.max.into_iter().chain(b.max).min() }
+}
+
+impl Language {
+    pub fn new(dfa: Dfa) -> Self {
+        Self { dfa: Arc::new(dfa), length: Count::ANY }
+    }
+
+    fn intersect(&self, other: &Self) -> Result<Self, TooLarge> {
+        let dfa = Arc::new(self.dfa.intersect(&other.dfa)?);
+        Ok(Self { dfa, length: overlap(self.length, other.length) })
+    }
+
+    pub fn contains(&self, text: &str) -> bool {
+        let length = text.chars().count();
+        length >= self.length.min as usize
+            && self.length.max.is_none_or(|max| length <= max as usize)
+            && self.dfa.matches(text)
+    }
+}
+
+struct Entry<'a> {
+    /// Or why it can't be enforced.
+    parsed: Result<Pattern, String>,
+    sites: Vec<Site<'a>>,
+    /// By reading, once asked for.
+    languages: [Option<Result<Language, TooLarge>>; 2],
+}
+
+#[derive(Default)]
+pub(super) struct Patterns<'a> {
+    entries: IndexMap<&'a str, Entry<'a>, RandomState>,
+    /// The language of each list of literals, which grow by one at a time.
+    meetings: HashMap<Vec<Id>, Option<Language>>,
+}
+
+impl<'a> Patterns<'a> {
+    /// The index of a pattern, or what is wrong with it.
+    pub fn add(&mut self, source: &'a str, site: Site<'a>) -> Result<usize, String> {
+        if let Some((index, _, entry)) = self.entries.get_full_mut(source) {
+            entry.sites.push(site);
+            return Ok(index);
+        }
+        let parsed = match Pattern::parse(source) {
+            Ok(pattern) => Ok(pattern),
+            Err(flaw) => {
+                let column = 1 + source[..flaw.offset].chars().count();
+                let message = format!("at character {column} of the pattern, {}", flaw.message);
+                if flaw.unsupported { Err(message) } else { return Err(message) }
+            }
+        };
+        let entry = Entry { parsed, sites: vec![site], languages: [None, None] };
+        Ok(self.entries.insert_full(source, entry).0)
+    }
+
+    pub fn parsed(&self, index: usize) -> Option<&Pattern> {
+        self.entries[index].parsed.as_ref().ok()
+    }
+
+    /// The strings that have a match, if an automaton can tell. Only the narrow reading limits
+    /// their length.
+    pub fn language(
+        &mut self,
+        index: usize,
+        reading: Reading,
+        terms: &mut Terms,
+    ) -> Result<Option<Language>> {
+        let Entry { parsed: Ok(pattern), languages, .. } = &mut self.entries[index] else {
+            return Ok(None);
+        };
+        let mut work = 0;
+        let language = languages[reading as usize].get_or_insert_with(|| {
+            let counted = pattern.without_count().filter(|_| reading == Reading::Narrow);
+            let (pattern, length) =
+                counted.as_ref().map_or((&*pattern, Count::ANY), |(p, n)| (p, *n));
+            let dfa = pattern.search(reading, &mut work)?;
+            Ok(Language { dfa: Arc::new(dfa), length })
+        });
+        terms.spend(work).map(|()| language.clone().ok())
+    }
+
+    /// The strings that satisfy all the literals about patterns and formats, and aren't
+    /// `excluded`. Or else the index of a pattern that is in the way.
+    pub fn meet(
+        &mut self,
+        literals: &[Id],
+        excluded: &[&str],
+        terms: &mut Terms,
+    ) -> Result<Result<Language, usize>> {
+        let (mut so_far, mut met) = (None::<Language>, 0);
+        while met < literals.len() && so_far.as_ref().is_none_or(|l| !l.dfa.is_empty()) {
+            met += 1;
+            terms.spend(met)?;
+            so_far = match self.meetings.get(&literals[..met]) {
+                Some(known) => known.clone(),
+                None => match (so_far, self.of_literal(literals[met - 1], terms)?) {
+                    (Some(a), Some(b)) => spend_on(a.intersect(&b), terms)?,
+                    (_, only) => only,
+                },
+            };
+            self.meetings.insert(literals[..met].to_vec(), so_far.clone());
+            if so_far.is_none() {
+                return blame(&literals[..met], terms);
+            }
+        }
+        let excluded: Vec<_> = excluded
+            .iter()
+            .copied()
+            .filter(|word| so_far.as_ref().is_none_or(|l| l.contains(word)))
+            .collect();
+        let others =
+            || Dfa::words(excluded.iter().copied()).map(|words| Language::new(words.complement()));
+        let language = match so_far {
+            Some(language) if excluded.is_empty() => return Ok(Ok(language)),
+            Some(language) => others().and_then(|others| language.intersect(&others)),
+            None => others(),
+        };
+        spend_on(language, terms)?
+            .map_or_else(|| blame(literals, terms), |language| Ok(Ok(language)))
+    }
+
+    fn of_literal(&mut self, literal: Id, terms: &mut Terms) -> Result<Option<Language>> {
+        let (fact, holds) = terms.literal(literal);
+        let reading = if holds { Reading::Narrow } else { Reading::Wide };
+        let language = match fact {
+            Term::Pattern(index) => self.language(index, reading, terms)?,
+            Term::Format(index) => Some(format::language(index, reading).clone()),
+            _ => unreachable!("a fact about a pattern or a format"),
+        };
+        match language {
+            Some(language) if !holds => {
+                spend_on(Ok(Language::new(language.dfa.complement())), terms)
+            }
+            _ => Ok(language),
+        }
+    }
+
+    /// Refuses a pattern wherever it stands.
+    pub fn refuse(&mut self, index: usize, refusals: &mut Refusals<'a>) -> Result<()> {
+        let Entry { parsed, sites, .. } = &mut self.entries[index];
+        let too_large = format!("the pattern can't be enforced here: {TooLarge}");
+        let cause = parsed.as_ref().err().unwrap_or(&too_large);
+        sites.drain(..).try_for_each(|site| refusals.refuse(site, cause, "simplify the pattern"))
+    }
+}
+
+fn spend_on(made: Result<Language, TooLarge>, terms: &mut Terms) -> Result<Option<Language>> {
+    let work = Dfa::cost(made.as_ref().ok().map(|language| &*language.dfa));
+    terms.spend(work).map(|()| made.ok())
+}
+
+/// The last pattern among literals whose automaton is too large.
+fn blame(literals: &[Id], terms: &Terms) -> Result<Result<Language, usize>> {
+    let pattern = literals.iter().rev().find_map(|&literal| match terms.literal(literal).0 {
+        Term::Pattern(index) => Some(Err(index)),
+        _ => None,
+    });
+    pattern.ok_or_else(|| Error::new(format!("the string can't be enforced: {TooLarge}")))
+}

@@ -1,0 +1,63 @@
+//! Places in a schema, the errors that name them, and the keywords let through instead.
+
+use std::fmt::Display;
+use std::hash::{Hash, Hasher};
+
+use hashbrown::HashSet;
+
+use super::json::Json;
+use crate::{Error, Place, Result};
+
+/// A place in the schema. It is an address, so that a pointer is only spelled out when needed.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Site<'a>(pub &'a Json<'a>);
+
+impl PartialEq for Site<'_> {
+    fn eq(&self, other: &Self) -> bool {
+        std::ptr::eq(self.0, other.0)
+    }
+}
+
+impl Eq for Site<'_> {}
+
+impl Hash for Site<'_> {
+    fn hash<H: Hasher>(&self, state: &mut H) {
+        std::ptr::hash(self.0, state);
+    }
+}
+
+/// An error at `part` of the schema `root`.
+pub(super) fn error_at<'a>(root: &'a Json<'a>, part: &'a Json<'a>, message: impl Display) -> Error {
+    let pointer = root.pointers(|value| Site(value) == Site(part)).pop();
+    Error { message: message.to_string(), place: pointer.map_or(Place::Whole, Place::Pointer) }
+}
+
+pub(super) struct Refusals<'a> {
+    pub root: &'a Json<'a>,
+    allowed: bool,
+    unenforced: HashSet<Site<'a>>,
+}
+
+impl<'a> Refusals<'a> {
+    pub fn new(root: &'a Json<'a>, allowed: bool) -> Self {
+        Self { root, allowed, unenforced: HashSet::new() }
+    }
+
+    /// Fails, unless the caller lets keywords through. Then the one at `site` is to be left out.
+    pub fn refuse(&mut self, site: Site<'a>, cause: impl Display, mend: &str) -> Result<()> {
+        if !self.allowed {
+            let message = format!("{cause}; {mend}, or pass allow_unenforced to let it through");
+            return Err(error_at(self.root, site.0, message));
+        }
+        self.unenforced.insert(site);
+        Ok(())
+    }
+
+    /// The keywords that were let through, in the order of the text.
+    pub fn pointers(&self) -> Vec<String> {
+        if self.unenforced.is_empty() {
+            return Vec::new();
+        }
+        self.root.pointers(|value| self.unenforced.contains(&Site(value)))
+    }
+}

@@ -1,0 +1,167 @@
+//! Divides the formula of an object into shapes, each with its own order of properties.
+
+use foldhash::fast::RandomState;
+use indexmap::IndexMap;
+
+use super::compiler::Compiler;
+use super::logic::rewrite;
+use super::term::{Id, Kind, Members, Term};
+use crate::Result;
+use crate::regex::Reading;
+
+/// Past this many shapes, alternatives stay in one shape and share its order.
+const MAX_SHAPES: usize = 256;
+
+/// What is asked of the member of one name.
+#[derive(Clone, Copy)]
+pub(super) struct Slot {
+    pub values: Id,
+    pub required: bool,
+}
+
+pub(super) struct Shape<'a> {
+    /// The declared names, in order. The `rules` are part of each slot already.
+    pub slots: IndexMap<&'a str, Slot, RandomState>,
+    pub rules: Vec<Members>,
+    /// What ties members to each other: counts, and choices that are still open.
+    pub rest: Id,
+}
+
+impl<'a> Compiler<'a, '_> {
+    pub fn shapes(&mut self, formula: Id) -> Result<Vec<Shape<'a>>> {
+        let (mut shapes, mut pending) = (Vec::new(), vec![formula]);
+        while let Some(formula) = pending.pop() {
+            let shape = self.shape(formula)?;
+            if shape.rest == Id::TRUE && pending.is_empty() && shapes.is_empty() {
+                return Ok(vec![shape]);
+            }
+            if self.is_void_shape(&shape)? {
+                continue;
+            }
+            let simpler = self.simplify(formula, &shape)?;
+            if simpler != formula {
+                pending.push(simpler);
+            } else if let Some(index) = self.choice_of_order(formula, &shape)?
+                && shapes.len() + pending.len() < MAX_SHAPES
+            {
+                pending.extend(self.terms.split(formula, index)?.into_iter().rev());
+            } else {
+                shapes.push(shape);
+            }
+        }
+        Ok(shapes)
+    }
+
+    /// Sorts the parts of a formula into slots, rules and the rest.
+    pub fn shape(&mut self, formula: Id) -> Result<Shape<'a>> {
+        let parts = self.terms.parts(formula);
+        self.terms.spend(4 * parts.len())?;
+        let (mut declared, mut mentioned, mut rules, mut rest) = (vec![], vec![], vec![], vec![]);
+        for &part in parts.iter() {
+            match self.terms.literal(part) {
+                (Term::Property(name, values), true) => declared.push((name, values, false)),
+                (Term::Property(name, values), false) => {
+                    mentioned.push((name, self.terms.not(values), true))
+                }
+                (Term::Required(name), holds) => mentioned.push((name, holds.into(), holds)),
+                (Term::Members(rule), true) => rules.push(rule),
+                _ => rest.push(part),
+            }
+        }
+        let mut shape = Shape { slots: IndexMap::default(), rules, rest: self.terms.all(rest) };
+        for (name, values, required) in declared.into_iter().chain(mentioned) {
+            let slot = self.slot(&shape, name)?;
+            let values = self.terms.all([slot.values, values]);
+            shape.slots.insert(name, Slot { values, required: required || slot.required });
+        }
+        Ok(shape)
+    }
+
+    /// The slot of a name, or the one that it would get.
+    pub fn slot(&mut self, shape: &Shape<'a>, name: &str) -> Result<Slot> {
+        if let Some(&slot) = shape.slots.get(name) {
+            return Ok(slot);
+        }
+        let mut schemas = Vec::new();
+        for rule in &shape.rules {
+            if self.applies(rule.names, name, true)? {
+                schemas.push(rule.values);
+            }
+        }
+        Ok(Slot { values: self.terms.all(schemas), required: false })
+    }
+
+    /// Whether a rule about `names` counts for `name`. In doubt, one that is to hold does, and one
+    /// that is to be broken doesn't.
+    pub fn applies(&mut self, names: Id, name: &str, to_hold: bool) -> Result<bool> {
+        let names = self.terms.formula(names, Kind::String)?;
+        let sure = if to_hold { self.terms.negate(names) } else { names };
+        // The search for a contradiction must give the name the benefit of the doubt instead.
+        let reading = if self.void_depth > 0 { Reading::Wide } else { Reading::Narrow };
+        Ok(self.has_string(sure, name, reading)? != to_hold)
+    }
+
+    pub fn is_void_shape(&mut self, shape: &Shape<'a>) -> Result<bool> {
+        for slot in shape.slots.values().filter(|slot| slot.required) {
+            if self.is_void(slot.values)? {
+                return Ok(true);
+            }
+        }
+        Ok(shape.rest == Id::FALSE)
+    }
+
+    /// `formula` without the open choices that its slots settle, as a discriminator does.
+    fn simplify(&mut self, formula: Id, shape: &Shape<'a>) -> Result<Id> {
+        let mut parts = self.terms.parts(formula).to_vec();
+        for part in &mut parts {
+            if matches!(self.terms[*part], Term::Any(_)) {
+                *part = rewrite(self, *part, |this, fact, holds| {
+                    Ok(this.settled(shape, &fact, holds)?.map(Id::from))
+                })?;
+            }
+        }
+        Ok(self.terms.all(parts))
+    }
+
+    fn settled(&mut self, shape: &Shape<'a>, fact: &Term<'a>, holds: bool) -> Result<Option<bool>> {
+        let (Term::Required(name) | Term::Property(name, _)) = *fact else { return Ok(None) };
+        let slot = self.slot(shape, name)?;
+        Ok(match *fact {
+            Term::Property(_, values)
+                if slot.required && self.are_disjoint(slot.values, values)? =>
+            {
+                Some(false)
+            }
+            // One that is to hold stays, for the order that it declares.
+            Term::Property(_, values) => {
+                (!holds && self.implies(slot.values, values)?).then_some(true)
+            }
+            _ => (slot.required || slot.values == Id::FALSE).then_some(slot.required),
+        })
+    }
+
+    /// The first part of `formula` that chooses among options with properties of their own.
+    fn choice_of_order(&mut self, formula: Id, shape: &Shape<'a>) -> Result<Option<usize>> {
+        let parts = self.terms.parts(formula);
+        let declared: hashbrown::HashSet<_> = (parts.iter())
+            .filter_map(|&part| match self.terms[part] {
+                Term::Property(name, _) => Some(name),
+                _ => None,
+            })
+            .collect();
+        for (index, &part) in parts.iter().enumerate() {
+            if !matches!(self.terms[part], Term::Any(_)) {
+                continue;
+            }
+            for literal in self.terms.literals(part)? {
+                if let (Term::Property(name, _), true) = literal
+                    && !declared.contains(name)
+                    && self.slot(shape, name)?.values != Id::FALSE
+                {
+                    return Ok(Some(index));
+                }
+            }
+        }
+        Ok(None)
+    }
+}
