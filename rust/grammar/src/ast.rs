@@ -11,6 +11,15 @@ use crate::{Error, Result};
 /// The most expressions and rules in a grammar, a graph's edges included.
 pub(crate) const MAX_SIZE: usize = 2_000_000;
 
+pub(crate) fn check_size(size: usize) -> Result<()> {
+    if size > MAX_SIZE {
+        return Err(Error::new(format!(
+            "the grammar is beyond the size limit of {MAX_SIZE} expressions"
+        )));
+    }
+    Ok(())
+}
+
 /// An expression in a [`Builder`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub(crate) struct Expr(pub u32);
@@ -30,6 +39,12 @@ impl Count {
     pub const ANY: Self = Self { min: 0, max: None };
     pub const SOME: Self = Self { min: 1, max: None };
     pub const OPTIONAL: Self = Self { min: 0, max: Some(1) };
+
+    /// What remains once it has happened, if it may happen.
+    pub fn after_one(self) -> Option<Self> {
+        (self.max != Some(0))
+            .then(|| Self { min: self.min.saturating_sub(1), max: self.max.map(|max| max - 1) })
+    }
 }
 
 /// A state of a finite automaton whose edges are expressions. A graph starts at its first state.
@@ -80,6 +95,10 @@ impl Expr {
     pub const NEVER: Self = Self(0);
     /// Matches the empty string.
     pub const EMPTY: Self = Self(1);
+
+    pub fn index(self) -> usize {
+        self.0 as usize
+    }
 }
 
 impl Builder {
@@ -89,18 +108,28 @@ impl Builder {
     }
 
     pub fn node(&self, expr: Expr) -> &Node {
-        &self.nodes[expr.0 as usize]
+        &self.nodes[expr.index()]
+    }
+
+    /// The expressions directly inside one, or a call's rule. Labels don't count.
+    pub fn parts(&self, expr: Expr) -> &[Expr] {
+        match self.node(expr) {
+            Node::Seq(parts) | Node::Alt(parts) => parts,
+            Node::Repeat(body, _) => std::slice::from_ref(body),
+            Node::Call(rule) => std::slice::from_ref(&self.rules[rule.0 as usize]),
+            _ => &[],
+        }
+    }
+
+    /// About how many bytes it takes.
+    pub fn memory(&self) -> usize {
+        self.nodes.len() * 2 * size_of::<Node>() + self.size * 16
     }
 
     /// Fails once the grammar is too large. A front end that can multiply its input calls this
     /// as it goes.
     pub fn check_size(&self) -> Result<()> {
-        if self.size + self.rules.len() > MAX_SIZE {
-            return Err(Error::new(format!(
-                "the grammar is beyond the size limit of {MAX_SIZE} expressions"
-            )));
-        }
-        Ok(())
+        check_size(self.size + self.rules.len())
     }
 
     pub fn literal(&mut self, text: &str) -> Expr {

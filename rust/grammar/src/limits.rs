@@ -1,0 +1,44 @@
+//! The limits on matching. docs/limits.md lists them for users.
+
+use crate::Error;
+
+/// Steps for one mask or one token. A step is about one node of the token trie.
+pub(crate) const MAX_WORK: u64 = 100_000_000;
+/// Further steps for each byte of a text that is matched whole.
+pub(crate) const WORK_PER_BYTE: u64 = 2_000;
+/// The steps that opening one part of a term counts for.
+pub(crate) const OPENING_COST: usize = 16;
+
+/// Bytes of states in one automaton.
+pub(crate) const MAX_STATE_MEMORY: usize = 256 << 20;
+/// Bytes of states that an automaton gathers before it drops those that aren't in use.
+pub(crate) const SPARE_STATE_MEMORY: usize = if cfg!(test) { 2 << 10 } else { 32 << 20 };
+/// Bytes of finished masks in one matcher.
+pub(crate) const MASK_MEMORY: usize = 32 << 20;
+/// Bytes of mask parts that a vocabulary keeps for all grammars.
+pub(crate) const STRIDE_MEMORY: usize = 128 << 20;
+/// Bytes that a grammar keeps from finished matchers, for the next ones.
+pub(crate) const IDLE_MEMORY: usize = 4 << 20;
+
+/// What ran out.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Exhausted {
+    Work,
+    Memory,
+}
+
+impl From<Exhausted> for Error {
+    fn from(exhausted: Exhausted) -> Self {
+        Self::new(match exhausted {
+            Exhausted::Work => format!(
+                "matching is beyond the work limit of {MAX_WORK} steps; the grammar can read this \
+                 text in too many ways, so make it less ambiguous"
+            ),
+            Exhausted::Memory => format!(
+                "matching is beyond the memory limit of {} MiB; the text nests too deeply, or the \
+                 grammar can read it in too many ways",
+                MAX_STATE_MEMORY >> 20
+            ),
+        })
+    }
+}

@@ -1,0 +1,179 @@
+//! The automaton at the level of tokens: which may come next, and where each leads.
+
+mod references;
+mod set;
+mod stride;
+mod trie;
+mod vocabulary;
+mod walk;
+
+use std::sync::Arc;
+
+use foldhash::HashMap;
+
+use self::references::{Memo, References};
+use self::set::{TokenSet, allow, forbid};
+pub use self::vocabulary::Vocabulary;
+use self::walk::{Mask, text_mask};
+use crate::automaton::{Automaton, Print, Program, REFERENCE, Term};
+use crate::limits::{Exhausted, MASK_MEMORY};
+use crate::utf8::Utf8;
+use crate::{Result, Token};
+
+/// Where a matcher stands.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) struct Position {
+    pub state: Term,
+    pub utf8: Utf8,
+    /// Whether the text may end here.
+    pub complete: bool,
+}
+
+/// An automaton, and its masks in the vocabulary that it was last used with.
+pub(crate) struct Masker {
+    pub automaton: Automaton,
+    vocabulary: Print,
+    references: Arc<References>,
+    masks: HashMap<Position, Mask>,
+    mask_memory: usize,
+    /// The part of that which no other mask shares.
+    own_memory: usize,
+}
+
+impl Masker {
+    pub fn new(automaton: Automaton) -> Self {
+        let (vocabulary, references, masks) = Default::default();
+        Self { automaton, vocabulary, references, masks, mask_memory: 0, own_memory: 0 }
+    }
+
+    /// Prepares for calls with `vocabulary`.
+    pub fn bind(&mut self, program: &Program, vocabulary: &Vocabulary) -> Result<()> {
+        if self.vocabulary != vocabulary.0.trie.id {
+            self.references = Arc::new(References::resolve(&program.references, vocabulary)?);
+            self.vocabulary = vocabulary.0.trie.id;
+            self.forget_masks();
+        }
+        Ok(())
+    }
+
+    /// A new one with only `states` in it, which it renumbers.
+    pub fn compacted(&self, program: &Program, states: &mut [Term]) -> Self {
+        let automaton = self.automaton.compacted(program, states);
+        let references = Arc::clone(&self.references);
+        Self { vocabulary: self.vocabulary, references, ..Self::new(automaton) }
+    }
+
+    /// The bytes that it has grown by.
+    pub fn growth(&self) -> usize {
+        self.automaton.growth() + self.own_memory
+    }
+
+    pub fn position(&self, state: Term, utf8: Utf8) -> Position {
+        let complete = self.automaton.terms[state].nullable && utf8 == Utf8::WHOLE;
+        Position { state, utf8, complete }
+    }
+
+    pub fn names(&self, token: Token) -> bool {
+        self.references.named.binary_search(&token).is_ok()
+    }
+
+    /// The position after `token`, if it is allowed.
+    pub fn advance(
+        &mut self,
+        vocabulary: &Vocabulary,
+        from: Position,
+        token: Token,
+    ) -> Result<Option<Position>, Exhausted> {
+        if vocabulary.ends().contains(&token) {
+            return Ok(from.complete.then(|| self.position(Term::EMPTY, Utf8::WHOLE)));
+        }
+        let Some(utf8) = after(vocabulary, from, token) else { return Ok(None) };
+        let text = vocabulary.text(token);
+        let is_text = !text.is_empty() && !self.names(token);
+        let automaton = &mut self.automaton;
+        let mut state = if is_text { automaton.read(from.state, text)? } else { Term::NEVER };
+        if automaton.terms[from.state].first.has(REFERENCE) {
+            let memo = &mut Memo::default();
+            let taken =
+                self.references.take(automaton, vocabulary, memo, from.state, (token, utf8))?;
+            state = automaton.either(state, taken)?;
+        }
+        Ok((state != Term::NEVER).then(|| self.position(state, utf8)))
+    }
+
+    /// Without `cache`, nothing that an earlier mask found is used.
+    pub fn fill(
+        &mut self,
+        vocabulary: &Vocabulary,
+        position: Position,
+        cache: bool,
+        words: &mut [u32],
+    ) -> Result<(), Exhausted> {
+        if let Some(mask) = self.masks.get(&position).filter(|_| cache) {
+            mask.write(words);
+        } else {
+            let mut mask = text_mask(&mut self.automaton, vocabulary, position.state, cache)?;
+            if !self.references.named.is_empty() {
+                mask = self.apply_references(vocabulary, position, mask)?;
+            }
+            mask.write(words);
+            if self.mask_memory > MASK_MEMORY {
+                self.forget_masks();
+            }
+            self.mask_memory += mask.memory(|_| true);
+            self.own_memory += mask.memory(|set| Arc::strong_count(set) == 1);
+            self.masks.insert(position, mask);
+        }
+        if position.complete {
+            vocabulary.ends().iter().for_each(|&end| allow(words, end));
+        }
+        Ok(())
+    }
+
+    fn apply_references(
+        &mut self,
+        vocabulary: &Vocabulary,
+        position: Position,
+        mut text: Mask,
+    ) -> Result<Mask, Exhausted> {
+        let (automaton, references) = (&mut self.automaton, &self.references);
+        text.removed.extend(&references.named);
+        if !automaton.terms[position.state].first.has(REFERENCE) {
+            return Ok(text);
+        }
+        let (mut words, memo) = (vec![0; vocabulary.words()], &mut Memo::default());
+        text.write(&mut words);
+        automaton.spend(8 * vocabulary.size())?;
+        for token in
+            (0..vocabulary.size() as Token).filter(|token| !vocabulary.ends().contains(token))
+        {
+            match after(vocabulary, position, token) {
+                Some(utf8) => {
+                    if references.take(
+                        automaton,
+                        vocabulary,
+                        memo,
+                        position.state,
+                        (token, utf8),
+                    )? != Term::NEVER
+                    {
+                        allow(&mut words, token);
+                    }
+                }
+                None => forbid(&mut words, token),
+            }
+        }
+        Ok(Mask { sets: vec![Arc::new(TokenSet::Bits(words.into()))], ..Mask::default() })
+    }
+
+    fn forget_masks(&mut self) {
+        self.masks.clear();
+        (self.mask_memory, self.own_memory) = (0, 0);
+    }
+}
+
+/// How `token` leaves the text, or `None` if it breaks a character.
+fn after(vocabulary: &Vocabulary, position: Position, token: Token) -> Option<Utf8> {
+    let text = vocabulary.text(token);
+    position.utf8.read(text).filter(|&utf8| !text.is_empty() || utf8 == Utf8::WHOLE)
+}

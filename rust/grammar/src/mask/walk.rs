@@ -1,0 +1,161 @@
+//! Finds the tokens that a state allows as text, by walking the trie beside the automaton.
+
+use std::sync::Arc;
+
+use super::Vocabulary;
+use super::set::{TokenSet, allow, forbid};
+use super::stride::{Origin, Stride};
+use super::trie::Trie;
+use crate::Token;
+use crate::automaton::{Automaton, Node, Span, Term};
+use crate::bytes::ByteSet;
+use crate::limits::Exhausted;
+
+/// With fewer entries below a node, walking them is quicker than looking them up.
+const FEW_ENTRIES: usize = 48;
+/// Each loop's endings are walked apart from the others', so these two bound how often a token is
+/// tried: the loops in one state, and the loops that one token passes through.
+const MAX_LOOPS: usize = 6;
+const MAX_NESTING: usize = 3;
+
+/// A mask in parts, most of which it shares with other masks.
+#[derive(Default)]
+pub(super) struct Mask {
+    pub sets: Vec<Arc<TokenSet>>,
+    pub added: Vec<Token>,
+    /// Applies last.
+    pub removed: Vec<Token>,
+}
+
+impl Mask {
+    pub fn write(&self, words: &mut [u32]) {
+        words.fill(0);
+        self.sets.iter().for_each(|set| set.add_to(words));
+        self.added.iter().for_each(|&token| allow(words, token));
+        self.removed.iter().for_each(|&token| forbid(words, token));
+    }
+
+    /// Its bytes, with those of the sets that `count`.
+    pub fn memory(&self, count: impl Fn(&Arc<TokenSet>) -> bool) -> usize {
+        let listed = size_of::<Token>() * (self.added.capacity() + self.removed.capacity());
+        size_of::<Self>()
+            + listed
+            + self.sets.iter().filter(|set| count(set)).map(|set| 8 + set.memory()).sum::<usize>()
+    }
+}
+
+struct Walk<'a> {
+    automaton: &'a mut Automaton,
+    vocabulary: &'a Vocabulary,
+    /// Entries below a node from which on loops are looked up.
+    many: usize,
+    mask: Mask,
+    /// Tokens that may have been let through by ignoring an exception.
+    doubtful: Vec<Token>,
+    loops: Vec<(Term, Term)>,
+}
+
+/// Without `strides`, every token is tried on the whole state.
+pub(super) fn text_mask(
+    automaton: &mut Automaton,
+    vocabulary: &Vocabulary,
+    state: Term,
+    strides: bool,
+) -> Result<Mask, Exhausted> {
+    let many = if strides { FEW_ENTRIES.min(vocabulary.size() / 64) } else { usize::MAX };
+    let (mask, doubtful, loops) = Default::default();
+    let mut walk = Walk { automaton, vocabulary, many, mask, doubtful, loops };
+    walk.trie(&vocabulary.0.trie, state, 0)?;
+
+    let Walk { mut mask, doubtful, .. } = walk;
+    for token in doubtful {
+        automaton.spend(vocabulary.text(token).len())?;
+        if automaton.read(state, vocabulary.text(token))? == Term::NEVER {
+            mask.removed.push(token);
+        }
+    }
+    if mask.added.len() > vocabulary.words() {
+        let added = TokenSet::new(&std::mem::take(&mut mask.added), vocabulary.words());
+        mask.sets.push(Arc::new(added));
+    }
+    Ok(mask)
+}
+
+impl Walk<'_> {
+    /// Adds the entries of `trie` that `state` can begin with.
+    fn trie(&mut self, trie: &Trie, state: Term, nesting: usize) -> Result<(), Exhausted> {
+        let mut todo = vec![(0, state, 0)];
+        while let Some((node, mut state, depth)) = todo.pop() {
+            let large = trie.nodes[node].longer().len() >= self.many;
+            if large && nesting < MAX_NESTING && self.automaton.terms[state].has_loop {
+                state = self.stride_over_loops(Origin { trie, node, depth }, state, nesting)?;
+            }
+            let (first, children) =
+                (self.automaton.terms[state].first, trie.nodes[node].children());
+            self.automaton.spend(children.len())?;
+            let children = match first.bounds() {
+                None => 0..0,
+                Some((low, high)) if low == high => {
+                    trie.child(node, low).map_or(0..0, |at| at..at + 1)
+                }
+                Some(_) => children,
+            };
+            for child in children.filter(|&child| first.has(trie.bytes[child])) {
+                let next = self.automaton.step(state, trie.bytes[child])?;
+                if next != Term::NEVER {
+                    self.mask.added.extend(trie.nodes[child].own().map(|entry| trie.tokens[entry]));
+                    todo.extend((trie.nodes[child].height > 0).then_some((child, next, depth + 1)));
+                }
+            }
+        }
+        Ok(())
+    }
+
+    /// Adds the entries that begin in a loop of `state`, and returns a state for the others.
+    fn stride_over_loops(
+        &mut self,
+        origin: Origin<'_>,
+        state: Term,
+        nesting: usize,
+    ) -> Result<Term, Exhausted> {
+        let start = self.loops.len();
+        let others = self.automaton.split(state, &mut self.loops)?;
+        if self.loops.len() - start > MAX_LOOPS {
+            self.loops.truncate(start);
+            return Ok(state);
+        }
+        while self.loops.len() > start
+            && let Some((mut term, next)) = self.loops.pop()
+        {
+            let follow = self.automaton.terms[next].first;
+            // Each object excludes different keys, but only a token that ends one can tell.
+            if let Node::Except(all, words) = self.automaton.terms[term].node {
+                self.doubt(origin, words, follow)?;
+                term = all;
+            }
+            let stride = Stride::of(self.automaton, self.vocabulary, origin, term, follow)?;
+            self.mask.sets.push(Arc::clone(&stride.inside));
+            self.trie(&stride.endings, next, nesting + 1)?;
+        }
+        Ok(others)
+    }
+
+    /// Notes the entries that go on with `follow` right after one of `words`.
+    fn doubt(
+        &mut self,
+        Origin { trie, node, .. }: Origin<'_>,
+        words: Span,
+        follow: ByteSet,
+    ) -> Result<(), Exhausted> {
+        self.automaton.spend(4 * words.len())?;
+        for word in self.automaton.terms.tables.words.rests(words).filter(|word| !word.is_empty()) {
+            let Some(end) = word.iter().try_fold(node, |node, &byte| trie.child(node, byte)) else {
+                continue;
+            };
+            for child in trie.nodes[end].children().filter(|&child| follow.has(trie.bytes[child])) {
+                self.doubtful.extend(&trie.tokens[trie.nodes[child].all()]);
+            }
+        }
+        Ok(())
+    }
+}
