@@ -8,6 +8,7 @@ import sys
 import pytest
 
 import tiny
+from rushlight import Grammar
 from rushlight._cli import main
 
 
@@ -95,3 +96,52 @@ def test_a_closed_pipe_ends_the_run_quietly(model_file):
     with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as process:
         process.stdout.close()
         assert (process.stderr.read(), process.wait()) == (b"", 141)
+
+
+def test_run_keeps_to_a_grammar_or_a_schema(cli, model_file, tmp_path):
+    (grammar := tmp_path / "yes.gbnf").write_text('root ::= "\\"yes\\""', "utf-16")
+    (schema := tmp_path / "yes.json").write_text('{"const": "yes"}', "utf-8-sig")
+    for flags in (
+        ["--grammar-file", grammar],
+        ["--grammar", grammar.read_text("utf-16")],
+        ["--json-schema", '{"const": "yes"}'],
+        ["--json-schema", schema],
+        ["--json-schema-file", schema],
+        ["--regex", '"yes"'],
+    ):
+        assert cli("run", model_file, "hi", *flags).out == '"yes"\n'
+    assert (
+        "line 1, column 10"
+        in cli("run", "absent.gguf", "hi", "--grammar", "root ::= (", status=1).err
+    )
+
+
+def test_grammar_check_warns_and_places_mismatches(cli, tmp_path):
+    (path := tmp_path / "g.gbnf").write_text('root ::= "a\\n"* "b" | no\nno ::= no\nx ::= "c"')
+    out, err = cli("grammar", "check", path)
+    assert out.endswith("ok\n")
+    assert "`no` can never finish" in err
+    assert "`x` is unused" in err
+    cli("grammar", "check", path, "--strict", status=1)
+    out = cli("grammar", "check", path, "b", "a\nc", "-f", "-", stdin=b"a\r\nb\r\n", status=1).out
+    assert out.splitlines() == [
+        "text 1: matches",
+        'text 2: line 2, column 1, at offset 2: expected "a" or "b", but found \'c\'',
+        "stdin: matches",
+    ]
+    assert "absent.gbnf" in cli("grammar", "check", "absent.gbnf", status=1).err
+
+
+def test_grammar_sample_prints_sentences_or_near_misses(cli):
+    flags = ["grammar", "sample", "json", "-n", 20, "--seed", 1, "--max-size", 30, "--json"]
+    texts = [json.loads(line) for line in cli(*flags).out.split("\n")[:-1]]
+    assert len(texts) == 20
+    assert all(len(text) <= 30 and Grammar.builtin("json").matches(text) for text in texts)
+    assert cli(*flags).out == cli(*flags).out
+    misses = [json.loads(line) for line in cli(*flags, "--near-misses").out.split("\n")[:-1]]
+    assert len(misses) == 20
+    assert not any(map(Grammar.builtin("json").matches, misses))
+    assert (
+        "no small edit"
+        in cli("grammar", "sample", "--regex", r"[\s\S]*", "--near-misses", status=1).err
+    )

@@ -4,16 +4,21 @@ from ._core import VERSION as _VERSION
 from ._errors import (
     ContextLengthError,
     DeviceError,
+    GrammarError,
+    MismatchError,
     ModelLoadError,
+    OutputError,
     OverloadedError,
     RushlightError,
 )
+from ._grammar import Grammar
 from ._loading import LoadOptions
 from ._model import AsyncModel, Model
 from ._options import GenerateOptions
 from ._results import Chunk, Logprob, ModelInfo, Reply, Stats, Timings, Usage
 from ._stream import AsyncStream, Stream
 from ._tokenizer import Message, Prompt, Tokenizer
+from ._vocabulary import Matcher, Vocabulary
 
 __version__ = _VERSION
 
@@ -24,12 +29,17 @@ __all__ = [
     "ContextLengthError",
     "DeviceError",
     "GenerateOptions",
+    "Grammar",
+    "GrammarError",
     "LoadOptions",
     "Logprob",
+    "Matcher",
     "Message",
+    "MismatchError",
     "Model",
     "ModelInfo",
     "ModelLoadError",
+    "OutputError",
     "OverloadedError",
     "Prompt",
     "Reply",
@@ -39,4 +49,5 @@ __all__ = [
     "Timings",
     "Tokenizer",
     "Usage",
+    "Vocabulary",
 ]

@@ -24,6 +24,12 @@ def instance(name: str, value: object, kind: type[T]) -> T:
     return value
 
 
+def strings(name: str, values: object) -> tuple[str, ...]:
+    if isinstance(values, str | bytes) or not isinstance(values, Iterable):
+        raise TypeError(f"{name} must be a list of strings, not {type(values).__name__}")
+    return tuple(instance(f"each of {name}", value, str) for value in values)
+
+
 def integer(name: str, value: object, low: int = 0, high: int = _LARGEST_COUNT) -> int:
     if isinstance(value, bool) or not isinstance(value, numbers.Integral):
         # NaN is a bad value wherever a number goes.

@@ -9,6 +9,39 @@ class ModelLoadError(RushlightError):
     """A model can't be found, is damaged, or uses something that isn't supported."""
 
 
+class GrammarError(RushlightError):
+    """A grammar is wrong, can't be enforced, or is beyond a limit. A mismatch is never this."""
+
+    def __init__(
+        self,
+        message: str,
+        line: int | None = None,
+        column: int | None = None,
+        pointer: str | None = None,
+    ) -> None:
+        super().__init__(message)
+        self.line = line
+        """With `column`, the place in a grammar's text, counted in characters from 1."""
+        self.column = column
+        self.pointer = pointer
+        """The place in a schema, as a JSON pointer."""
+
+
+class MismatchError(ValueError):
+    """A text is not a sentence of a grammar."""
+
+    def __init__(self, message: str, offset: int = 0, expected: str = "") -> None:
+        super().__init__(message)
+        self.offset = offset
+        """The index in the `str` or `bytes` at which it goes wrong."""
+        self.expected = expected
+        """The characters that could stand there, in words."""
+
+
+class OutputError(RushlightError):
+    """A reply can't be parsed: it was cut short, or a type's own validators refuse it."""
+
+
 class ContextLengthError(RushlightError):
     """A prompt doesn't fit in the context."""
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import asyncio
 import os
 from collections.abc import Iterable, Mapping
-from typing import TYPE_CHECKING, Any, Self, Unpack
+from typing import TYPE_CHECKING, Any, Self, TypeVar, Unpack, overload
 
 from . import _checks, _core
 from ._job import Job, tokenize
@@ -15,11 +15,14 @@ from ._progress import Progress
 from ._results import ModelInfo, Reply, Stats
 from ._stream import AsyncStream, Stream
 from ._tokenizer import Prompt, Tokenizer
+from ._vocabulary import Vocabulary
 from ._waiting import block, suspend
 
 if TYPE_CHECKING:
     import numpy as np
     from numpy.typing import NDArray
+
+T = TypeVar("T")
 
 
 class _BaseModel:
@@ -37,6 +40,11 @@ class _BaseModel:
     def tokenizer(self) -> Tokenizer:
         return self._loaded.tokenizer
 
+    @property
+    def vocabulary(self) -> Vocabulary:
+        """The model's tokens, for `Grammar.matcher`."""
+        return Vocabulary._of(self._loaded.core.tokenizer().vocabulary())
+
     def tokenize(
         self,
         prompt: Prompt,
@@ -45,7 +53,7 @@ class _BaseModel:
         template_args: Mapping[str, Any] | None = None,
     ) -> list[int]:
         """The ids that `generate` would use. With `special`, text can spell control tokens."""
-        return tokenize(self._loaded, prompt, special, template_args)
+        return tokenize(self._loaded, prompt, special, template_args)[0]
 
     def detokenize(self, ids: Iterable[int], *, special: bool = True) -> str:
         """The text of `ids`. Control tokens are spelled out, unless `special` is false."""
@@ -86,11 +94,27 @@ class Model(_BaseModel):
         """Loads a GGUF file, a folder of safetensors, a hub id or `hub/id:Q4_K_M`."""
         return cls(load(source, options, Progress(options.get("progress"))))
 
-    def generate(self, prompt: Prompt, **options: Unpack[GenerateOptions]) -> Reply:
+    @overload
+    def generate(
+        self, prompt: Prompt, *, response_format: type[T], **options: Unpack[GenerateOptions]
+    ) -> Reply[T]: ...
+    @overload
+    def generate(
+        self, prompt: Prompt, *, response_format: object = None, **options: Unpack[GenerateOptions]
+    ) -> Reply: ...
+    def generate(self, prompt: Prompt, **options: Any) -> Reply:
         """Answers a list of messages, or continues a string or a list of token ids."""
         return self.stream(prompt, **options).result()
 
-    def stream(self, prompt: Prompt, **options: Unpack[GenerateOptions]) -> Stream:
+    @overload
+    def stream(
+        self, prompt: Prompt, *, response_format: type[T], **options: Unpack[GenerateOptions]
+    ) -> Stream[T]: ...
+    @overload
+    def stream(
+        self, prompt: Prompt, *, response_format: object = None, **options: Unpack[GenerateOptions]
+    ) -> Stream: ...
+    def stream(self, prompt: Prompt, **options: Any) -> Stream:
         """Like `generate`, chunk by chunk. Nothing happens until the stream is started."""
         return Stream(Job(self._loaded, prompt, options))
 
@@ -113,11 +137,27 @@ class AsyncModel(_BaseModel):
             progress.cancelled = True
             raise
 
-    async def generate(self, prompt: Prompt, **options: Unpack[GenerateOptions]) -> Reply:
+    @overload
+    async def generate(
+        self, prompt: Prompt, *, response_format: type[T], **options: Unpack[GenerateOptions]
+    ) -> Reply[T]: ...
+    @overload
+    async def generate(
+        self, prompt: Prompt, *, response_format: object = None, **options: Unpack[GenerateOptions]
+    ) -> Reply: ...
+    async def generate(self, prompt: Prompt, **options: Any) -> Reply:
         """Answers a list of messages, or continues a string or a list of token ids."""
         return await self.stream(prompt, **options).result()
 
-    def stream(self, prompt: Prompt, **options: Unpack[GenerateOptions]) -> AsyncStream:
+    @overload
+    def stream(
+        self, prompt: Prompt, *, response_format: type[T], **options: Unpack[GenerateOptions]
+    ) -> AsyncStream[T]: ...
+    @overload
+    def stream(
+        self, prompt: Prompt, *, response_format: object = None, **options: Unpack[GenerateOptions]
+    ) -> AsyncStream: ...
+    def stream(self, prompt: Prompt, **options: Any) -> AsyncStream:
         """Like `generate`, chunk by chunk. Nothing happens until the stream is started."""
         return AsyncStream(Job(self._loaded, prompt, options))
 

@@ -6,10 +6,14 @@ from functools import partial
 from typing import Any, TypedDict
 
 from . import _checks
+from ._grammar import Grammar
 
 
 class GenerateOptions(TypedDict, total=False):
-    """The keyword arguments of `generate` and `stream`. `None` always means the default."""
+    """The options of `generate` and `stream`, but for `response_format`, which types the reply.
+
+    `None` always means the default.
+    """
 
     max_tokens: int | None
     """By default, until the end token or a full context."""
@@ -30,6 +34,8 @@ class GenerateOptions(TypedDict, total=False):
     ignore_eos: bool | None
     logprobs: int | None
     """Reports each token's log-probability, with this many of the likeliest alternatives."""
+    grammar: Grammar | None
+    """Keeps the text within a grammar. It adds nothing to the prompt."""
     template_args: Mapping[str, Any] | None
     """Variables for the chat template."""
     timeout: float | None
@@ -59,6 +65,20 @@ def _variables(name: str, value: object) -> dict[str, Any]:
     return dict(value)
 
 
+def _response_format(name: str, value: object) -> object:
+    """Unwraps OpenAI's three forms, none of which is a schema itself."""
+    match value:
+        case {"type": "text"}:
+            return None
+        case {"type": "json_object"}:
+            return value.get("schema", {"type": "object"})
+        case {"type": "json_schema", "json_schema": {"schema": schema}}:
+            return schema
+        case {"type": "json_schema"}:
+            raise ValueError(f'{name} of type "json_schema" needs json_schema.schema')
+    return value
+
+
 def _timeout(name: str, value: object) -> float:
     if not (seconds := _checks.number(name, value)) >= 0:
         raise ValueError(f"{name} is {value}, but must be 0 or more")
@@ -81,6 +101,8 @@ _OPTIONS: dict[str, tuple[Callable[[str, object], object], object]] = {
     "stop": (_stops, ()),
     "ignore_eos": (partial(_checks.instance, kind=bool), False),
     "logprobs": (_checks.integer, None),
+    "grammar": (partial(_checks.instance, kind=Grammar), None),
+    "response_format": (_response_format, None),
     "template_args": (_variables, None),
     "timeout": (_timeout, None),
 }
@@ -93,6 +115,8 @@ def resolve(options: Mapping[str, object], recommended: Mapping[str, float]) -> 
     for name, (check, default) in _OPTIONS.items():
         value = options.get(name)
         resolved[name] = recommended.get(name, default) if value is None else check(name, value)
+    if resolved["grammar"] is not None and resolved["response_format"] is not None:
+        raise ValueError("give either grammar or response_format, not both")
     if resolved["seed"] is None:
         # 53 bits survive a trip through JavaScript.
         resolved["seed"] = secrets.randbits(53)

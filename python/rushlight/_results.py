@@ -3,8 +3,20 @@
 from __future__ import annotations
 
 import builtins
+import json
+from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Generic, Literal, TypeVar
+
+from ._errors import OutputError
+
+if TYPE_CHECKING:
+    import typing_extensions
+
+    # The default lets a plain `Reply` stand in annotations.
+    Parsed = typing_extensions.TypeVar("Parsed", default=Any, covariant=True)
+else:
+    Parsed = TypeVar("Parsed", covariant=True)
 
 
 @dataclass(frozen=True, slots=True)
@@ -28,6 +40,8 @@ class Chunk:
     """Whole characters. It is empty while a character or a possible stop string is unfinished."""
     tokens: list[int]
     logprobs: list[Logprob] | None
+    reasoning: str = ""
+    """What a reasoning model thinks before its text."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -60,7 +74,7 @@ class Timings:
 
 
 @dataclass(frozen=True, slots=True)
-class Reply:
+class Reply(Generic[Parsed]):
     """A finished generation."""
 
     text: str
@@ -72,6 +86,23 @@ class Reply:
     seed: int
     """Passing this seed with the same prompt and options gives the same reply."""
     logprobs: list[Logprob] | None
+    reasoning: str | None = None
+    """What a reasoning model thought before its text, without the marks around it."""
+    _parse: Callable[[str], Parsed] = field(default=json.loads, repr=False, compare=False)
+    _cut_by: str | None = field(default=None, repr=False, compare=False)
+
+    @property
+    def parsed(self) -> Parsed:
+        """The text as a value of `response_format`'s type, or else as plain JSON.
+
+        Raises `OutputError` if it was cut short, or if the type's own validators refuse it.
+        """
+        if self._cut_by:
+            raise OutputError(f"the reply was cut short by {self._cut_by}")
+        try:
+            return self._parse(self.text)
+        except (ValueError, RecursionError) as error:
+            raise OutputError(f"the reply can't be parsed: {error}") from error
 
     @property
     def message(self) -> dict[str, Any]:

@@ -8,12 +8,12 @@ import asyncio
 from collections.abc import AsyncGenerator, Generator, Iterator
 from contextlib import contextmanager
 from types import TracebackType
-from typing import NoReturn, Self
+from typing import Generic, NoReturn, Self
 
 from . import _core
 from ._errors import RushlightError
 from ._job import Job
-from ._results import Chunk, Reply
+from ._results import Chunk, Parsed, Reply
 from ._waiting import block, suspend
 
 
@@ -51,7 +51,7 @@ class _BaseStream:
         raise error.with_traceback(traceback or error.__traceback__)
 
 
-class Stream(_BaseStream, Generator[Chunk, None, None]):
+class Stream(_BaseStream, Generator[Chunk, None, None], Generic[Parsed]):
     """A generation, chunk by chunk. Closing or dropping it stops the work."""
 
     def start(self) -> Self:
@@ -59,7 +59,7 @@ class Stream(_BaseStream, Generator[Chunk, None, None]):
         self._request()
         return self
 
-    def result(self) -> Reply:
+    def result(self) -> Reply[Parsed]:
         """Runs to the end, and returns the whole reply, with the chunks already read."""
         request = self._request()
         return self._job.reply(block(request, request.poll_end))
@@ -100,7 +100,7 @@ class Stream(_BaseStream, Generator[Chunk, None, None]):
         return self._job.submit()
 
 
-class AsyncStream(_BaseStream, AsyncGenerator[Chunk, None]):
+class AsyncStream(_BaseStream, AsyncGenerator[Chunk, None], Generic[Parsed]):
     """A generation, chunk by chunk. Closing, cancelling or dropping it stops the work."""
 
     async def start(self) -> Self:
@@ -111,7 +111,7 @@ class AsyncStream(_BaseStream, AsyncGenerator[Chunk, None]):
         await self._request()
         return self
 
-    async def result(self) -> Reply:
+    async def result(self) -> Reply[Parsed]:
         """Runs to the end, and returns the whole reply, with the chunks already read."""
         request = await self._request()
         return self._job.reply(await suspend(request, request.poll_end))

@@ -6,9 +6,9 @@ import sys
 from collections.abc import Sequence
 
 from .. import RushlightError, __version__
-from . import bench, chat, inspect, run
+from . import bench, chat, grammar, inspect, run
 
-_COMMANDS = {"run": run, "chat": chat, "inspect": inspect, "bench": bench}
+_COMMANDS = {"run": run, "chat": chat, "grammar": grammar, "inspect": inspect, "bench": bench}
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -15,6 +15,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def execute(args: argparse.Namespace) -> None:
+    options = shared.generate_options(args)
     with Model.load(args.model, **shared.load_options(args)) as model:
         shared.note("/clear forgets the conversation, Ctrl-C stops an answer, /exit or Ctrl-D ends")
         history = shared.opening(args)
@@ -26,7 +27,8 @@ def execute(args: argparse.Namespace) -> None:
             elif line.strip():
                 question: Message = {"role": "user", "content": line}
                 try:
-                    history += [question, shared.answer(model, [*history, question], args).message]
+                    reply = shared.answer(model, [*history, question], options)
+                    history += [question, reply.message]
                 except ContextLengthError as error:
                     shared.note(f"{error}; /clear starts anew")
                 except KeyboardInterrupt:

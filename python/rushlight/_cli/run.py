@@ -24,8 +24,9 @@ def execute(args: argparse.Namespace) -> None:
     prompt: Prompt = (
         text if args.raw else [*shared.opening(args), {"role": "user", "content": text}]
     )
+    options = shared.generate_options(args)
     with Model.load(args.model, **shared.load_options(args)) as model:
-        reply = shared.answer(model, prompt, args)
+        reply = shared.answer(model, prompt, options)
 
     usage, timings, info = reply.usage, reply.timings, model.info
     # The first token comes from prefill, and an end token takes a step without being counted.

@@ -5,7 +5,7 @@ import sys
 from collections.abc import Iterable
 from typing import Any
 
-from .. import GenerateOptions, LoadOptions, Message, Model, Prompt, Reply
+from .. import GenerateOptions, Grammar, LoadOptions, Message, Model, Prompt, Reply
 from .._files import read_text
 
 
@@ -43,6 +43,12 @@ def add_generation(parser: argparse.ArgumentParser) -> None:
     add("-s", "--seed", type=int, metavar="N", help="by default, or for -1, a random one")
     add("-r", "--stop", "--reverse-prompt", action="append", metavar="TEXT", help="end before it")
     add("--ignore-eos", action="store_true", help="go on past the end token")
+    add = parser.add_argument_group("constraint").add_mutually_exclusive_group().add_argument
+    add("--grammar", dest="gbnf", metavar="GBNF", help="keep the answer within this grammar")
+    add("--grammar-file", metavar="FILE")
+    add("-j", "--json-schema", metavar="JSON", help="or within this schema, or a file of one")
+    add("-jf", "--json-schema-file", metavar="FILE")
+    add("--regex", metavar="PATTERN", help="or within this regular expression")
 
 
 def bias(text: str) -> tuple[int, float]:
@@ -66,18 +72,38 @@ def opening(args: argparse.Namespace) -> list[Message]:
     return [] if args.system is None else [{"role": "system", "content": args.system}]
 
 
-def answer(model: Model, prompt: Prompt, args: argparse.Namespace) -> Reply:
-    """Streams a generation to stdout."""
+def generate_options(args: argparse.Namespace) -> GenerateOptions:
     options: GenerateOptions = _given(args, GenerateOptions.__annotations__)
     options["logit_bias"] = dict(args.logit_bias or ())
     options["max_tokens"] = None if args.max_tokens in (-1, -2) else args.max_tokens
     options["seed"] = None if args.seed == -1 else args.seed
+    options["grammar"] = _grammar(args)
+    return options
+
+
+def _grammar(args: argparse.Namespace) -> Grammar | None:
+    if args.gbnf is not None:
+        return Grammar.gbnf(args.gbnf)
+    if args.grammar_file is not None:
+        return Grammar.from_file(args.grammar_file)
+    if args.regex is not None:
+        return Grammar.regex(args.regex)
+    schema = args.json_schema if args.json_schema_file is None else args.json_schema_file
+    if schema is None:
+        return None
+    is_text = args.json_schema is not None and (schema.lstrip()[:1] == "{" or schema == "true")
+    return Grammar.json_schema(schema if is_text else read_text(schema))
+
+
+def answer(model: Model, prompt: Prompt, options: GenerateOptions) -> Reply:
+    """Streams a generation to stdout, and any thinking before it to stderr."""
     with model.stream(prompt, **options) as stream:
         for chunk in stream:
+            print(chunk.reasoning, end="", file=sys.stderr, flush=True)
             print(chunk.text, end="", flush=True)
         reply = stream.result()
     print(flush=True)
-    if reply.finish_reason == "length" and len(reply.tokens) != args.max_tokens:
+    if reply.finish_reason == "length" and len(reply.tokens) != options["max_tokens"]:
         note(f"stopped because the context of {model.info.context_length} tokens is full")
     return reply
 

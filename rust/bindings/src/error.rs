@@ -4,9 +4,11 @@ use pyo3::exceptions::{PyTimeoutError, PyValueError};
 use pyo3::import_exception;
 use pyo3::prelude::*;
 use rushlight_engine::{Error, catch_panic};
+use rushlight_grammar::Place;
 
 import_exception!(rushlight._errors, RushlightError);
 import_exception!(rushlight._errors, ModelLoadError);
+import_exception!(rushlight._errors, GrammarError);
 import_exception!(rushlight._errors, ContextLengthError);
 import_exception!(rushlight._errors, OverloadedError);
 
@@ -15,6 +17,7 @@ pub fn exception(error: Error) -> PyErr {
     match error {
         Error::Load(_) => ModelLoadError::new_err(message),
         Error::Invalid(_) => PyValueError::new_err(message),
+        Error::Grammar(_) => GrammarError::new_err(message),
         Error::ContextLength { prompt, context } => {
             ContextLengthError::new_err((message, prompt, context))
         }
@@ -24,6 +27,17 @@ pub fn exception(error: Error) -> PyErr {
             RushlightError::new_err(message)
         }
     }
+}
+
+/// Keeps the place of the error as attributes.
+pub fn grammar_exception(error: rushlight_grammar::Error) -> PyErr {
+    let (position, pointer) = match &error.place {
+        Place::Whole => (None, None),
+        Place::Text(line, column) => (Some((*line, *column)), None),
+        Place::Pointer(pointer) => (None, Some(pointer.clone())),
+    };
+    let (line, column) = position.unzip();
+    GrammarError::new_err((error.to_string(), line, column, pointer))
 }
 
 /// Runs work that takes microseconds. Releasing the GIL for it could cost milliseconds.

@@ -1,7 +1,9 @@
 //! `rushlight._core`: the engine as Python sees it. `python/rushlight/_core.pyi` has the types.
 
 mod error;
+mod grammar;
 mod kernels;
+mod matcher;
 mod model;
 mod request;
 mod tokenizer;
@@ -10,7 +12,11 @@ mod wake;
 #[pyo3::pymodule]
 mod _core {
     #[pymodule_export]
+    use crate::grammar::{Grammar, builtin_grammars};
+    #[pymodule_export]
     use crate::kernels::{available_kernels, dequantize, multiply, quantize, read_bandwidth};
+    #[pymodule_export]
+    use crate::matcher::{Matcher, Vocabulary};
     #[pymodule_export]
     use crate::model::{Model, inspect};
     #[pymodule_export]

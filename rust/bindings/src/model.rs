@@ -13,6 +13,7 @@ use rushlight_engine::{
 use rushlight_kernels::PAGE_TOKENS;
 
 use crate::error::{brief, detached};
+use crate::matcher::Matcher;
 use crate::request::Request;
 use crate::tokenizer::Tokenizer;
 
@@ -106,6 +107,7 @@ impl Model {
         &self,
         prompt: Vec<Token>,
         options: &Bound<'_, PyAny>,
+        matcher: Option<PyRef<'_, Matcher>>,
         timeout: Option<f64>,
     ) -> PyResult<Request> {
         let sampling = from_items!(
@@ -123,7 +125,8 @@ impl Model {
                 seed
             }
         );
-        let generation = from_items!(options, Generation { max_tokens, stop, ignore_eos, logprobs; sampling: sampling });
+        let grammar = matcher.map(|matcher| matcher.0.clone());
+        let generation = from_items!(options, Generation { max_tokens, stop, ignore_eos, logprobs, chat; sampling: sampling, grammar: grammar });
         // A timeout too long to represent is as good as none.
         let timeout =
             timeout.and_then(|seconds| Duration::try_from_secs_f64(seconds.max(0.0)).ok());

@@ -9,7 +9,7 @@ use rushlight_engine::{Finish, Handle, Output, Token};
 use crate::error::brief;
 use crate::wake::Waker;
 
-type PyOutput = (String, Vec<Token>, Vec<(f32, Vec<(Token, f32)>)>);
+type PyOutput = (String, String, Vec<Token>, Vec<(f32, Vec<(Token, f32)>)>);
 type PyEnd = (PyOutput, &'static str, (f64, f64, f64));
 
 #[pyclass(frozen, module = "rushlight._core")]
@@ -26,7 +26,8 @@ impl Request {
     fn poll_end(&self, waker: &Waker) -> PyResult<Option<PyEnd>> {
         Ok(ready(brief(|| self.0.poll_end(&waker.0))?).map(|(all, summary)| {
             let reason = match summary.finish {
-                Finish::Stop => "stop",
+                Finish::End => "end",
+                Finish::StopString => "stop string",
                 Finish::Length => "length",
             };
             let seconds =
@@ -61,6 +62,11 @@ fn ready<T>(poll: Poll<T>) -> Option<T> {
     }
 }
 
-fn output(Output { text, tokens, logprobs }: Output) -> PyOutput {
-    (text, tokens, logprobs.into_iter().map(|logprob| (logprob.chosen, logprob.top)).collect())
+fn output(Output { text, reasoning, tokens, logprobs }: Output) -> PyOutput {
+    (
+        text,
+        reasoning,
+        tokens,
+        logprobs.into_iter().map(|logprob| (logprob.chosen, logprob.top)).collect(),
+    )
 }

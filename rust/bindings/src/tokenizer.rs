@@ -8,6 +8,7 @@ use pyo3::prelude::*;
 use rushlight_engine::{self as engine, Token};
 
 use crate::error::detached;
+use crate::matcher::Vocabulary;
 
 #[pyclass(frozen, module = "rushlight._core")]
 pub struct Tokenizer(pub Arc<engine::Tokenizer>);
@@ -34,6 +35,10 @@ impl Tokenizer {
     fn chat(&self) -> (Option<String>, BTreeMap<String, String>) {
         let chat = self.0.chat().clone();
         (chat.template, chat.variables)
+    }
+
+    fn vocabulary(&self, py: Python<'_>) -> PyResult<Vocabulary> {
+        detached(py, || self.0.vocabulary()).map(Vocabulary)
     }
 
     fn piece(&self, token: Token) -> &[u8] {

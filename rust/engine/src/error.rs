@@ -17,6 +17,9 @@ pub enum Error {
     /// An argument is wrong.
     #[error("{0}")]
     Invalid(String),
+    /// A grammar went beyond a limit, or can't go on.
+    #[error("{0}")]
+    Grammar(String),
     #[error(
         "the prompt has {prompt} tokens, which leaves no room in a context of {context}; \
          shorten it, or load the model with a larger context_length"
@@ -38,6 +41,12 @@ pub enum Error {
     /// The system refused memory or threads, or the model computed nonsense.
     #[error("{0}")]
     Failed(String),
+}
+
+impl From<rushlight_grammar::Error> for Error {
+    fn from(error: rushlight_grammar::Error) -> Self {
+        Self::Grammar(error.to_string())
+    }
 }
 
 impl Error {

@@ -9,7 +9,7 @@ use std::time::Duration;
 use rushlight_kernels::{Cpu, Format, Heads, Isa, PAGE_TOKENS, Pool, f16};
 
 use crate::error::{Context, refuse};
-use crate::serve::{Engine, Scheduler, Task};
+use crate::serve::{Engine, Scheduler, Task, Writer};
 use crate::{
     BatchLimits, Checkpoint, CpuExecutor, Error, Generation, Handle, KvPool, Plan, Progress,
     Recipe, Recommended, Result, Stats, Token, Tokenizer,
@@ -110,11 +110,7 @@ impl Model {
         let capacity = options
             .max_queue
             .map_or(usize::MAX, |queue| queue.saturating_add(options.max_concurrency));
-        Ok(Self {
-            engine: Engine::start(scheduler, info.context_length, capacity)?,
-            info,
-            tokenizer,
-        })
+        Ok(Self { engine: Engine::start(scheduler, capacity)?, info, tokenizer })
     }
 
     /// Queues a generation. The `timeout` counts from now.
@@ -134,7 +130,8 @@ impl Model {
         if generation.stop.iter().any(String::is_empty) {
             return Err(Error::Invalid("a stop string must not be empty".into()));
         }
-        self.engine.submit(prompt, Task::Generate(generation), timeout)
+        let writer = Writer::new(generation, &prompt, self.info.context_length, &self.tokenizer);
+        self.engine.submit(prompt, Task::Generate(Box::new(writer)), timeout)
     }
 
     /// Queues a request for the logits after each of `tokens`.

@@ -8,6 +8,8 @@ pub(crate) struct TextStream {
     partial: Vec<u8>,
     /// Text that is the start of a stop string.
     held: String,
+    /// Whether a character that is unfinished at the end is left out, and not shown as U+FFFD.
+    drops_broken_end: bool,
 }
 
 /// Text that is now certain.
@@ -20,13 +22,19 @@ pub(crate) struct Released {
 
 impl TextStream {
     pub fn new(stops: Vec<String>) -> Self {
-        Self { stops, partial: Vec::new(), held: String::new() }
+        Self { stops, partial: Vec::new(), held: String::new(), drops_broken_end: false }
+    }
+
+    /// For text under a grammar, which must stay the start of a sentence wherever it is cut.
+    pub fn without_broken_end(self) -> Self {
+        Self { drops_broken_end: true, ..self }
     }
 
     /// Adds a token's bytes. After the `last` ones, nothing is held back.
     pub fn push(&mut self, bytes: &[u8], last: bool) -> Released {
         self.partial.extend(bytes);
-        let whole = self.partial.len() - if last { 0 } else { unfinished_len(&self.partial) };
+        let whole = self.partial.len()
+            - if last && !self.drops_broken_end { 0 } else { unfinished_len(&self.partial) };
         self.held += &String::from_utf8_lossy(&self.partial[..whole]);
         self.partial.drain(..whole);
 
@@ -36,6 +44,9 @@ impl TextStream {
             |at: &usize| !last && self.stops.iter().any(|stop| stop.starts_with(&held[*at..]));
         let end = stop.or_else(|| held.char_indices().map(|(at, _)| at).find(may_start_stop));
         let text = self.held.drain(..end.unwrap_or(held.len())).collect();
+        if stop.is_some() {
+            self.held.clear();
+        }
         Released { text, stopped: stop.is_some() }
     }
 }

@@ -4,11 +4,11 @@ use rushlight_kernels::{Heads, Pairing, Write};
 
 use super::builder::{Builder, Name};
 use super::rope;
-use crate::Result;
 use crate::config::{Config, Dialect, Key};
 use crate::error::refuse;
 use crate::plan::Role::{Classifier, Ordinary, Sensitive};
 use crate::plan::{Op, Plan, Rope, Sizes};
+use crate::{Error, Result};
 
 const EMBEDDING: Name = Name::new("token_embd", "model.embed_tokens");
 const ATTENTION_NORM: Name = Name::new("attn_norm", "input_layernorm");
@@ -41,7 +41,7 @@ pub(super) fn plan(config: &Config, mut b: Builder<'_>) -> Result<Plan> {
     let norm = |b: &mut Builder<'_>, name| {
         let weight = b.vector(name, hidden)?;
         b.push(Op::RmsNorm { input: x, weight, epsilon, out: normed });
-        Ok(())
+        Ok::<_, Error>(())
     };
 
     let table = b.matrix(EMBEDDING, vocabulary, hidden, Ordinary)?;

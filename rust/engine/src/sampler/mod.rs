@@ -116,6 +116,15 @@ pub struct Logprob {
     pub top: Vec<(Token, f32)>,
 }
 
+/// What a choice depends on in its sequence.
+pub(crate) struct Context<'a> {
+    pub tokens: &'a [Token],
+    /// How many of those weren't generated.
+    pub prompt: usize,
+    /// A bit for each token that may be chosen.
+    pub mask: Option<&'a [u32]>,
+}
+
 type Candidate = (Token, f32);
 
 /// Likeliest first, and the lower id first among equals.
@@ -143,14 +152,12 @@ impl Sampler {
         }
     }
 
-    /// Chooses the token after `tokens`, of which the first `prompt` weren't generated.
-    /// With `logprobs`, also reports on it and on that many alternatives.
+    /// Chooses the next token. With `logprobs`, also reports on it and on that many alternatives.
     pub fn sample(
         &mut self,
         logits: &mut [f32],
         options: &Sampling,
-        tokens: &[Token],
-        prompt: usize,
+        Context { tokens, prompt, mask }: Context<'_>,
         logprobs: Option<usize>,
     ) -> Result<(Token, Option<Logprob>)> {
         if !self.isa.all_finite(logits) {
@@ -163,6 +170,9 @@ impl Sampler {
             self.raw.extend_from_slice(logits);
         }
         self.adjust(logits, options, tokens, prompt);
+        if let Some(mask) = mask {
+            restrict(logits, mask);
+        }
         let token =
             self.draw(logits, options, uniform(options.seed, (tokens.len() - prompt) as u64))?;
         Ok((token, logprobs.map(|alternatives| self.report(token, alternatives))))
@@ -198,7 +208,7 @@ impl Sampler {
         let greatest = isa.max(logits);
         if !greatest.is_finite() {
             return Err(Error::Invalid(
-                "logit_bias and the penalties leave no token to choose".into(),
+                "logit_bias and the penalties leave no token to choose, or none that the grammar allows".into(),
             ));
         }
         if options.temperature == 0.0 {
@@ -255,6 +265,18 @@ impl Sampler {
         Logprob {
             chosen: logprob(chosen),
             top: self.candidates.iter().map(|&(token, logit)| (token, logprob(logit))).collect(),
+        }
+    }
+}
+
+/// Bans the tokens that `mask` lacks, and those beyond its end.
+fn restrict(logits: &mut [f32], mask: &[u32]) {
+    for (logits, &word) in logits.chunks_mut(32).zip(mask.iter().chain(std::iter::repeat(&0))) {
+        match word {
+            0 => logits.fill(f32::NEG_INFINITY),
+            u32::MAX => {}
+            _ => (logits.iter_mut().enumerate().filter(|(bit, _)| word >> bit & 1 == 0))
+                .for_each(|(_, logit)| *logit = f32::NEG_INFINITY),
         }
     }
 }

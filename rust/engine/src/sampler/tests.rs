@@ -1,7 +1,9 @@
 use super::*;
 
 fn choose(logits: &[f32], options: &Sampling, tokens: &[Token], prompt: usize) -> Result<Token> {
-    Ok(Sampler::new(Isa::best()).sample(&mut logits.to_vec(), options, tokens, prompt, None)?.0)
+    Ok(Sampler::new(Isa::best())
+        .sample(&mut logits.to_vec(), options, Context { tokens, prompt, mask: None }, None)?
+        .0)
 }
 
 /// The textbook steps, with a full sort.

@@ -23,13 +23,26 @@ pub(super) struct Mailbox {
     state: Mutex<State>,
 }
 
+#[derive(Clone, Copy, Default)]
+struct Lengths {
+    text: usize,
+    reasoning: usize,
+    tokens: usize,
+}
+
+impl Lengths {
+    fn of(Output { text, reasoning, tokens, .. }: &Output) -> Self {
+        Self { text: text.len(), reasoning: reasoning.len(), tokens: tokens.len() }
+    }
+}
+
 #[derive(Default)]
 struct State {
     /// Everything so far, read or not.
     output: Output,
-    /// The lengths of the text and the tokens at the end of each unread chunk, and of the last read.
-    unread: VecDeque<(usize, usize)>,
-    read: (usize, usize),
+    /// The output's lengths at the end of each unread chunk, and of the last that was read.
+    unread: VecDeque<Lengths>,
+    read: Lengths,
     logits: Vec<f32>,
     end: Option<Result<Summary>>,
     /// Whether the caller waits for the end alone, so that chunks neither wake it nor pause work.
@@ -65,9 +78,10 @@ impl Mailbox {
             return;
         }
         state.output.text += &chunk.text;
+        state.output.reasoning += &chunk.reasoning;
         state.output.tokens.extend(chunk.tokens);
         state.output.logprobs.extend(chunk.logprobs);
-        let lengths = (state.output.text.len(), state.output.tokens.len());
+        let lengths = Lengths::of(&state.output);
         state.unread.push_back(lengths);
         if !state.draining {
             wake(state);
@@ -105,18 +119,19 @@ impl Handle {
     /// The next chunk, or `None` after the last. If there is none yet, `waker` is told when.
     pub fn poll_chunk(&self, waker: &Waker) -> Result<Poll<Option<Output>>> {
         let mut state = self.lock()?;
-        let Some((text, tokens)) = state.unread.pop_front() else {
+        let Some(to) = state.unread.pop_front() else {
             return Ok(Self::poll(&mut state, waker)?.map(|_| None));
         };
         // Half a queue's worth between wakes keeps a slow reader from costing a wake per token.
         if state.unread.len() == CAPACITY / 2 {
             self.engine.unpark();
         }
-        let (from, output) = (std::mem::replace(&mut state.read, (text, tokens)), &state.output);
+        let (from, output) = (std::mem::replace(&mut state.read, to), &state.output);
         Ok(Poll::Ready(Some(Output {
-            text: output.text[from.0..text].to_owned(),
-            tokens: output.tokens[from.1..tokens].to_vec(),
-            logprobs: output.logprobs.get(from.1..tokens).unwrap_or_default().to_vec(),
+            text: output.text[from.text..to.text].to_owned(),
+            reasoning: output.reasoning[from.reasoning..to.reasoning].to_owned(),
+            tokens: output.tokens[from.tokens..to.tokens].to_vec(),
+            logprobs: output.logprobs.get(from.tokens..to.tokens).unwrap_or_default().to_vec(),
         })))
     }
 
@@ -124,7 +139,7 @@ impl Handle {
     pub fn poll_end(&self, waker: &Waker) -> Result<Poll<(Output, Summary)>> {
         let mut state = self.lock()?;
         state.unread.clear();
-        state.read = (state.output.text.len(), state.output.tokens.len());
+        state.read = Lengths::of(&state.output);
         if !std::mem::replace(&mut state.draining, true) {
             self.engine.unpark();
         }

@@ -1,15 +1,21 @@
 //! The serving loop: one thread that batches every request of a model, step by step.
 
+mod constraint;
 mod mailbox;
 mod scheduler;
 mod sequence;
 mod thread;
+mod transcript;
+mod writer;
 
 use std::time::Duration;
+
+use rushlight_grammar::Matcher;
 
 pub use self::mailbox::Handle;
 pub(crate) use self::scheduler::Scheduler;
 pub(crate) use self::thread::Engine;
+pub(crate) use self::writer::Writer;
 use crate::{Logprob, Sampling, Token};
 
 /// What to generate after a prompt.
@@ -25,11 +31,15 @@ pub struct Generation {
     pub ignore_eos: bool,
     /// Reports each token's probability, with this many alternatives.
     pub logprobs: Option<usize>,
+    /// Keeps the answer within a grammar. It has the tokenizer's vocabulary.
+    pub grammar: Option<Matcher>,
+    /// Whether the prompt is a chat. Then, and under a grammar, thinking is kept out of the text.
+    pub chat: bool,
 }
 
 /// What a request wants of its tokens.
 pub(crate) enum Task {
-    Generate(Generation),
+    Generate(Box<Writer>),
     /// A row of logits for each, in a vector that has room for them.
     Logits(Vec<f32>),
 }
@@ -39,6 +49,8 @@ pub(crate) enum Task {
 pub struct Output {
     /// Whole characters. It may lag the tokens.
     pub text: String,
+    /// What the model thought before it, likewise.
+    pub reasoning: String,
     /// The tokens chosen.
     pub tokens: Vec<Token>,
     /// One for each token, if they were asked for.
@@ -48,8 +60,10 @@ pub struct Output {
 /// Why a generation ended.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Finish {
-    /// An end token or a stop string.
-    Stop,
+    /// An end token, or the end of the grammar.
+    End,
+    /// A stop string.
+    StopString,
     /// `max_tokens`, or a full context.
     Length,
 }

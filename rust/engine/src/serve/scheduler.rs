@@ -50,8 +50,9 @@ impl Scheduler {
         retired
     }
 
-    /// Runs one batch. Returns false if nothing can happen until a caller acts.
+    /// Runs one batch. Returns false if nothing can happen until a caller acts or a mask is ready.
     pub fn step(&mut self) -> bool {
+        self.sequences.iter_mut().for_each(Sequence::settle);
         let running = self.admit();
         let shares = self.share(&running);
         if shares.iter().all(|&tokens| tokens == 0) {
@@ -88,8 +89,7 @@ impl Scheduler {
     /// A paused stream holds no place, or a caller who reads many streams in turn would wait on
     /// one that is queued behind the others.
     fn admit(&mut self) -> Vec<usize> {
-        let paused: Vec<_> =
-            self.sequences.iter().map(|sequence| sequence.mailbox.is_full()).collect();
+        let paused: Vec<_> = self.sequences.iter().map(Sequence::is_paused).collect();
         let mut running = Vec::new();
         let mut starved = false;
         for index in (0..paused.len()).filter(|&index| !paused[index]) {

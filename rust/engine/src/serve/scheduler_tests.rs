@@ -7,7 +7,7 @@ use rushlight_kernels::{PAGE_TOKENS, f16};
 
 use super::*;
 use crate::serve::mailbox::{CAPACITY, Mailbox};
-use crate::serve::{Generation, Handle, Task};
+use crate::serve::{Generation, Handle, Task, Writer};
 use crate::{Error, Result, Segment, Token};
 
 const VOCABULARY: usize = 26;
@@ -89,15 +89,17 @@ impl Rig {
 
     fn submit(&mut self, prompt: &[Token], task: Task) -> Handle {
         let mailbox = Mailbox::new(None);
-        self.scheduler.add(Sequence::new(prompt.to_vec(), task, 10_000, Arc::clone(&mailbox)));
+        self.scheduler.add(Sequence::new(prompt.to_vec(), task, Arc::clone(&mailbox)));
         Handle::new(mailbox, std::thread::current())
     }
 
     fn generate(&mut self, prompt: &[Token], tokens: usize) -> Handle {
-        self.submit(
-            prompt,
-            Task::Generate(Generation { max_tokens: Some(tokens), ..Generation::default() }),
-        )
+        self.start(prompt, Generation { max_tokens: Some(tokens), ..Generation::default() })
+    }
+
+    fn start(&mut self, prompt: &[Token], generation: Generation) -> Handle {
+        let writer = Writer::new(generation, prompt, 10_000, &self.scheduler.tokenizer);
+        self.submit(prompt, Task::Generate(Box::new(writer)))
     }
 
     fn step(&mut self) -> bool {

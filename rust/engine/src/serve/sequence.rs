@@ -6,9 +6,8 @@ use std::time::Instant;
 use rushlight_kernels::PAGE_TOKENS;
 
 use super::mailbox::Mailbox;
-use super::{Finish, Generation, Output, Summary, Task};
+use super::{Finish, Summary, Task};
 use crate::sampler::Sampler;
-use crate::text::TextStream;
 use crate::{Error, Page, Result, Segment, Token, Tokenizer};
 
 pub(crate) struct Sequence {
@@ -19,45 +18,41 @@ pub(crate) struct Sequence {
     /// The prompt, then what has been generated.
     tokens: Vec<Token>,
     prompt: usize,
-    /// The length of `tokens` at which generation stops.
-    limit: usize,
     /// Tokens whose keys and values are in `pages`.
     computed: usize,
     task: Task,
-    text: TextStream,
     arrived: Instant,
     started: Option<Instant>,
     first_token: Option<Instant>,
 }
 
 impl Sequence {
-    pub(super) fn new(
-        tokens: Vec<Token>,
-        mut task: Task,
-        context: usize,
-        mailbox: Arc<Mailbox>,
-    ) -> Self {
-        let prompt = tokens.len();
-        let (room, stops) = match &mut task {
-            Task::Generate(generation) => {
-                (generation.max_tokens, std::mem::take(&mut generation.stop))
-            }
-            Task::Logits(_) => (None, Vec::new()),
-        };
+    pub(super) fn new(tokens: Vec<Token>, task: Task, mailbox: Arc<Mailbox>) -> Self {
         Self {
             mailbox,
             pages: Vec::new(),
-            end: (room == Some(0)).then_some(Ok(Finish::Length)),
+            end: None,
+            prompt: tokens.len(),
             tokens,
-            prompt,
-            limit: context.min(prompt.saturating_add(room.unwrap_or(context))),
             computed: 0,
             task,
-            text: TextStream::new(stops),
             arrived: Instant::now(),
             started: None,
             first_token: None,
         }
+    }
+
+    /// Catches up with what doesn't need the model: the first mask, or one made on another thread.
+    pub fn settle(&mut self) {
+        if let (None, Task::Generate(writer)) = (&self.end, &mut self.task) {
+            self.end = writer.settle(&self.mailbox).transpose();
+        }
+    }
+
+    /// Whether it waits for its reader or its grammar.
+    pub fn is_paused(&self) -> bool {
+        self.mailbox.is_full()
+            || matches!(&self.task, Task::Generate(writer) if writer.is_blocked())
     }
 
     /// Tokens that have yet to go through the model.
@@ -130,39 +125,14 @@ impl Sequence {
                 rows.extend_from_slice(logits);
                 self.end = caught_up.then_some(Ok(Finish::Length));
             }
-            Task::Generate(Generation { sampling, logprobs, ignore_eos, .. }) if caught_up => {
-                match sampler.sample(logits, sampling, &self.tokens, self.prompt, *logprobs) {
-                    Ok((token, _)) if !*ignore_eos && tokenizer.ends().contains(&token) => {
-                        self.end_turn()
-                    }
-                    Ok((token, logprob)) => self.append(token, tokenizer.text(token), logprob),
-                    Err(error) => self.end = Some(Err(error)),
-                }
+            Task::Generate(writer) if caught_up => {
+                let tokens = (&mut self.tokens, self.prompt);
+                self.end =
+                    writer.write(logits, tokens, sampler, tokenizer, &self.mailbox).transpose();
                 self.first_token.get_or_insert_with(Instant::now);
             }
             Task::Generate(_) => {}
         }
-    }
-
-    fn append(&mut self, token: Token, bytes: &[u8], logprob: Option<crate::Logprob>) {
-        self.tokens.push(token);
-        let full = self.tokens.len() >= self.limit;
-        let released = self.text.push(bytes, full);
-        self.end =
-            released.stopped.then_some(Finish::Stop).or(full.then_some(Finish::Length)).map(Ok);
-        self.mailbox.send(Output {
-            text: released.text,
-            tokens: vec![token],
-            logprobs: Vec::from_iter(logprob),
-        });
-    }
-
-    fn end_turn(&mut self) {
-        let text = self.text.push(&[], true).text;
-        if !text.is_empty() {
-            self.mailbox.send(Output { text, ..Output::default() });
-        }
-        self.end = Some(Ok(Finish::Stop));
     }
 }
 

@@ -42,20 +42,19 @@ pub(crate) struct Engine {
     thread: Thread,
     joiner: Mutex<Option<JoinHandle<()>>>,
     process: Process,
-    context: usize,
     /// The most requests running and waiting together.
     capacity: usize,
 }
 
 impl Engine {
-    pub fn start(scheduler: Scheduler, context: usize, capacity: usize) -> Result<Self> {
+    pub fn start(scheduler: Scheduler, capacity: usize) -> Result<Self> {
         let door = Arc::<Mutex<Door>>::default();
         let shared = CloseOnExit(Arc::clone(&door));
         let joiner = (thread::Builder::new().name("rushlight".into()))
             .spawn(move || serve(scheduler, &shared))
             .map_err(|error| Error::Failed(format!("can't start the engine thread: {error}")))?;
         let (thread, process) = (joiner.thread().clone(), Process::current());
-        Ok(Self { door, thread, joiner: Mutex::new(Some(joiner)), process, context, capacity })
+        Ok(Self { door, thread, joiner: Mutex::new(Some(joiner)), process, capacity })
     }
 
     pub fn submit(
@@ -78,7 +77,7 @@ impl Engine {
             return Err(Error::Overloaded { limit: self.capacity });
         }
         door.admitted.push(Arc::clone(&mailbox));
-        door.arrivals.push(Sequence::new(tokens, task, self.context, Arc::clone(&mailbox)));
+        door.arrivals.push(Sequence::new(tokens, task, Arc::clone(&mailbox)));
         drop(door);
         self.thread.unpark();
         Ok(Handle::new(mailbox, self.thread.clone()))

@@ -18,9 +18,8 @@ pub(super) fn read(path: &Path) -> Result<Parts> {
             path.display()
         );
     };
-    // The library panics on JSON that breaks off in certain places.
-    serde_json::from_str::<IgnoredAny>(&text).context(path.display())?;
-    let mut library: tokenizers::Tokenizer = text.parse().context(path.display())?;
+    let Parts { mut library, spellings, spelling, .. } =
+        parse(&text).map_err(|error| error.in_file(path))?;
     let ModelWrapper::BPE(model) = library.get_model() else {
         refuse!("{}: only BPE models are supported, byte-level or SentencePiece", path.display());
     };
@@ -29,9 +28,8 @@ pub(super) fn read(path: &Path) -> Result<Parts> {
     model.resize_cache(0);
     model.dropout = None;
     library.with_model(model);
-    let spelling = spelling(&library).map_err(|error| error.in_file(path))?;
 
-    let beside = |name| Ok(read_json(&path.with_file_name(name))?.unwrap_or_default());
+    let beside = |name| read_json(&path.with_file_name(name)).map(Option::unwrap_or_default);
     let mut settings = beside("special_tokens_map.json")?;
     settings.extend(beside("tokenizer_config.json")?);
     let spelled = |(name, value): (&String, &Value)| {
@@ -57,13 +55,22 @@ pub(super) fn read(path: &Path) -> Result<Parts> {
         let ids = ids.as_array().map_or(std::slice::from_ref(&ids), Vec::as_slice);
         ends.extend(ids.iter().filter_map(|id| Token::try_from(id.as_u64()?).ok()));
     }
+    Ok(Parts { library, spellings, spelling, bos, ends, chat })
+}
+
+/// What the text of the file alone says.
+pub(super) fn parse(text: &str) -> Result<Parts> {
+    // The library panics on JSON that breaks off in certain places.
+    serde_json::from_str::<IgnoredAny>(text).context("not valid JSON")?;
+    let library: tokenizers::Tokenizer = text.parse().context("not a tokenizer")?;
+    let (spellings, spelling) = (spellings(&library)?, spelling(&library)?);
     Ok(Parts {
-        spellings: spellings(&library).map_err(|error| error.in_file(path))?,
         library,
+        spellings,
         spelling,
-        bos,
-        ends,
-        chat,
+        bos: None,
+        ends: Vec::new(),
+        chat: ChatFormat::default(),
     })
 }
 

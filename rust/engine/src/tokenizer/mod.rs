@@ -2,13 +2,16 @@
 
 mod gguf;
 mod json;
+pub(crate) mod marks;
 mod pieces;
 mod pre;
 
 use std::collections::BTreeMap;
 use std::path::Path;
+use std::sync::OnceLock;
 
 use aho_corasick::AhoCorasick;
+use rushlight_grammar::Vocabulary;
 use tokenizers::{AddedVocabulary, Model, OffsetReferential, OffsetType, PreTokenizer};
 
 use self::pieces::{Pieces, Spelling};
@@ -61,6 +64,8 @@ pub struct Tokenizer {
     bos: Option<Token>,
     ends: Vec<Token>,
     chat: ChatFormat,
+    vocabulary: OnceLock<rushlight_grammar::Result<Vocabulary>>,
+    masks: marks::Masks,
 }
 
 impl Tokenizer {
@@ -77,6 +82,11 @@ impl Tokenizer {
                 Self::from_gguf(&Gguf::open(path)?.metadata).map_err(|error| error.in_file(path))
             }
         }
+    }
+
+    /// The vocabulary of a `tokenizer.json`'s text, whatever its algorithm, with more end tokens.
+    pub fn vocabulary_of(json: &str, ends: Vec<Token>) -> Result<Vocabulary> {
+        Self::read(|| Ok(Parts { ends, ..json::parse(json)? }))?.vocabulary()
     }
 
     pub(crate) fn from_file(path: &Path) -> Result<Self> {
@@ -122,7 +132,20 @@ impl Tokenizer {
 
         let control_finder = AhoCorasick::new(&controls).context("too many control tokens")?;
         let pieces = Pieces::new(&spellings, spelling, &text_only);
-        Ok(Self { library, text_only, controls, control_finder, pieces, spelling, bos, ends, chat })
+        let (vocabulary, masks) = Default::default();
+        Ok(Self {
+            library,
+            text_only,
+            controls,
+            control_finder,
+            pieces,
+            spelling,
+            bos,
+            ends,
+            chat,
+            vocabulary,
+            masks,
+        })
     }
 
     /// The number of tokens.
@@ -138,6 +161,18 @@ impl Tokenizer {
     /// The tokens that end a generation.
     pub fn ends(&self) -> &[Token] {
         &self.ends
+    }
+
+    /// The tokens as grammars see them. The first call builds their trie.
+    pub fn vocabulary(&self) -> Result<Vocabulary> {
+        let build = || {
+            let all = 0..self.size() as Token;
+            let ends: Vec<_> = self.ends.iter().copied().filter(|end| all.contains(end)).collect();
+            let special: Vec<_> =
+                all.clone().filter(|&token| self.pieces.is_control(token)).collect();
+            Vocabulary::new(all.map(|token| self.piece(token)), &ends, &special)
+        };
+        Ok(self.vocabulary.get_or_init(build).clone()?)
     }
 
     /// The chat template and its variables.

@@ -1,0 +1,161 @@
+"""`Grammar`: a language of texts, from GBNF, a JSON Schema, a regular expression or a list."""
+
+from __future__ import annotations
+
+import json
+import os
+import random
+from collections.abc import Callable, Iterable
+from typing import Any, Self
+
+from . import _checks, _core, _schema
+from ._compiled import Recipe, compiled
+from ._errors import GrammarError, MismatchError
+from ._files import read_text
+from ._vocabulary import Matcher, Vocabulary
+
+_USUAL_SIZE = 200
+
+
+class Grammar:
+    """A compiled grammar. It is immutable, needs no model, and is safe to share between threads."""
+
+    __slots__ = ("_core", "_parse", "_recipe")
+
+    _core: _core.Grammar
+    _parse: Callable[[str], Any]
+    _recipe: Recipe
+
+    def __init__(self, *arguments: object, **options: object) -> None:
+        raise TypeError("use Grammar.gbnf, .json_schema, .regex, .choice, .from_file or .builtin")
+
+    @classmethod
+    def gbnf(cls, text: str) -> Self:
+        """From llama.cpp's grammar format. The sentences are those of the rule `root`."""
+        return cls._of(("gbnf", (_checks.instance("text", text, str),)))
+
+    @classmethod
+    def regex(cls, pattern: str) -> Self:
+        """The texts that the whole of `pattern` matches."""
+        return cls._of(("regex", (_checks.instance("pattern", pattern, str),)))
+
+    @classmethod
+    def choice(cls, texts: Iterable[str]) -> Self:
+        """Any one of `texts`."""
+        return cls._of(("choice", (_checks.strings("texts", texts),)))
+
+    @classmethod
+    def json_schema(
+        cls,
+        schema: object,
+        *,
+        property_order: Iterable[str] = (),
+        max_whitespace: int = 24,
+        allow_unenforced: bool = False,
+    ) -> Self:
+        """From a JSON Schema, as a dict or as JSON text, or from any type that Pydantic reads.
+
+        Properties come in declared order, after those in `property_order`. At most
+        `max_whitespace` characters stand between two JSON tokens. A keyword that can't be enforced
+        raises `GrammarError`, or with `allow_unenforced` is listed in `unenforced`.
+        """
+        found = _schema.read(schema)
+        arguments = (
+            found.text,
+            _checks.strings("property_order", property_order),
+            _checks.integer("max_whitespace", max_whitespace, high=2**32 - 1),
+            _checks.instance("allow_unenforced", allow_unenforced, bool),
+        )
+        return cls._of(("json_schema", arguments), found.parse)
+
+    @classmethod
+    def from_file(cls, path: str | os.PathLike[str]) -> Self:
+        """From a file of GBNF, or of a JSON Schema if it starts with `{` or is named `.json`."""
+        name = os.fspath(path)
+        try:
+            text = read_text(name)
+        except ValueError as error:
+            raise GrammarError(str(error)) from None
+        is_schema = name.lower().endswith(".json") or text.lstrip().startswith("{")
+        try:
+            return cls.json_schema(text) if is_schema else cls.gbnf(text)
+        except GrammarError as error:
+            raise GrammarError(
+                f"{name}: {error}", error.line, error.column, error.pointer
+            ) from None
+
+    @classmethod
+    def builtin(cls, name: str) -> Self:
+        """One of the shipped grammars: arithmetic, chess, csv, emoji, japanese, json, list, sql."""
+        sources = _core.builtin_grammars()
+        if name not in sources:
+            raise GrammarError(f"no grammar is named {name!r}; there are {', '.join(sources)}")
+        return cls.gbnf(sources[name])
+
+    @classmethod
+    def _of(cls, recipe: Recipe, parse: Callable[[str], Any] = json.loads) -> Self:
+        grammar = cls.__new__(cls)
+        grammar._core, grammar._recipe, grammar._parse = compiled(recipe), recipe, parse
+        return grammar
+
+    @property
+    def unenforced(self) -> list[str]:
+        """The JSON pointers of the keywords that `allow_unenforced` let through."""
+        return self._core.unenforced()
+
+    @property
+    def warnings(self) -> list[str]:
+        """Probable mistakes in GBNF, such as rules that are unused or can't finish."""
+        return self._core.warnings()
+
+    def matches(self, text: str | bytes) -> bool:
+        """Whether the whole of `text` is a sentence."""
+        return self._core.matches(_encode(text))
+
+    def check(self, text: str | bytes) -> None:
+        """Raises `MismatchError`, with the place and what could come there, unless it matches."""
+        data = _encode(text)
+        if (mismatch := self._core.check(data)) is None:
+            return
+        offset, expected = mismatch
+        if isinstance(text, str):
+            offset = len(data[:offset].decode(errors="ignore"))
+        found = repr(text[offset : offset + 20]) if offset < len(text) else "the end"
+        raise MismatchError(
+            f"at offset {offset}: expected {expected}, but found {found}", offset, expected
+        )
+
+    def sample(self, *, seed: int | None = None, max_size: int | None = None) -> str:
+        """A random sentence of at most `max_size` characters.
+
+        The default is 200, or 200 more than the shortest sentence if that is over 100.
+        """
+        return self._core.sample(self._max_size(max_size), random.Random(seed).randrange)
+
+    def matcher(self, vocabulary: Vocabulary, *, cache: bool = True) -> Matcher:
+        """A matcher at the start of a text. Without `cache` masks are the same, and far slower."""
+        _checks.instance("vocabulary", vocabulary, Vocabulary)
+        return Matcher(_core.Matcher(self._core, vocabulary._core, cache), len(vocabulary))
+
+    def _max_size(self, max_size: int | None) -> int:
+        if max_size is not None:
+            return _checks.integer("max_size", max_size)
+        shortest = min(self._core.shortest(), 2**62)
+        return _USUAL_SIZE + (shortest if shortest > _USUAL_SIZE // 2 else 0)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return self._of, (self._recipe, self._parse)
+
+    def __repr__(self) -> str:
+        kind, (source, *_) = self._recipe
+        shown = repr(source[:61])
+        return f"Grammar.{kind}({shown if len(shown) <= 60 else shown[:57] + '...'})"
+
+
+def _encode(text: str | bytes) -> bytes:
+    if isinstance(text, str):
+        # A lone surrogate becomes bytes that no grammar takes.
+        return text.encode(errors="surrogatepass")
+    if isinstance(text, bytes | bytearray | memoryview):
+        return bytes(text)
+    raise TypeError(f"text must be a str or bytes, not {type(text).__name__}")

@@ -1,0 +1,92 @@
+"""JSON Schemas as users give them: data, JSON text, or a type that Pydantic reads."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Callable, Hashable, Mapping
+from dataclasses import dataclass
+from functools import cache, lru_cache
+from typing import Any
+
+from ._errors import GrammarError
+
+
+@dataclass(frozen=True, slots=True)
+class Schema:
+    text: str
+    parse: Callable[[str], Any] = json.loads
+    """Turns an instance's text into a value, or raises `ValueError`."""
+
+
+def read(schema: object) -> Schema:
+    if isinstance(schema, str):
+        return Schema(schema.removeprefix("\ufeff"))
+    if isinstance(schema, bool | Mapping):
+        return Schema(_dump(schema))
+    if schema is None or isinstance(schema, bytes | list | tuple | int | float):
+        raise TypeError(f"a schema is a dict, JSON text or a type, not {schema!r:.40}")
+    try:
+        hash(schema)
+    except TypeError:
+        return _of_type(schema)
+    # Equal unions may list their members in different orders, which the schema shows.
+    return _of_known_type(schema, repr(schema))
+
+
+def _dump(schema: object) -> str:
+    def plain(value: object) -> dict[object, object]:
+        if not isinstance(value, Mapping):
+            raise TypeError(f"it holds a {type(value).__name__}")
+        return dict(value)
+
+    try:
+        return json.dumps(schema, allow_nan=False, default=plain, separators=(",", ":"))
+    except (TypeError, ValueError) as error:
+        raise GrammarError(f"the schema is not JSON: {error}") from None
+    except RecursionError:
+        raise GrammarError("the schema is beyond the limit on nesting") from None
+
+
+@lru_cache(maxsize=256)
+def _of_known_type(kind: Hashable, spelling: str) -> Schema:
+    return _of_type(kind)
+
+
+def _of_type(kind: Any) -> Schema:
+    try:
+        import pydantic
+    except ImportError:
+        raise TypeError(
+            f"making a schema from {kind!r} needs Pydantic; install it, or pass a JSON Schema"
+        ) from None
+    try:
+        adapter = kind if isinstance(kind, pydantic.TypeAdapter) else pydantic.TypeAdapter(kind)
+        schema = adapter.json_schema(schema_generator=_closing_generator())
+    except (pydantic.PydanticUserError, pydantic.PydanticUndefinedAnnotation) as error:
+        raise TypeError(f"Pydantic can't make a schema from {kind!r}: {error.message}") from None
+    return Schema(_dump(schema), adapter.validate_json)
+
+
+@cache
+def _closing_generator() -> Any:
+    """Leaves no room for properties that a type would only throw away."""
+    from pydantic.json_schema import GenerateJsonSchema, JsonSchemaValue
+
+    def close(schema: JsonSchemaValue) -> JsonSchemaValue:
+        return {"additionalProperties": False, **schema} if "properties" in schema else schema
+
+    class Generator(GenerateJsonSchema):
+        def model_schema(self, schema: Any) -> JsonSchemaValue:
+            return close(super().model_schema(schema))
+
+        def dataclass_schema(self, schema: Any) -> JsonSchemaValue:
+            return close(super().dataclass_schema(schema))
+
+        def typed_dict_schema(self, schema: Any) -> JsonSchemaValue:
+            return close(super().typed_dict_schema(schema))
+
+        def default_schema(self, schema: Any) -> JsonSchemaValue:
+            # A default such as infinity has no JSON, and constrains nothing.
+            return {k: v for k, v in super().default_schema(schema).items() if k != "default"}
+
+    return Generator

@@ -1,0 +1,99 @@
+//! Compiling grammars, matching texts and drawing sentences.
+
+use std::collections::BTreeMap;
+
+use pyo3::prelude::*;
+use rushlight_grammar::{self as grammar, SchemaOptions};
+
+use crate::error::{brief, detached, grammar_exception};
+
+macro_rules! shipped {
+    ($($name:literal),*) => {
+        [$(($name, include_str!(concat!("../../../grammars/", $name, ".gbnf")))),*]
+    };
+}
+
+/// The source of each grammar in `grammars/`.
+#[pyfunction]
+pub fn builtin_grammars() -> BTreeMap<&'static str, &'static str> {
+    shipped!("arithmetic", "chess", "csv", "emoji", "japanese", "json", "list", "sql").into()
+}
+
+/// Runs a grammar's work with the GIL released.
+pub fn run<T: Send>(
+    py: Python<'_>,
+    work: impl FnOnce() -> grammar::Result<T> + Send,
+) -> PyResult<T> {
+    detached(py, || Ok(work()))?.map_err(grammar_exception)
+}
+
+#[pyclass(frozen, module = "rushlight._core")]
+pub struct Grammar(pub grammar::Grammar);
+
+#[pymethods]
+impl Grammar {
+    #[staticmethod]
+    fn gbnf(py: Python<'_>, text: &str) -> PyResult<Self> {
+        run(py, || grammar::Grammar::gbnf(text)).map(Self)
+    }
+
+    #[staticmethod]
+    fn regex(py: Python<'_>, pattern: &str) -> PyResult<Self> {
+        run(py, || grammar::Grammar::regex(pattern)).map(Self)
+    }
+
+    #[staticmethod]
+    fn choice(py: Python<'_>, texts: Vec<String>) -> PyResult<Self> {
+        run(py, || grammar::Grammar::choice(texts.iter().map(String::as_str))).map(Self)
+    }
+
+    #[staticmethod]
+    fn json_schema(
+        py: Python<'_>,
+        json: &str,
+        property_order: Vec<String>,
+        max_whitespace: u32,
+        allow_unenforced: bool,
+    ) -> PyResult<Self> {
+        let options = SchemaOptions { property_order, max_whitespace, allow_unenforced };
+        run(py, || grammar::Grammar::json_schema(json, &options)).map(Self)
+    }
+
+    fn unenforced(&self) -> &[String] {
+        self.0.unenforced()
+    }
+
+    fn warnings(&self) -> &[String] {
+        self.0.warnings()
+    }
+
+    fn memory(&self) -> usize {
+        self.0.memory()
+    }
+
+    fn shortest(&self) -> u64 {
+        self.0.shortest()
+    }
+
+    fn matches(&self, py: Python<'_>, text: &[u8]) -> PyResult<bool> {
+        run(py, || self.0.matches(text))
+    }
+
+    fn check(&self, py: Python<'_>, text: &[u8]) -> PyResult<Option<(usize, String)>> {
+        Ok(run(py, || self.0.check(text))?.map(|mismatch| (mismatch.offset, mismatch.expected)))
+    }
+
+    fn sample(&self, max_size: u64, choose: &Bound<'_, PyAny>) -> PyResult<String> {
+        // Hypothesis ends an example by raising. The sentence is then wound up and thrown away.
+        let mut failure = None;
+        let mut choose = |options: usize| {
+            if failure.is_some() {
+                return 0;
+            }
+            let choice = choose.call1((options,)).and_then(|choice| choice.extract());
+            choice.map_err(|error| failure = Some(error)).unwrap_or(0)
+        };
+        let sentence = brief(|| Ok(self.0.sample(max_size, &mut choose)))?;
+        failure.map_or(sentence.map_err(grammar_exception), Err)
+    }
+}

@@ -1,0 +1,118 @@
+//! Divides what a model writes into its thinking and its answer.
+
+use super::Output;
+use crate::text::TextStream;
+use crate::tokenizer::marks::{CLOSE, OPEN, Search, search, without_newlines};
+use crate::{Token, Tokenizer};
+
+/// Tokens of line ends that a grammar lets pass between the thinking and the answer.
+const MAX_GAP: usize = 2;
+
+/// The prompt's last tokens, among which an opening mark is looked for.
+const TAIL: usize = 16;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Phase {
+    /// This token would start the thinking, and any other the answer.
+    Undecided(Token),
+    /// It ends with this many bytes of the closing mark.
+    Thinking(usize),
+    /// After the closing mark and this many tokens of line ends.
+    Gap(usize),
+    Answer,
+}
+
+impl Phase {
+    /// Where a prompt leaves a model that may think.
+    pub fn after(prompt: &[Token], tokenizer: &Tokenizer) -> Self {
+        let tail = tokenizer.decode(&prompt[prompt.len().saturating_sub(TAIL)..], true);
+        match (tail.trim_end(), tokenizer.marks()) {
+            (tail, _) if tail.ends_with(OPEN) => Self::Thinking(0),
+            (tail, [Some(open), _]) if !tail.ends_with(CLOSE) => Self::Undecided(open),
+            _ => Self::Answer,
+        }
+    }
+}
+
+/// What one token added.
+pub(super) struct Entry {
+    pub output: Output,
+    /// Whether the token is part of the answer, and so of the grammar's sentence.
+    pub in_answer: bool,
+    /// Whether a stop string ended the answer.
+    pub stopped: bool,
+}
+
+pub(super) struct Transcript {
+    phase: Phase,
+    reasoning: TextStream,
+    answer: TextStream,
+}
+
+impl Transcript {
+    pub fn new(phase: Phase, answer: TextStream) -> Self {
+        Self { phase, reasoning: TextStream::new(vec![CLOSE.into()]), answer }
+    }
+
+    pub fn is_thinking(&self) -> bool {
+        matches!(self.phase, Phase::Thinking(_))
+    }
+
+    /// Turns the mask of a grammar's next token into that of the model's.
+    pub fn widen(&self, mask: &mut [u32], tokenizer: &Tokenizer) {
+        match self.phase {
+            Phase::Undecided(open) => mask[open as usize / 32] |= 1 << (open % 32),
+            Phase::Thinking(matched) => mask.copy_from_slice(tokenizer.thinking_mask(matched)),
+            Phase::Gap(..MAX_GAP) => {
+                mask.iter_mut().zip(tokenizer.newline_mask()).for_each(|(word, more)| *word |= more)
+            }
+            Phase::Gap(_) | Phase::Answer => {}
+        }
+    }
+
+    /// Under a grammar, `allowed` says whether it takes the token. After the `last` token nothing
+    /// is held back.
+    pub fn push(
+        &mut self,
+        token: Token,
+        tokenizer: &Tokenizer,
+        allowed: Option<bool>,
+        last: bool,
+    ) -> Entry {
+        let text = tokenizer.text(token);
+        let (phase, thought, said): (_, &[u8], &[u8]) = match self.phase {
+            Phase::Undecided(open) if token == open => (Phase::Thinking(0), &[], &[]),
+            Phase::Thinking(matched) => match search(matched, tokenizer.thought(token)) {
+                Search::Matched(matched) => (Phase::Thinking(matched), text, &[]),
+                Search::Found(end) => {
+                    let (thought, rest) = tokenizer.thought(token).split_at(end);
+                    (Phase::Gap(0), thought, without_newlines(rest))
+                }
+            },
+            Phase::Gap(tokens) if allowed != Some(true) => {
+                (Phase::Gap(tokens + 1), &[], without_newlines(text))
+            }
+            _ => (Phase::Answer, &[], text),
+        };
+        self.phase = if said.is_empty() { phase } else { Phase::Answer };
+        let reasoning = self.reasoning.push(thought, last).text;
+        let released = self.answer.push(said, last);
+        Entry {
+            output: Output {
+                text: released.text,
+                reasoning,
+                tokens: vec![token],
+                logprobs: Vec::new(),
+            },
+            in_answer: self.phase == Phase::Answer,
+            stopped: released.stopped,
+        }
+    }
+
+    /// All that has been held back.
+    pub fn finish(&mut self) -> Output {
+        let [reasoning, text] =
+            [&mut self.reasoning, &mut self.answer].map(|part| part.push(&[], true).text);
+        Output { text, reasoning, ..Output::default() }
+    }
+}

@@ -1,0 +1,121 @@
+//! Chooses a generation's tokens, and turns them into chunks until something ends it.
+
+use super::constraint::Constraint;
+use super::mailbox::Mailbox;
+use super::transcript::{Phase, Transcript};
+use super::{Finish, Generation, Output};
+use crate::sampler::{Context, Sampler};
+use crate::text::TextStream;
+use crate::{Error, Result, Sampling, Token, Tokenizer};
+
+pub(crate) struct Writer {
+    sampling: Sampling,
+    logprobs: Option<usize>,
+    ignore_eos: bool,
+    /// Tokens that may still be generated.
+    room: usize,
+    transcript: Transcript,
+    constraint: Option<Constraint>,
+    /// The tokens that may come next under the constraint.
+    mask: Vec<u32>,
+}
+
+impl Writer {
+    /// The prompt is shorter than `context`.
+    pub fn new(
+        generation: Generation,
+        prompt: &[Token],
+        context: usize,
+        tokenizer: &Tokenizer,
+    ) -> Self {
+        let Generation { sampling, max_tokens, stop, ignore_eos, logprobs, grammar, chat } =
+            generation;
+        // A grammar that names the marks says for itself what goes between them.
+        let may_think = grammar.as_ref().map_or(chat, |matcher| {
+            !tokenizer.marks().into_iter().flatten().any(|mark| matcher.names(mark))
+        });
+        let phase = if may_think { Phase::after(prompt, tokenizer) } else { Phase::Answer };
+        let answer = TextStream::new(stop);
+        let answer = if grammar.is_some() { answer.without_broken_end() } else { answer };
+        Self {
+            sampling,
+            logprobs,
+            ignore_eos,
+            room: max_tokens.unwrap_or(context).min(context - prompt.len()),
+            transcript: Transcript::new(phase, answer),
+            constraint: grammar.map(Constraint::new),
+            mask: Vec::new(),
+        }
+    }
+
+    /// Whether it can't go on until another thread has made its mask.
+    pub fn is_blocked(&self) -> bool {
+        self.constraint.as_ref().is_some_and(|constraint| constraint.ready().is_none())
+    }
+
+    /// Gets ready for the next token, or finds that there is to be none.
+    pub(super) fn settle(&mut self, mailbox: &Mailbox) -> Result<Option<Finish>> {
+        if let Some(constraint) = &mut self.constraint {
+            constraint.poll()?;
+            let Some(next) = constraint.ready() else { return Ok(None) };
+            if !self.transcript.is_thinking() && next.is_finished() {
+                if !next.is_complete() {
+                    let cause = "no token of this model can continue the grammar's text";
+                    return Err(Error::Grammar(cause.into()));
+                }
+                return Ok(Some(self.end(mailbox)));
+            }
+        }
+        Ok((self.room == 0).then_some(Finish::Length))
+    }
+
+    /// Chooses the next of `tokens`, of which the first `prompt` weren't generated.
+    pub(super) fn write(
+        &mut self,
+        logits: &mut [f32],
+        (tokens, prompt): (&mut Vec<Token>, usize),
+        sampler: &mut Sampler,
+        tokenizer: &Tokenizer,
+        mailbox: &Mailbox,
+    ) -> Result<Option<Finish>> {
+        let next = self
+            .constraint
+            .as_ref()
+            .map(|constraint| constraint.ready().expect("it isn't blocked"));
+        if let Some(next) = next {
+            next.mask().clone_into(&mut self.mask);
+            if next.is_complete() && !self.ignore_eos {
+                let ends =
+                    tokenizer.ends().iter().filter(|&&end| (end as usize) < tokenizer.size());
+                ends.for_each(|&end| self.mask[end as usize / 32] |= 1 << (end % 32));
+            }
+            self.transcript.widen(&mut self.mask, tokenizer);
+        }
+        let context = Context { tokens, prompt, mask: next.map(|_| &self.mask[..]) };
+        let (token, logprob) = sampler.sample(logits, &self.sampling, context, self.logprobs)?;
+        if !self.ignore_eos && tokenizer.ends().contains(&token) {
+            return Ok(Some(self.end(mailbox)));
+        }
+
+        tokens.push(token);
+        self.room -= 1;
+        let allowed = next.map(|next| next.mask()[token as usize / 32] >> (token % 32) & 1 == 1);
+        let entry = self.transcript.push(token, tokenizer, allowed, self.room == 0);
+        mailbox.send(Output { logprobs: Vec::from_iter(logprob), ..entry.output });
+        if entry.stopped {
+            return Ok(Some(Finish::StopString));
+        }
+        if let Some(constraint) = self.constraint.as_mut().filter(|_| entry.in_answer) {
+            constraint.push(token);
+        }
+        self.settle(mailbox)
+    }
+
+    fn end(&mut self, mailbox: &Mailbox) -> Finish {
+        let held = self.transcript.finish();
+        if held != Output::default() {
+            mailbox.send(held);
+        }
+        Finish::End
+    }
+}
