@@ -34,6 +34,8 @@ pub(super) enum Shorthand {
     /// A word character for `\b`, which then holds only between ASCII characters. Telling all
     /// the letters apart in every state would cost far more than it gains.
     WordEdge,
+    /// The Turkish `İ` and `ı`, which Python alone takes for `i` when it ignores case.
+    OtherI,
 }
 
 impl Shorthand {
@@ -42,6 +44,7 @@ impl Shorthand {
             Self::Digit => class(&[('0', '9')]),
             Self::Word | Self::WordEdge => class(&[('0', '9'), ('A', 'Z'), ('_', '_'), ('a', 'z')]),
             Self::Space => spaces(&[('\u{feff}', '\u{feff}')]),
+            Self::OtherI => ClassUnicode::empty(),
             Self::LineEnd => class(&[('\n', '\n'), ('\r', '\r'), ('\u{2028}', '\u{2029}')]),
         }
     }
@@ -53,6 +56,7 @@ impl Shorthand {
             Self::Digit => return DIGIT.clone(),
             Self::Space => return spaces(&[('\x1c', '\x1f'), ('\u{85}', '\u{85}')]),
             Self::LineEnd => return class(&[('\n', '\n')]),
+            Self::OtherI => return class(&[('İ', 'ı')]),
             Self::Word => WORD.clone(),
             Self::WordEdge => class(&[('\u{80}', char::MAX)]),
         };
@@ -83,24 +87,37 @@ impl Chars {
         Self::new(class(&[('\0', char::MAX)]))
     }
 
+    pub fn ignore_case(&mut self) {
+        self.listed.case_fold_simple();
+        if self.listed.iter().any(|range| (range.start()..=range.end()).contains(&'i')) {
+            self.shorthands.push((Shorthand::OtherI, false));
+        }
+    }
+
     pub fn read(&self, reading: Reading) -> ClassUnicode {
-        let mut set = self.in_dialect(Shorthand::ecma);
+        let mut set = self.in_dialect(|shorthand, _| shorthand.ecma());
         // The common case needs no Unicode tables: Python's `\d` and `\w` only add to ECMA's.
         let only_adds = |&(shorthand, negated): &(Shorthand, bool)| {
             matches!(shorthand, Shorthand::Digit | Shorthand::Word)
                 && (negated == self.negated) == (reading == Reading::Narrow)
         };
         if !self.shorthands.iter().all(only_adds) {
-            let python = self.in_dialect(Shorthand::python);
+            let python = self.in_dialect(|shorthand, negated| match shorthand {
+                // The wide reading may take in too much, and so be spared 700 ranges of letters.
+                Shorthand::Word if reading == Reading::Wide && negated == self.negated => {
+                    Shorthand::WordEdge.python()
+                }
+                _ => shorthand.python(),
+            });
             if reading == Reading::Narrow { set.intersect(&python) } else { set.union(&python) }
         }
         set
     }
 
-    fn in_dialect(&self, dialect: fn(Shorthand) -> ClassUnicode) -> ClassUnicode {
+    fn in_dialect(&self, dialect: impl Fn(Shorthand, bool) -> ClassUnicode) -> ClassUnicode {
         let mut set = self.listed.clone();
         for &(shorthand, negated) in &self.shorthands {
-            set.union(&negate_if(negated, dialect(shorthand)));
+            set.union(&negate_if(negated, dialect(shorthand, negated)));
         }
         negate_if(self.negated, set)
     }

@@ -177,7 +177,7 @@ impl<'a> Parser<'a> {
             Item::Set(chars) => chars,
         };
         if self.scope.ignore_case {
-            chars.listed.case_fold_simple();
+            chars.ignore_case();
         }
         Ok(Ast::Chars(chars))
     }

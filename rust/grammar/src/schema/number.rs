@@ -87,6 +87,12 @@ impl Quantity<'_> {
             && !self.excluded.iter().any(|set| set.contains(number))
     }
 
+    /// Whether it plainly has no numbers. To draft 4, `1.0` is a 1 that isn't an integer.
+    pub fn is_void(mut self) -> bool {
+        self.divisors.retain(|(.., site)| site.is_some());
+        self.constants(0).is_some_and(|all| all.is_empty())
+    }
+
     /// Its numbers, if they are listed or are few integers.
     pub fn constants(&self, most_integers: u32) -> Option<Vec<Decimal>> {
         let mut numbers: Vec<_> = match (self.among.first(), &self.range) {

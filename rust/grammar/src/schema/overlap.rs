@@ -45,7 +45,7 @@ impl<'a> Compiler<'a, '_> {
         };
         for case in cases {
             let void = match kind {
-                Kind::Number => self.quantity(case).constants(0).is_some_and(|all| all.is_empty()),
+                Kind::Number => self.quantity(case).is_void(),
                 Kind::String => self.is_void_text(case)?,
                 Kind::Object => self.shape(case).and_then(|shape| self.is_void_shape(&shape))?,
                 _ => false,
@@ -60,7 +60,10 @@ impl<'a> Compiler<'a, '_> {
     fn is_void_text(&mut self, case: Id) -> Result<bool> {
         let text = self.text(case);
         let Some(constants) = text.among else {
-            return Ok(text.length.max.is_some_and(|max| max < text.length.min));
+            let too_short = text.length.max.is_some_and(|max| max < text.length.min);
+            return Ok(
+                too_short || self.patterns.exclude_each_other(&text.matched, &mut self.terms)?
+            );
         };
         for constant in constants.iter() {
             if self.has_string(case, constant, Reading::Wide)? {
@@ -120,9 +123,31 @@ impl<'a> Compiler<'a, '_> {
             } else if open && self.are_disjoint(values, schema)? {
                 pending.push((Cell { values, ..no }, asked));
             } else {
+                // A discriminator's value answers all the other questions at once.
+                let proved = open && yes.values != values;
+                let yes =
+                    if proved { self.settle(yes, schema, &asked, &asks, &answer)? } else { yes };
                 pending.extend([(no, asked.clone()), (yes, asked)]);
             }
         }
         Ok(cells)
+    }
+
+    /// `cell` with the answers that follow from its values being in `known`.
+    fn settle(
+        &mut self,
+        cell: Cell,
+        known: Id,
+        asked: &[Id],
+        asks: &impl Fn(&Term<'a>) -> Option<Id>,
+        answer: &impl Fn(&mut Terms<'a>, &Term<'a>, bool) -> Id,
+    ) -> Result<Cell> {
+        let rest = rewrite(self, cell.rest, |this, fact, _| {
+            let Some(schema) = asks(&fact).filter(|schema| !asked.contains(schema)) else {
+                return Ok(None);
+            };
+            Ok(this.are_disjoint(known, schema)?.then(|| answer(&mut this.terms, &fact, false)))
+        })?;
+        Ok(Cell { rest, ..cell })
     }
 }

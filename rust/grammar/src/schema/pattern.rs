@@ -143,19 +143,37 @@ impl<'a> Patterns<'a> {
             .map_or_else(|| blame(literals, terms), |language| Ok(Ok(language)))
     }
 
+    /// Whether no string matches both the first and the last of the literals that are to hold.
+    pub fn exclude_each_other(&mut self, literals: &[Id], terms: &mut Terms) -> Result<bool> {
+        let facts: Vec<_> = literals.iter().map(|&id| terms.literal(id)).filter(|l| l.1).collect();
+        let [(first, _), .., (last, _)] = &facts[..] else { return Ok(false) };
+        let (first, last) =
+            (self.of_fact(first, Reading::Wide, terms)?, self.of_fact(last, Reading::Wide, terms)?);
+        let Some((first, last)) = first.zip(last) else { return Ok(false) };
+        Ok(spend_on(first.intersect(&last), terms)?.is_some_and(|both| both.dfa.is_empty()))
+    }
+
+    fn of_fact(
+        &mut self,
+        fact: &Term,
+        reading: Reading,
+        terms: &mut Terms,
+    ) -> Result<Option<Language>> {
+        match *fact {
+            Term::Pattern(index) => self.language(index, reading, terms),
+            Term::Format(index) => Ok(Some(format::language(index, reading).clone())),
+            _ => unreachable!("a fact about a pattern or a format"),
+        }
+    }
+
     fn of_literal(&mut self, literal: Id, terms: &mut Terms) -> Result<Option<Language>> {
         let (fact, holds) = terms.literal(literal);
         let reading = if holds { Reading::Narrow } else { Reading::Wide };
-        let language = match fact {
-            Term::Pattern(index) => self.language(index, reading, terms)?,
-            Term::Format(index) => Some(format::language(index, reading).clone()),
-            _ => unreachable!("a fact about a pattern or a format"),
-        };
-        match language {
+        match self.of_fact(&fact, reading, terms)? {
             Some(language) if !holds => {
                 spend_on(Ok(Language::new(language.dfa.complement())), terms)
             }
-            _ => Ok(language),
+            language => Ok(language),
         }
     }
 

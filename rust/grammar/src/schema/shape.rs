@@ -1,6 +1,7 @@
 //! Divides the formula of an object into shapes, each with its own order of properties.
 
 use foldhash::fast::RandomState;
+use hashbrown::HashSet;
 use indexmap::IndexMap;
 
 use super::compiler::Compiler;
@@ -9,7 +10,7 @@ use super::term::{Id, Kind, Members, Term};
 use crate::Result;
 use crate::regex::Reading;
 
-/// Past this many shapes, alternatives stay in one shape and share its order.
+/// Past this many shapes, choices that would multiply stay in one shape and share its order.
 const MAX_SHAPES: usize = 256;
 
 /// What is asked of the member of one name.
@@ -41,8 +42,9 @@ impl<'a> Compiler<'a, '_> {
             let simpler = self.simplify(formula, &shape)?;
             if simpler != formula {
                 pending.push(simpler);
-            } else if let Some(index) = self.choice_of_order(formula, &shape)?
-                && shapes.len() + pending.len() < MAX_SHAPES
+            } else if (shapes.len() + pending.len() < MAX_SHAPES
+                || self.choices_in(formula).len() == 1)
+                && let Some(index) = self.choice_to_split(formula, &shape)?
             {
                 pending.extend(self.terms.split(formula, index)?.into_iter().rev());
             } else {
@@ -140,22 +142,28 @@ impl<'a> Compiler<'a, '_> {
         })
     }
 
-    /// The first part of `formula` that chooses among options with properties of their own.
-    fn choice_of_order(&mut self, formula: Id, shape: &Shape<'a>) -> Result<Option<usize>> {
+    /// The parts of `formula` that are an `Any`: the index of each, and its number of options.
+    fn choices_in(&self, formula: Id) -> Vec<(usize, usize)> {
+        let choice = |(index, &part): (usize, &Id)| match &self.terms[part] {
+            Term::Any(options) => Some((index, options.len())),
+            _ => None,
+        };
+        self.terms.parts(formula).iter().enumerate().filter_map(choice).collect()
+    }
+
+    /// The first choice whose options are better apart. That is so if they declare properties of
+    /// their own, which come in their own order. It is also so if several describe the same ones,
+    /// as one shape would have to track each subset of them.
+    fn choice_to_split(&mut self, formula: Id, shape: &Shape<'a>) -> Result<Option<usize>> {
         let parts = self.terms.parts(formula);
-        let declared: hashbrown::HashSet<_> = (parts.iter())
-            .filter_map(|&part| match self.terms[part] {
-                Term::Property(name, _) => Some(name),
-                _ => None,
-            })
-            .collect();
-        for (index, &part) in parts.iter().enumerate() {
-            if !matches!(self.terms[part], Term::Any(_)) {
-                continue;
-            }
-            for literal in self.terms.literals(part)? {
+        let name = |&part: &Id| {
+            if let Term::Property(name, _) = self.terms[part] { Some(name) } else { None }
+        };
+        let declared: HashSet<_> = parts.iter().filter_map(name).collect();
+        for (index, options) in self.choices_in(formula) {
+            for literal in self.terms.literals(parts[index])? {
                 if let (Term::Property(name, _), true) = literal
-                    && !declared.contains(name)
+                    && (options > 2 || !declared.contains(name))
                     && self.slot(shape, name)?.values != Id::FALSE
                 {
                     return Ok(Some(index));

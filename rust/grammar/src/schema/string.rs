@@ -17,7 +17,7 @@ pub(super) struct Text<'a> {
     pub among: Option<Set<&'a str>>,
     excluded: Vec<&'a str>,
     /// Its literals about patterns and formats.
-    matched: Vec<Id>,
+    pub matched: Vec<Id>,
 }
 
 impl<'a> Compiler<'a, '_> {

@@ -132,19 +132,44 @@ impl<'a> Compiler<'a, '_> {
         let regions = self.divide(undeclared.regions.clone(), &kept)?;
         let spelling = self.spelling;
         let member = self.member(&regions, &undeclared.declared)?;
-        if broken.is_empty() {
+        let Some(breakers) = self.breakers(&regions, &broken)? else {
             return Ok(spelling.list(self.b, member, count));
-        }
-        let mut breakers = regions;
-        for rule in broken {
-            let outside =
-                Region { names: self.free_names(rule.names)?, values: self.terms.not(rule.values) };
-            breakers = self.intersect(&breakers, &[outside])?;
-        }
+        };
         let earlier = self.b.seq([member, spelling.gap, spelling.comma]);
         let earlier = self.b.repeat(earlier, Count { min: 0, max: count.max.map(|max| max - 1) });
         let last = self.member(&breakers, &undeclared.declared)?;
         Ok(self.b.seq([earlier, last, spelling.gap]))
+    }
+
+    /// The members that break all of `rules`, or nothing if none is called for. One member must
+    /// be enough, as it is if whatever breaks one of the rules breaks the others too.
+    fn breakers(&mut self, regions: &[Region], rules: &[Members]) -> Result<Option<Vec<Region>>> {
+        let mut outsides = Vec::new();
+        for rule in rules {
+            outsides.push(Region {
+                names: self.free_names(rule.names)?,
+                values: self.terms.not(rule.values),
+            });
+        }
+        'rules: for &outside in &outsides {
+            let breakers = self.intersect(regions, &[outside])?;
+            for (breaker, other) in
+                breakers.iter().flat_map(|a| outsides.iter().map(move |b| (a, b)))
+            {
+                let other_names = self.terms.negate(other.names);
+                let escaping = self.terms.all([breaker.names, other_names]);
+                if !(self.has_no_text(escaping)? && self.implies(breaker.values, other.values)?) {
+                    continue 'rules;
+                }
+            }
+            let narrow = |all: Vec<Region>, &other: &Region| self.intersect(&all, &[other]);
+            return outsides.iter().try_fold(breakers, narrow).map(Some);
+        }
+        if !rules.is_empty() {
+            let cause = "a `not` or `oneOf` here needs several undeclared properties, whose names might repeat";
+            self.refusals.refuse(self.site, cause, "declare them, or use `anyOf`")?;
+        }
+        Ok(None)
     }
 
     fn member(&mut self, regions: &[Region], declared: &[&'a str]) -> Result<Expr> {
