@@ -1,4 +1,4 @@
-"""Random grammars as trees, their GBNF, and an Earley recognizer that knows nothing of Rushlight."""
+"""Random grammars as trees, their GBNF, and an independent Earley recognizer."""
 
 from hypothesis import strategies as st
 

@@ -94,7 +94,7 @@ def test_the_forms_of_a_response_format_agree(model):
 
 
 def test_a_grammar_adds_nothing_to_the_prompt_and_changes_no_allowed_choice(model):
-    options = {"temperature": 0, "max_tokens": 20, "ignore_eos": True, "logprobs": 1}
+    options = {"temperature": 0, "max_tokens": 20, "ignore_eos": True, "logprobs": 1, "seed": 0}
     options["logit_bias"] = dict.fromkeys([0, 1, 2, *range(3 + 0x80, 3 + 0x100)], float("-inf"))
     free = model.generate(CHAT, **options)
     assert model.generate(CHAT, grammar=Grammar.gbnf("root ::= .*"), **options) == free
@@ -193,7 +193,7 @@ def thinker(tmp_path):
 
     def load(opening, *pieces):
         vocabulary = tiny.byte_level(*sorted({p for p in pieces if len(p) > 1}))
-        vocabulary.template = "{{ messages[0].content }}" + opening
+        vocabulary.template = "{{ messages[0].content }}{{ " + repr(opening) + " }}"
         source = tiny.scripted(vocabulary, [opening[-1].encode(), *pieces])
         return Model.load(source.write_folder(tmp_path))
 
@@ -233,11 +233,11 @@ def test_thinking_cannot_end_the_reply_or_run_into_the_answer(thinker):
 
 
 def test_a_template_or_a_grammar_can_rule_out_thinking(thinker):
-    model = thinker("<think></think>:", b"<think>", b"hm", b"</think>", b"true")
+    model = thinker("<think></think>\n", b"<think>", b"hm", b"</think>", b"true")
     assert model.generate(CHAT, response_format=bool).reasoning is None
     own = Grammar.gbnf('root ::= <think> !</think>* </think> "true"')
     for options in ({}, {"grammar": own}):
-        reply = model.generate("?:", temperature=0, **options)
+        reply = model.generate("?\n", temperature=0, **options)
         assert (reply.reasoning, reply.text) == (None, "<think>hm</think>true")
 
 

@@ -70,7 +70,7 @@ def test_invalid_utf8_is_refused_at_the_first_byte_that_rules_it_out(data, offse
 def test_a_mismatch_says_where_and_what_could_come():
     grammar = Grammar.gbnf('root ::= "é€" ([0-9] | "x" | [🦀🦁])?')
     grammar.check("é€🦀")
-    with pytest.raises(MismatchError, match="at offset 2: expected .*, but found '🦋'") as caught:
+    with pytest.raises(MismatchError, match=r"at offset 2: expected .*, but found '🦋'") as caught:
         grammar.check("é€🦋")
     error = pickle.loads(pickle.dumps(caught.value))
     assert (error.offset, error.expected) == (2, '"0" to "9", "x", "🦀", "🦁" or the end')

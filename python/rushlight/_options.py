@@ -70,8 +70,10 @@ def _response_format(name: str, value: object) -> object:
     match value:
         case {"type": "text"}:
             return None
+        case {"type": "json_object", "schema": schema}:
+            return schema
         case {"type": "json_object"}:
-            return value.get("schema", {"type": "object"})
+            return {"type": "object"}
         case {"type": "json_schema", "json_schema": {"schema": schema}}:
             return schema
         case {"type": "json_schema"}:

@@ -55,8 +55,9 @@ def _load(args: argparse.Namespace) -> Grammar:
 
 def _check(grammar: Grammar, args: argparse.Namespace) -> None:
     texts = [(f"text {number}", text) for number, text in enumerate(args.texts, 1)]
-    for name in args.file:
-        text = decode_text(sys.stdin.buffer.read(), "stdin") if name == "-" else read_text(name)
+    for path in args.file:
+        name = "stdin" if path == "-" else path
+        text = decode_text(sys.stdin.buffer.read(), name) if path == "-" else read_text(path)
         # An editor ends a file with a line end, which the grammar may or may not want.
         texts.append((name, text if grammar.matches(text) else text.removesuffix("\n")))
     failures = 0

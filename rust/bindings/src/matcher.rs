@@ -72,7 +72,7 @@ impl Matcher {
         let words = words.as_slice_mut().ok().filter(|words| words.len() >= needed);
         let words = words.map(bytemuck::cast_slice_mut).ok_or_else(|| {
             PyValueError::new_err(format!(
-                "the mask must be contiguous, with at least {needed} words"
+                "the mask must be contiguous and aligned, with at least {needed} words"
             ))
         })?;
         match brief(|| Ok(self.0.try_fill_mask(words, BRIEF_STEPS)))?.map_err(grammar_exception)? {

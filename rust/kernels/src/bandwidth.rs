@@ -11,12 +11,13 @@ use crate::{Buffer, Cpu};
 /// Larger than any cache.
 const BYTES: usize = 512 << 20;
 const LINES_PER_TASK: usize = 4096;
-const PASSES: usize = 5;
+/// Enough to outlast a busy moment on a shared machine.
+const PASSES: usize = 40;
 
 type Line = [u64; 8];
 
 impl Cpu {
-    /// Bytes per second, in the best of a few passes that do nothing but read.
+    /// Bytes per second, in the best of many passes that do nothing but read.
     pub fn read_bandwidth(&mut self) -> io::Result<f64> {
         let mut lines = Buffer::<Line>::huge(BYTES / size_of::<Line>())?;
         // Untouched memory is all one page of zeroes.
