@@ -8,10 +8,12 @@ import gzip
 import json
 import multiprocessing
 import os
+from contextlib import suppress
 from dataclasses import dataclass, field
 from multiprocessing.connection import Connection
 from pathlib import Path
 from time import perf_counter
+from typing import Any
 
 import numpy as np
 from llama_models.llama3.tokenizer import Tokenizer
@@ -59,8 +61,9 @@ def serve(name: str, pipe: Connection) -> None:
     mask = np.zeros((tokenizer.n_words + 31) // 32, np.int32)
     compile_schema = ENGINES[name](tokenizer, mask)
     pipe.send(None)
-    while True:
-        pipe.send(measure(compile_schema, mask, *pipe.recv()))
+    with suppress(EOFError):
+        while True:
+            pipe.send(measure(compile_schema, mask, *pipe.recv()))
 
 
 class Contender:
@@ -117,9 +120,17 @@ def report(ours: Contender, peers: list[Contender]) -> None:
         print("| ratio |", *(f"{b / a:.2f}x |" for a, b in zip(mine, theirs, strict=True)))
 
 
+def read(data: Path) -> list[Any]:
+    """Entries of {schema, tests: [{valid, data}]}: gzipped lines, or a folder of lists of them."""
+    if data.is_dir():
+        files = sorted(data.glob("*.json"))
+        return [entry for file in files for entry in json.loads(file.read_bytes())]
+    return list(map(json.loads, gzip.decompress(data.read_bytes()).splitlines()))
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("data", type=Path, help="gzipped lines of {schema, tests: [{valid, data}]}")
+    parser.add_argument("data", type=Path, help="MaskBench, or a folder of the test suite")
     parser.add_argument("--peers", nargs="*", default=list(ENGINES)[1:], choices=list(ENGINES)[1:])
     parser.add_argument("--every", type=int, default=1, metavar="N", help="take every Nth schema")
     parser.add_argument("--timeout", type=float, default=10, help="seconds for each schema")
@@ -128,8 +139,8 @@ def main() -> None:
     os.environ["RAYON_NUM_THREADS"] = "1"
     encode = Tokenizer.get_instance().model.encode_ordinary
     contenders = [Contender(name) for name in ("Rushlight", *args.peers)]
-    lines = gzip.decompress(args.data.read_bytes()).splitlines()[:: args.every]
-    for index, entry in enumerate(map(json.loads, lines)):
+    entries = read(args.data)[:: args.every]
+    for index, entry in enumerate(entries):
         instances = [
             (encode(json.dumps(test["data"], ensure_ascii=False)), test["valid"])
             for test in entry.get("tests", ())
@@ -137,7 +148,7 @@ def main() -> None:
         first = index % len(contenders)
         for contender in contenders[first:] + contenders[:first]:
             contender.run(json.dumps(entry["schema"]), instances, args.timeout)
-    print(f"{len(lines)} schemas, Llama 3's vocabulary, one thread\n")
+    print(f"{len(entries)} schemas, Llama 3's vocabulary, one thread\n")
     report(contenders[0], contenders[1:])
 
 

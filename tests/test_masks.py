@@ -3,6 +3,7 @@
 import array
 import copy
 import json
+import random
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
@@ -132,6 +133,30 @@ def test_rollback_and_copies_go_their_own_ways():
     assert (allowed(twin), twin.is_complete) == (set(b"a"), False)
     with pytest.raises(ValueError, match="tokens is 2, but must be at most 1"):
         matcher.rollback(2)
+
+
+@pytest.mark.parametrize(
+    "pattern",
+    [
+        r'[^"]{0,9}"',
+        r"(\S+ ){0,3}\S{2,6}",
+        r"[a-z]{3,7}[0-9]*é",
+        r"[A-Za-z0-9]{12}",
+        r"[^é]+é[a-y]+",
+    ],
+)
+def test_subtrees_that_are_taken_whole_hold_only_allowed_tokens(pattern):
+    rng = random.Random(0)
+    alphabets = ["abz", "abzA", "abA1", "ab .", "aé€", 'a"\n']
+    texts = ["".join(rng.choices(rng.choice(alphabets), k=8)).encode() for _ in range(3000)]
+    vocabulary = vocabulary_with(*sorted({text[: rng.randint(2, 12)] for text in texts}))
+    grammar = Grammar.regex(pattern)
+    for seed in range(5):
+        quick, plain = (grammar.matcher(vocabulary, cache=cache) for cache in (True, False))
+        for byte in grammar.sample(seed=seed, max_size=20).encode():
+            assert allowed(quick) == allowed(plain)
+            assert quick.accept(byte)
+            assert plain.accept(byte)
 
 
 def test_threads_share_a_grammar_and_a_vocabulary():

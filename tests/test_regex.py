@@ -11,7 +11,22 @@ from rushlight import Grammar, GrammarError
 
 # On these characters Python and ECMA-262 agree.
 TEXTS = ["".join(cs) for size in range(5) for cs in itertools.product("ab1 ", repeat=size)]
-ATOMS = ["a", "b", "1", " ", ".", r"\d", r"\D", r"\w", r"\W", r"\s", r"\S", "[ab]", "[^a]", r"[^\d]"]
+ATOMS = [
+    "a",
+    "b",
+    "1",
+    " ",
+    ".",
+    r"\d",
+    r"\D",
+    r"\w",
+    r"\W",
+    r"\s",
+    r"\S",
+    "[ab]",
+    "[^a]",
+    r"[^\d]",
+]
 COUNTS = ["*", "+", "?", "*?", "{2}", "{1,2}", "{0,3}", "{2,}"]
 
 
@@ -37,7 +52,9 @@ def test_random_patterns_match_what_python_matches(searched):
     rng, compared = random.Random(searched), 0
     for _ in range(200):
         pattern = random_pattern(rng)
-        expected = list(filter(getattr(re.compile(pattern), "search" if searched else "fullmatch"), TEXTS))
+        expected = list(
+            filter(getattr(re.compile(pattern), "search" if searched else "fullmatch"), TEXTS)
+        )
         try:
             if searched:
                 grammar = Grammar.json_schema({"type": "string", "pattern": pattern})
@@ -49,7 +66,9 @@ def test_random_patterns_match_what_python_matches(searched):
         spell = json.dumps if searched else str
         assert [text for text in TEXTS if grammar.matches(spell(text))] == expected, pattern
         for text in (grammar.sample(seed=seed, max_size=400) for seed in range(10)):
-            found = re.search(pattern, json.loads(text)) if searched else re.fullmatch(pattern, text)
+            found = (
+                re.search(pattern, json.loads(text)) if searched else re.fullmatch(pattern, text)
+            )
             assert found, (pattern, text)
         compared += 1
     assert compared > 120

@@ -64,7 +64,11 @@ MEANINGS = {
         ["[1]"],
         ["[1.0]"],
     ),
-    "siblings of $ref": ({"$ref": "#/$defs/i", "maximum": 1, "$defs": {"i": INTEGER}}, ["1"], ["2"]),
+    "siblings of $ref": (
+        {"$ref": "#/$defs/i", "maximum": 1, "$defs": {"i": INTEGER}},
+        ["1"],
+        ["2"],
+    ),
     "siblings of $ref in draft 7": (
         DRAFT_7 | {"$ref": "#/definitions/i", "maximum": 1, "definitions": {"i": INTEGER}},
         ["2"],
@@ -103,7 +107,11 @@ MEANINGS = {
     ),
     "multiples": ({"multipleOf": 2.5}, ["7.5", "-10", "5.00", "0"], ["7", "2.51"]),
     "multiples of a day": (INTEGER | {"multipleOf": 86400}, ["172800"], ["8640", "86401"]),
-    "1.0 is 1": ({"not": {"enum": [1, 2.0]}}, ["1.5", "3"], ["1.0", "2", "10e-1", "1.0" + "0" * 20 + "1"]),
+    "1.0 is 1": (
+        {"not": {"enum": [1, 2.0]}},
+        ["1.5", "3"],
+        ["1.0", "2", "10e-1", "1.0" + "0" * 20 + "1"],
+    ),
     "constants": (
         {"enum": [1, 1e-7, "é\n", None, [True], {"a": {}}]},
         ["1", "1.0", "1e-07", '"é\\n"', "null", "[ true ]", '{"a": { }}'],
@@ -130,7 +138,11 @@ MEANINGS = {
         ['{"b": "", "ab": 5, "a": 1, "c": ""}'],
         ['{"ab": 4}', '{"ab": ""}', '{"c": 1}', '{"\\u0061": ""}'],
     ),
-    "oneOf that overlaps": ({"oneOf": [INTEGER, {"minimum": 2}]}, ["1", "2.5"], ["2", "2.0", "0.5"]),
+    "oneOf that overlaps": (
+        {"oneOf": [INTEGER, {"minimum": 2}]},
+        ["1", "2.5"],
+        ["2", "2.0", "0.5"],
+    ),
     "oneOf by format": (
         STRING | {"oneOf": [{"format": "date"}, {"format": "ipv4"}, {"format": "email"}]},
         ['"2020-01-31"', '"192.0.2.1"', '"a@example.com"'],
@@ -222,7 +234,8 @@ def test_multiples_are_exact_decimals():
 
 
 @pytest.mark.parametrize(
-    "text", ['"a\nb"', r'"\ud800"', r'"\udc00\ud800"', r'"\x41"', "01", "1.", "NaN", "[1,]", " 1", "1 "]
+    "text",
+    ['"a\nb"', r'"\ud800"', r'"\udc00\ud800"', r'"\x41"', "01", "1.", "NaN", "[1,]", " 1", "1 "],
 )
 def test_only_strict_json_is_written(text):
     assert not Grammar.json_schema(True).matches(text)
@@ -251,7 +264,11 @@ def test_properties_come_in_declared_order_or_the_caller_s():
     [
         (closed(**{"a/b": {"pattern": "^(ab$"}}), "/properties/a~1b/pattern", "never closed"),
         ({"items": {"$ref": "#/$defs/gone"}}, "/items/$ref", "refers to nothing"),
-        ({"anyOf": [{"$ref": "https://example.com/s.json"}]}, "/anyOf/0/$ref", "nothing is fetched"),
+        (
+            {"anyOf": [{"$ref": "https://example.com/s.json"}]},
+            "/anyOf/0/$ref",
+            "nothing is fetched",
+        ),
         ({"items": {"type": ["string", "text"]}}, "/items/type/1", "name of a type"),
         ({"minLength": -1}, "/minLength", "negative"),
         ({"multipleOf": 0}, "/multipleOf", "above 0"),
@@ -344,7 +361,11 @@ def on_a_small_stack(work):
 
 RULES = [{"if": tagged(n), "then": {"required": [f"p{n}"]}} for n in range(100)]
 LARGE = {
-    "5,000 properties": (closed(**{f"p{n}": INTEGER for n in range(5000)}), '{"p7": 1}', '{"p": 1}'),
+    "5,000 properties": (
+        closed(**{f"p{n}": INTEGER for n in range(5000)}),
+        '{"p7": 1}',
+        '{"p": 1}',
+    ),
     "10,000 definitions": (chain(10_000, lambda inner: closed(a=inner)), '{"a": {}}', '{"a": 1}'),
     "5,000 titled constants": ({"oneOf": [{"const": f"c{n}"} for n in range(5000)]}, '"c9"', '"c"'),
     "200 tags": (
@@ -359,7 +380,11 @@ LARGE = {
         '{"p7": 1}',
     ),
     "120 negations": (nested(120, lambda inner: {"not": inner}, INTEGER), "1", '""'),
-    "a deep constant": ({"const": nested(120, lambda x: [x], 1)}, "[" * 120 + "1" + "]" * 120, "[]"),
+    "a deep constant": (
+        {"const": nested(120, lambda x: [x], 1)},
+        "[" * 120 + "1" + "]" * 120,
+        "[]",
+    ),
     "shared halves": (chain(40, lambda inner: {"allOf": [inner, {"anyOf": [inner]}]}), "1", '""'),
 }
 

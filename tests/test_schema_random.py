@@ -51,13 +51,17 @@ def random_schema(rng, draft, depth, inside=False):
 
     def bound(name):
         value, flag = rng.choice([-1.5, 0, 0.5, 1, 2, 3]), "exclusive" + name.title()
-        return {name: value, flag: rng.random() < 0.5} if four else {rng.choice([name, flag]): value}
+        return (
+            {name: value, flag: rng.random() < 0.5} if four else {rng.choice([name, flag]): value}
+        )
 
     def count(noun):
         return {rng.choice(["min", "max"]) + noun: rng.randint(0, 2)}
 
     def names():
-        return rng.choice([{"enum": some(NAMES)}, {"pattern": rng.choice(PATTERNS)}, count("Length")])
+        return rng.choice(
+            [{"enum": some(NAMES)}, {"pattern": rng.choice(PATTERNS)}, count("Length")]
+        )
 
     def tuple_of():
         items = [inner() for _ in range(rng.randint(1, 2))]

@@ -51,6 +51,9 @@ CASES = [
     (Tree, Tree(name="a", children=[Tree(name="b", children=[Tree(name="c")])])),
     (Point, Point(-3, 0.1)),
     (Decimal, Decimal("-12.50")),
+    (Annotated[Decimal, Field(max_digits=5, decimal_places=2)], Decimal("123.45")),
+    (Annotated[Decimal, Field(max_digits=3)], Decimal("0.125")),
+    (dict[int, bool], {-3: True, 0: False}),
     (uuid.UUID, uuid.UUID(int=2**100)),
     (UUID4, uuid.UUID(int=2**100, version=4)),
     (datetime.date, datetime.date(2024, 2, 29)),
@@ -83,6 +86,12 @@ def test_a_discriminated_union_takes_each_member_by_its_own_rules():
     grammar = Grammar.json_schema(Shelter)
     assert grammar.matches('{"pets": [{"kind": "dog", "weight": 3}, {"kind": "cat", "lives": 2}]}')
     assert not grammar.matches('{"pets": [{"kind": "cat", "weight": 3}]}')
+
+
+def test_a_bounded_decimal_is_a_number():
+    grammar = Grammar.json_schema(Annotated[Decimal, Field(gt=0, decimal_places=2)])
+    assert grammar.matches("0.25")
+    assert not any(map(grammar.matches, ["0", "0.125", '"-1"', "1e999"]))
 
 
 def test_a_set_of_any_strings_is_refused():

@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass
-from functools import cache, lru_cache
+from functools import lru_cache
 from typing import Any
 
 from ._errors import GrammarError
@@ -59,34 +59,11 @@ def _of_type(kind: Any) -> Schema:
         raise TypeError(
             f"making a schema from {kind!r} needs Pydantic; install it, or pass a JSON Schema"
         ) from None
+    from ._pydantic import Generator
+
     try:
         adapter = kind if isinstance(kind, pydantic.TypeAdapter) else pydantic.TypeAdapter(kind)
-        schema = adapter.json_schema(schema_generator=_closing_generator())
+        schema = adapter.json_schema(schema_generator=Generator)
     except (pydantic.PydanticUserError, pydantic.PydanticUndefinedAnnotation) as error:
         raise TypeError(f"Pydantic can't make a schema from {kind!r}: {error.message}") from None
     return Schema(_dump(schema), adapter.validate_json)
-
-
-@cache
-def _closing_generator() -> Any:
-    """Leaves no room for properties that a type would only throw away."""
-    from pydantic.json_schema import GenerateJsonSchema, JsonSchemaValue
-
-    def close(schema: JsonSchemaValue) -> JsonSchemaValue:
-        return {"additionalProperties": False, **schema} if "properties" in schema else schema
-
-    class Generator(GenerateJsonSchema):
-        def model_schema(self, schema: Any) -> JsonSchemaValue:
-            return close(super().model_schema(schema))
-
-        def dataclass_schema(self, schema: Any) -> JsonSchemaValue:
-            return close(super().dataclass_schema(schema))
-
-        def typed_dict_schema(self, schema: Any) -> JsonSchemaValue:
-            return close(super().typed_dict_schema(schema))
-
-        def default_schema(self, schema: Any) -> JsonSchemaValue:
-            # A default such as infinity has no JSON, and constrains nothing.
-            return {k: v for k, v in super().default_schema(schema).items() if k != "default"}
-
-    return Generator

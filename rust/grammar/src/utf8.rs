@@ -1,5 +1,7 @@
 //! Follows UTF-8 a byte at a time, for the tokens that references take whatever their bytes.
 
+use crate::bytes::ByteSet;
+
 /// The bytes that the current character still needs, and the range of the next of them.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) struct Utf8 {
@@ -28,6 +30,14 @@ impl Utf8 {
             };
             Some(Self { missing, next: (low, high) })
         })
+    }
+
+    /// The bytes that may come next.
+    pub fn next_bytes(self) -> ByteSet {
+        match self.missing {
+            0 => ByteSet::range(0..=0x7f) | ByteSet::range(0xc2..=0xf4),
+            _ => ByteSet::range(self.next.0..=self.next.1),
+        }
     }
 
     pub fn missing(self) -> usize {

@@ -1,5 +1,6 @@
 //! The automaton at the level of tokens: which may come next, and where each leads.
 
+mod alphabet;
 mod references;
 mod set;
 mod stride;
@@ -11,6 +12,7 @@ use std::sync::Arc;
 
 use foldhash::HashMap;
 
+use self::alphabet::Lookahead;
 use self::references::{Memo, References};
 use self::set::{TokenSet, allow, forbid};
 pub use self::vocabulary::Vocabulary;
@@ -32,6 +34,7 @@ pub(crate) struct Position {
 /// An automaton, and its masks in the vocabulary that it was last used with.
 pub(crate) struct Masker {
     pub automaton: Automaton,
+    lookahead: Lookahead,
     vocabulary: Print,
     references: Arc<References>,
     masks: HashMap<Position, Mask>,
@@ -42,8 +45,8 @@ pub(crate) struct Masker {
 
 impl Masker {
     pub fn new(automaton: Automaton) -> Self {
-        let (vocabulary, references, masks) = Default::default();
-        Self { automaton, vocabulary, references, masks, mask_memory: 0, own_memory: 0 }
+        let (lookahead, vocabulary, references, masks) = Default::default();
+        Self { automaton, lookahead, vocabulary, references, masks, mask_memory: 0, own_memory: 0 }
     }
 
     /// Prepares for calls with `vocabulary`.
@@ -65,7 +68,7 @@ impl Masker {
 
     /// The bytes that it has grown by.
     pub fn growth(&self) -> usize {
-        self.automaton.growth() + self.own_memory
+        self.automaton.growth() + self.lookahead.memory() + self.own_memory
     }
 
     pub fn position(&self, state: Term, utf8: Utf8) -> Position {
@@ -112,12 +115,18 @@ impl Masker {
         if let Some(mask) = self.masks.get(&position).filter(|_| cache) {
             mask.write(words);
         } else {
-            let mut mask = text_mask(&mut self.automaton, vocabulary, position.state, cache)?;
+            let mut mask = text_mask(
+                &mut self.automaton,
+                &mut self.lookahead,
+                vocabulary,
+                position.state,
+                cache,
+            )?;
             if !self.references.named.is_empty() {
                 mask = self.apply_references(vocabulary, position, mask)?;
             }
             mask.write(words);
-            if self.mask_memory > MASK_MEMORY {
+            if self.mask_memory + self.lookahead.memory() > MASK_MEMORY {
                 self.forget_masks();
             }
             self.mask_memory += mask.memory(|_| true);
@@ -168,6 +177,7 @@ impl Masker {
 
     fn forget_masks(&mut self) {
         self.masks.clear();
+        self.lookahead = Lookahead::default();
         (self.mask_memory, self.own_memory) = (0, 0);
     }
 }

@@ -8,6 +8,7 @@ use std::sync::Arc;
 use foldhash::HashMap;
 
 use super::Vocabulary;
+use super::alphabet::Lookahead;
 use super::set::TokenSet;
 use super::trie::{Entry, Trie};
 use crate::automaton::{Automaton, Print, Term};
@@ -17,6 +18,9 @@ use crate::lock;
 
 /// The steps that sorting one ending into a trie counts for.
 const ENDING_COST: usize = 32;
+
+/// With fewer entries below a node, reading them is quicker than looking ahead.
+const FEW_ENTRIES: usize = if cfg!(test) { 1 } else { 6 };
 
 pub(super) struct Stride {
     /// The tokens that end inside the loop, or at its end.
@@ -64,6 +68,7 @@ impl Stride {
     /// For the entries below `origin`, which start in `term` and may go on with `follow` after it.
     pub fn of(
         automaton: &mut Automaton,
+        lookahead: &mut Lookahead,
         vocabulary: &Vocabulary,
         origin: Origin<'_>,
         term: Term,
@@ -75,13 +80,15 @@ impl Stride {
         if let Some(stride) = lock(&vocabulary.0.strides).get(&key) {
             return Ok(stride);
         }
-        let stride = Arc::new(Self::measure(automaton, vocabulary, origin, term, follow)?);
+        let stride =
+            Arc::new(Self::measure(automaton, lookahead, vocabulary, origin, term, follow)?);
         lock(&vocabulary.0.strides).insert(key, Arc::clone(&stride));
         Ok(stride)
     }
 
     fn measure(
         automaton: &mut Automaton,
+        lookahead: &mut Lookahead,
         vocabulary: &Vocabulary,
         Origin { trie, node, depth: start }: Origin<'_>,
         term: Term,
@@ -105,8 +112,14 @@ impl Stride {
                 let is_exit = may_leave && follow.has(byte);
                 let next = automaton.step(state, byte)?;
                 if next != Term::NEVER {
-                    inside.extend(below.own().map(|entry| trie.tokens[entry]));
-                    if below.height > 0 {
+                    let takes_all = match trie.alphabets[child] {
+                        Some((utf8, alphabet)) if below.longer().len() >= FEW_ENTRIES => {
+                            below.height <= lookahead.depth(automaton, (next, utf8, alphabet))?
+                        }
+                        _ => below.height == 0,
+                    };
+                    inside.extend(&trie.tokens[if takes_all { below.all() } else { below.own() }]);
+                    if !takes_all {
                         todo.push((child as u32, next, depth + 1, is_exit));
                     }
                     continue;

@@ -2,9 +2,11 @@
 
 use std::ops::Range;
 
+use super::alphabet::Alphabet;
 use super::vocabulary::Spellings;
 use crate::Token;
 use crate::automaton::Print;
+use crate::utf8::Utf8;
 
 /// A token without its first `skip` bytes.
 #[derive(Clone, Copy)]
@@ -51,6 +53,8 @@ pub(super) struct Trie {
     pub nodes: Vec<Node>,
     /// The byte that leads to each node.
     pub bytes: Vec<u8>,
+    /// What each node's entries go on with, and where in a character. `None` is anything.
+    pub alphabets: Vec<Option<(Utf8, Alphabet)>>,
     /// The two halves of the entries, in order of their bytes.
     pub tokens: Vec<Token>,
     pub skips: Vec<u16>,
@@ -87,7 +91,14 @@ impl Trie {
             };
         }
         let (tokens, skips) = entries.iter().map(|(_, entry)| (entry.token, entry.skip)).unzip();
-        Self { id: Print::unique(), nodes, bytes, tokens, skips }
+        Self {
+            id: Print::unique(),
+            alphabets: alphabets(&nodes, &bytes),
+            nodes,
+            bytes,
+            tokens,
+            skips,
+        }
     }
 
     pub fn child(&self, node: usize, byte: u8) -> Option<usize> {
@@ -96,6 +107,27 @@ impl Trie {
     }
 
     pub fn memory(&self) -> usize {
-        self.nodes.len() * (size_of::<Node>() + 1) + self.tokens.len() * size_of::<Entry>()
+        self.nodes.len() * (size_of::<Node>() + 5) + self.tokens.len() * size_of::<Entry>()
     }
+}
+
+/// A node comes before its children.
+fn alphabets(nodes: &[Node], bytes: &[u8]) -> Vec<Option<(Utf8, Alphabet)>> {
+    let mut found = vec![Some((Utf8::WHOLE, Alphabet::default())); nodes.len()];
+    for (index, node) in nodes.iter().enumerate() {
+        for child in node.children() {
+            found[child] =
+                found[index].and_then(|(utf8, least)| Some((utf8.read(&[bytes[child]])?, least)));
+        }
+    }
+    for (index, node) in nodes.iter().enumerate().rev() {
+        for child in node.children() {
+            found[index] =
+                found[index].zip(found[child]).and_then(|((utf8, so_far), (_, below))| {
+                    let alphabet = so_far.max(below).max(Alphabet::of(bytes[child]));
+                    (alphabet != Alphabet::Any).then_some((utf8, alphabet))
+                });
+        }
+    }
+    found
 }

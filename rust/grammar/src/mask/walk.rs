@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use super::Vocabulary;
+use super::alphabet::Lookahead;
 use super::set::{TokenSet, allow, forbid};
 use super::stride::{Origin, Stride};
 use super::trie::Trie;
@@ -46,6 +47,7 @@ impl Mask {
 
 struct Walk<'a> {
     automaton: &'a mut Automaton,
+    lookahead: &'a mut Lookahead,
     vocabulary: &'a Vocabulary,
     /// Entries below a node from which on loops are looked up.
     many: usize,
@@ -58,13 +60,14 @@ struct Walk<'a> {
 /// Without `strides`, every token is tried on the whole state.
 pub(super) fn text_mask(
     automaton: &mut Automaton,
+    lookahead: &mut Lookahead,
     vocabulary: &Vocabulary,
     state: Term,
     strides: bool,
 ) -> Result<Mask, Exhausted> {
     let many = if strides { FEW_ENTRIES.min(vocabulary.size() / 64) } else { usize::MAX };
     let (mask, doubtful, loops) = Default::default();
-    let mut walk = Walk { automaton, vocabulary, many, mask, doubtful, loops };
+    let mut walk = Walk { automaton, lookahead, vocabulary, many, mask, doubtful, loops };
     walk.trie(&vocabulary.0.trie, state, 0)?;
 
     let Walk { mut mask, doubtful, .. } = walk;
@@ -133,7 +136,8 @@ impl Walk<'_> {
                 self.doubt(origin, words, follow)?;
                 term = all;
             }
-            let stride = Stride::of(self.automaton, self.vocabulary, origin, term, follow)?;
+            let stride =
+                Stride::of(self.automaton, self.lookahead, self.vocabulary, origin, term, follow)?;
             self.mask.sets.push(Arc::clone(&stride.inside));
             self.trie(&stride.endings, next, nesting + 1)?;
         }
