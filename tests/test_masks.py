@@ -154,7 +154,7 @@ def test_subtrees_that_are_taken_whole_hold_only_allowed_tokens(pattern):
     for seed in range(5):
         quick, plain = (grammar.matcher(vocabulary, cache=cache) for cache in (True, False))
         for byte in grammar.sample(seed=seed, max_size=20).encode():
-            assert allowed(quick) == allowed(plain)
+            assert allowed(quick, len(vocabulary)) == allowed(plain, len(vocabulary))
             assert quick.accept(byte)
             assert plain.accept(byte)
 

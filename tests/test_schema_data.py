@@ -1,4 +1,4 @@
-"""The public sets of schemas. `pytest -s` prints the figures in docs/json-schema.md."""
+"""The public sets of schemas."""
 
 import gzip
 import json
@@ -23,7 +23,6 @@ def outcomes(groups):
         }
         assert False not in wrong, f"an invalid instance got through {group['schema']}"
         counts["valid instance rejected" if wrong else "passed"] += 1
-    print(dict(counts))
     return counts
 
 

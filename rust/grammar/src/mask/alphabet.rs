@@ -3,6 +3,7 @@
 //! Below most nodes there are only letters, or only plain text. If a state takes every text of that
 //! alphabet up to the subtree's height, it takes every token there.
 
+use std::collections::hash_map::Entry;
 use std::sync::LazyLock;
 
 use foldhash::{HashMap, HashSet};
@@ -95,7 +96,7 @@ impl Lookahead {
         automaton: &mut Automaton,
         reader: Reader,
     ) -> Result<Option<&[Reader]>, Exhausted> {
-        if !self.successors.contains_key(&reader) {
+        if let Entry::Vacant(entry) = self.successors.entry(reader) {
             let (state, utf8, alphabet) = reader;
             let bytes = ALPHABETS[alphabet as usize] & utf8.next_bytes();
             let mut next = Vec::new();
@@ -110,7 +111,7 @@ impl Lookahead {
                 }
             }
             let takes_all = !next.is_empty() && next.iter().all(|next| next.0 != Term::NEVER);
-            self.successors.insert(reader, takes_all.then_some(next));
+            entry.insert(takes_all.then_some(next));
         }
         Ok(self.successors[&reader].as_deref())
     }
