@@ -88,7 +88,7 @@ impl Quantity<'_> {
     }
 
     /// Whether it plainly has no numbers. To draft 4, `1.0` is a 1 that isn't an integer.
-    pub fn is_void(mut self) -> bool {
+    pub fn has_none(mut self) -> bool {
         self.divisors.retain(|(.., site)| site.is_some());
         self.constants(0).is_some_and(|all| all.is_empty())
     }

@@ -45,7 +45,7 @@ impl<'a> Compiler<'a, '_> {
         };
         for case in cases {
             let void = match kind {
-                Kind::Number => self.quantity(case).is_void(),
+                Kind::Number => self.quantity(case).has_none(),
                 Kind::String => self.is_void_text(case)?,
                 Kind::Object => self.shape(case).and_then(|shape| self.is_void_shape(&shape))?,
                 _ => false,
