@@ -16,11 +16,15 @@ Run = Callable[[list[int]], Figures]
 
 def rushlight(path: str, kernels: str, threads: int, steps: int, context: int) -> Run:
     """Through the public async API, with default sampling and the text of every chunk."""
-    from rushlight import AsyncModel
+    from rushlight import AsyncModel, Model
 
     runner = asyncio.Runner()
+    # Like llama.cpp it gets the KV memory of one context, which leaves none to a prefix cache.
+    with Model.load(path, context_length=context) as probe:
+        kv_memory = -(-context // 32) * 32 * probe.info.kv_bytes_per_token
+    del probe
     model = runner.run(
-        AsyncModel.load(path, threads=threads, kernels=kernels, context_length=context)
+        AsyncModel.load(path, threads=threads, kernels=kernels, context_length=context, kv_memory=kv_memory)
     )
 
     async def run(prompt: list[int]) -> Figures:

@@ -8,7 +8,7 @@ import sys
 import pytest
 
 import tiny
-from rushlight import Grammar
+from rushlight import Grammar, Snapshot
 from rushlight._cli import main
 
 
@@ -49,6 +49,32 @@ def test_a_prompt_file_reads_the_same_however_it_was_saved(cli, model_file, tmp_
 
 def test_run_says_when_the_context_cut_the_reply(cli, model_file):
     assert "context of 32" in cli("run", model_file, "a", "--raw", "-c", 32, "--ignore-eos").err
+
+
+def test_run_shifts_or_stops_as_n_says(cli, model_file):
+    flags = ["run", model_file, "abc", "--raw", "-c", 32, "-s", 1, "--regex", "[a-z]{99}"]
+    out, err = cli(*flags, "-n", -2)
+    assert (len(out) < 99, "stopped because" in err) == (True, True)
+    runs = [cli(*flags, "-n", -1, "--keep", keep) for keep in (-1, 3, 20)]
+    assert all(len(out) == 100 and err.count("tokens are dropped") == 1 for out, err in runs)
+    assert runs[0].out == runs[1].out != runs[2].out
+
+
+def test_a_prompt_cache_is_made_used_and_extended(cli, model_file, tmp_path):
+    path = tmp_path / "prompt"
+
+    def run(prompt, *more, **options):
+        return cli("run", model_file, prompt, "--raw", "-n", 5, "-s", 1, *more, **options)
+
+    for prompt, found, kept in [("a" * 50, 0, 50), ("a" * 50, 49, 50), ("a" * 70, 49, 70)]:
+        out, err = run(prompt, "--prompt-cache", path)
+        assert (out, f"({found} from the cache)" in err) == (run(prompt).out, True)
+        assert len(Snapshot.load(path).tokens) == kept
+    run("b", "--prompt-cache", path, "--prompt-cache-ro")
+    assert len(Snapshot.load(path).tokens) == 70
+    path.write_text("my only copy of something")
+    assert "not a Rushlight snapshot" in run("a", "--prompt-cache", path, status=1).err
+    assert path.read_text() == "my only copy of something"
 
 
 def test_chat_keeps_and_clears_the_history(cli, model, model_file):

@@ -274,13 +274,34 @@ def test_info_describes_the_model(tmp_path):
     assert info.kv_bytes_per_token == 2 * 2 * 2 * 16 * 2
 
 
+def write_cgroups(root, line, files):
+    files = {f"sys/fs/cgroup/{name}": text for name, text in files.items()}
+    for name, text in {"proc/self/cgroup": line, **files}.items():
+        (root / name).parent.mkdir(parents=True, exist_ok=True)
+        (root / name).write_text(text)
+
+
 @pytest.mark.parametrize(
     ("line", "file"),
     [("0::/a/b", "a/memory.max"), ("4:memory:/hidden", "memory/memory.limit_in_bytes")],
 )
 def test_the_memory_limit_follows_the_cgroups(tmp_path, line, file):
-    groups = {f"sys/fs/cgroup/{file}": "5000\n", "sys/fs/cgroup/a/b/memory.max": "max\n"}
-    for name, text in {"proc/self/cgroup": line, **groups}.items():
-        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
-        (tmp_path / name).write_text(text)
+    write_cgroups(tmp_path, line, {file: "5000\n", "a/b/memory.max": "max\n"})
     assert _system.memory_limit(tmp_path) == 5000
+
+
+@pytest.mark.parametrize(
+    ("line", "files", "threads"),
+    [
+        ("0::/a/b", {"a/cpu.max": "250000 100000\n", "a/b/cpu.max": "max 100000\n"}, 2),
+        ("0::/", {"cpu.max": "50000 100000\n"}, 1),
+        ("3:cpu,cpuacct:/", {"cpu,cpuacct/cpu.cfs_quota_us": "250000\n"}, 2),
+        ("3:cpu,cpuacct:/", {"cpu,cpuacct/cpu.cfs_quota_us": "-1\n"}, 32),
+    ],
+)
+def test_threads_follow_the_cgroups_quota(tmp_path, monkeypatch, line, files, threads):
+    monkeypatch.setattr("os.sched_getaffinity", lambda _: range(32), raising=False)
+    monkeypatch.setattr("os.cpu_count", lambda: 32)
+    files = {"cpu,cpuacct/cpu.cfs_period_us": "100000\n", **files}
+    write_cgroups(tmp_path, line, files)
+    assert _system.cpu_limit(tmp_path) == threads

@@ -1,4 +1,4 @@
-"""Many requests at once: threads, tasks, backpressure, cancellation and the process's life."""
+"""Many requests at once: threads, tasks, backpressure and cancellation."""
 
 import asyncio
 import collections.abc
@@ -14,6 +14,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import uvloop
 
 from rushlight import AsyncModel, ContextLengthError, Model, OverloadedError, RushlightError
 
@@ -21,19 +22,11 @@ LONG = {"max_tokens": 150, "ignore_eos": True, "seed": 7}
 # Far more than a test waits for, in steps that each take little time.
 ENDLESS = [5] * 500_000
 ROOMY = {"context_length": 600_000, "batch_tokens": 16}
-on_linux = pytest.mark.skipif(sys.platform != "linux", reason="uses /proc or affinity")
 
 
 def idle(model):
     stats = model.stats()
     return stats.running + stats.waiting + stats.paused + stats.kv_bytes == 0
-
-
-def run_script(code, model_file):
-    command = [sys.executable, "-W", "ignore", "-c", textwrap.dedent(code), model_file]
-    done = subprocess.run(command, capture_output=True, text=True, timeout=120, check=False)
-    assert (done.returncode, done.stderr) == (0, "")
-    return done.stdout
 
 
 @pytest.mark.parametrize("limits", [{}, {"max_concurrency": 2}, {"kv_memory": 256 * 200}], ids=str)
@@ -64,7 +57,8 @@ def test_tasks_in_several_event_loops_equal_their_solo_runs(model, model_file):
 
     groups = [[f"{loop} {task}" for task in range(12)] for loop in range(3)]
     with ThreadPoolExecutor(3) as pool:
-        texts = list(pool.map(lambda prompts: asyncio.run(clients(prompts)), groups))
+        runners = [asyncio.run, uvloop.run, uvloop.run]
+        texts = list(pool.map(lambda run, prompts: run(clients(prompts)), runners, groups))
     assert texts == [[model.generate(p, **LONG).text for p in prompts] for prompts in groups]
 
 
@@ -151,96 +145,3 @@ def test_closing_a_model_fails_its_requests(model):
     for call in (lambda: list(stream), lambda: model.generate("a"), lambda: model.logits([1])):
         with pytest.raises(RushlightError, match="closed"):
             call()
-
-
-@on_linux
-def test_threads_sleep_when_idle_and_leave_with_the_last_reference(model_file, eventually):
-    def states():
-        found = []
-        for task in Path("/proc/self/task").iterdir():
-            with suppress(OSError):
-                found += re.findall(r"\(rushlight.*\) (\w)", (task / "stat").read_text())
-        return found
-
-    gc.collect()
-    eventually(lambda: not states())
-    stream = Model.load(model_file, threads=3).stream("a", **LONG)
-    assert len(stream.result().tokens) == 150
-    eventually(lambda: states() == ["S"] * 3)
-    del stream
-    eventually(lambda: not states())
-
-
-@on_linux
-def test_event_loops_leave_no_descriptors_behind(model_file, eventually):
-    def descriptors():
-        gc.collect()
-        return len(list(Path("/proc/self/fd").iterdir()))
-
-    model = asyncio.run(AsyncModel.load(model_file))
-    before = descriptors()
-    for _ in range(20):
-        asyncio.run(model.generate("a", max_tokens=3))
-    eventually(lambda: descriptors() <= before)
-
-
-@on_linux
-def test_threads_default_to_the_affinity(model_file):
-    code = f"""
-        import os, sys, rushlight
-        os.sched_setaffinity(0, {{{min(os.sched_getaffinity(0))}}})
-        print(rushlight.Model.load(sys.argv[1]).info.threads)
-    """
-    assert run_script(code, model_file) == "1\n"
-
-
-def test_other_threads_run_during_a_blocking_call_and_ctrl_c_ends_it(model_file):
-    code = """
-        import logging, os, signal, sys, threading, rushlight
-        logging.disable()
-        model = rushlight.Model.load(sys.argv[1], context_length=600_000)
-        def interrupt():
-            while model.stats().prefill_tokens == 0:
-                pass
-            os.kill(os.getpid(), signal.SIGINT)
-        signal.signal(signal.SIGINT, signal.default_int_handler)
-        threading.Thread(target=interrupt).start()
-        try:
-            model.generate([5] * 500_000)
-        except KeyboardInterrupt:
-            print(len(model.generate("a", max_tokens=2, ignore_eos=True).tokens))
-    """
-    assert run_script(code, model_file) == "2\n"
-
-
-def test_exit_in_the_middle_of_a_stream_is_clean(model_file):
-    code = """
-        import asyncio, sys, rushlight
-        async def main():
-            global stream
-            model = await rushlight.AsyncModel.load(sys.argv[1])
-            stream = model.stream("a", ignore_eos=True)
-            print(len((await anext(stream)).tokens))
-        asyncio.run(main())
-    """
-    assert [run_script(code, model_file) for _ in range(10)] == ["1\n"] * 10
-
-
-def test_a_forked_child_is_told_to_load_its_own(model_file):
-    code = """
-        import os, sys, rushlight
-        model = rushlight.Model.load(sys.argv[1])
-        stream = model.stream("a", ignore_eos=True, max_tokens=200).start()
-        if os.fork() == 0:
-            for call in (lambda: model.generate("a"), stream.result):
-                try:
-                    call()
-                except rushlight.RushlightError as error:
-                    print("after the fork" in str(error))
-            model.close()
-            model = rushlight.Model.load(sys.argv[1])
-            print(model.generate("a", max_tokens=1, ignore_eos=True).finish_reason)
-            sys.exit()
-        print(os.wait()[1], len(stream.result().tokens))
-    """
-    assert run_script(code, model_file).split() == ["True", "True", "length", "0", "200"]

@@ -10,12 +10,14 @@ from ._errors import (
     OutputError,
     OverloadedError,
     RushlightError,
+    SnapshotError,
 )
 from ._grammar import Grammar
 from ._loading import LoadOptions
 from ._model import AsyncModel, Model
-from ._options import GenerateOptions
+from ._options import GenerateOptions, PrefillOptions, ResumeOptions
 from ._results import Chunk, Logprob, ModelInfo, Reply, Stats, Timings, Usage
+from ._snapshot import Snapshot
 from ._stream import AsyncStream, Stream
 from ._tokenizer import Message, Prompt, Tokenizer
 from ._vocabulary import Matcher, Vocabulary
@@ -41,9 +43,13 @@ __all__ = [
     "ModelLoadError",
     "OutputError",
     "OverloadedError",
+    "PrefillOptions",
     "Prompt",
     "Reply",
+    "ResumeOptions",
     "RushlightError",
+    "Snapshot",
+    "SnapshotError",
     "Stats",
     "Stream",
     "Timings",

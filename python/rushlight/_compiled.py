@@ -7,8 +7,9 @@ from typing import Any, Literal, TypeAlias
 from . import _core
 from ._errors import GrammarError
 
-Recipe: TypeAlias = tuple[Literal["gbnf", "regex", "choice", "json_schema"], tuple[Any, ...]]
-"""A constructor of `_core.Grammar` and its arguments."""
+Kind: TypeAlias = Literal["gbnf", "regex", "choice", "json_schema"]
+Recipe: TypeAlias = tuple[Kind, tuple[Any, ...]]
+"""A constructor of `_core.Grammar` and its arguments. Snapshots store it."""
 
 MAX_GRAMMARS = 128
 MAX_BYTES = 256 << 20

@@ -51,6 +51,10 @@ class ContextLengthError(RushlightError):
         self.context_length = context_length
 
 
+class SnapshotError(RushlightError):
+    """A snapshot is missing, damaged or another model's, or can't be written."""
+
+
 class OverloadedError(RushlightError):
     """As many requests as `max_concurrency` and `max_queue` allow are already in the engine."""
 

@@ -30,7 +30,8 @@ class LoadOptions(TypedDict, total=False):
     kernels: str | None
     """`"avx512"`, `"avx2"` or `"scalar"`: by default the fastest. All give the same bits."""
     kv_memory: int | None
-    """Bytes for the KV cache: by default half of what the weights leave."""
+    """Bytes for requests and the prefix cache: by default an eighth of what the weights leave, or
+    up to half if one context needs that."""
     max_concurrency: int
     """Requests that run together: 16 by default."""
     max_queue: int | None
@@ -86,11 +87,11 @@ def _core_settings(options: LoadOptions) -> dict[str, object]:
         value = options.get(name, default)
         return None if value is None else _checks.integer(name, value)
 
-    quantize = options.get("quantize")
     return {
-        "quantize": None if quantize is None else (quantize, _system.cache_folder()),
+        "quantize": options.get("quantize"),
+        "cache": _system.cache_folder(),
         "context_length": optional("context_length"),
-        "threads": optional("threads"),
+        "threads": _system.cpu_limit() if (threads := optional("threads")) is None else threads,
         "kernels": options.get("kernels"),
         "kv_memory": optional("kv_memory"),
         "memory_limit": _system.memory_limit(),

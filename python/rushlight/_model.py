@@ -8,11 +8,13 @@ from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING, Any, Self, TypeVar, Unpack, overload
 
 from . import _checks, _core
-from ._job import Job, tokenize
+from ._generation import Generation, Resumption
+from ._job import Prefill, tokenize
 from ._loading import Loaded, LoadOptions, load
-from ._options import GenerateOptions
+from ._options import GenerateOptions, PrefillOptions, ResumeOptions
 from ._progress import Progress
 from ._results import ModelInfo, Reply, Stats
+from ._snapshot import Snapshot
 from ._stream import AsyncStream, Stream
 from ._tokenizer import Prompt, Tokenizer
 from ._vocabulary import Vocabulary
@@ -83,7 +85,8 @@ class _BaseModel:
         )
 
     def _submit_logits(self, tokens: Iterable[int]) -> _core.Request:
-        return self._loaded.core.logits(_checks.token_ids(tokens, self.info.vocab_size))
+        core = self._loaded.core
+        return core.submit(core.logits(_checks.token_ids(tokens, self.info.vocab_size)), None)
 
 
 class Model(_BaseModel):
@@ -116,7 +119,16 @@ class Model(_BaseModel):
     ) -> Stream: ...
     def stream(self, prompt: Prompt, **options: Any) -> Stream:
         """Like `generate`, chunk by chunk. Nothing happens until the stream is started."""
-        return Stream(Job(self._loaded, prompt, options))
+        return Stream(Generation(self._loaded, prompt, options))
+
+    def prefill(self, prompt: Prompt, **options: Unpack[PrefillOptions]) -> Snapshot:
+        """Computes a prompt's start for later requests. Messages get no assistant's opening."""
+        request = Prefill(self._loaded, prompt, options).start()
+        return Snapshot._of(block(request, request.poll_snapshot))
+
+    def resume(self, snapshot: Snapshot, **options: Unpack[ResumeOptions]) -> Stream:
+        """Goes on with the stream that `snapshot` was taken from, with its options."""
+        return Stream(Resumption(self._loaded, snapshot, options))
 
     def logits(self, tokens: Iterable[int]) -> NDArray[np.float32]:
         """The logits after each token: one row per token, one column per id."""
@@ -159,7 +171,16 @@ class AsyncModel(_BaseModel):
     ) -> AsyncStream: ...
     def stream(self, prompt: Prompt, **options: Any) -> AsyncStream:
         """Like `generate`, chunk by chunk. Nothing happens until the stream is started."""
-        return AsyncStream(Job(self._loaded, prompt, options))
+        return AsyncStream(Generation(self._loaded, prompt, options))
+
+    async def prefill(self, prompt: Prompt, **options: Unpack[PrefillOptions]) -> Snapshot:
+        """Computes a prompt's start for later requests. Messages get no assistant's opening."""
+        request = await Prefill(self._loaded, prompt, options).astart()
+        return Snapshot._of(await suspend(request, request.poll_snapshot))
+
+    def resume(self, snapshot: Snapshot, **options: Unpack[ResumeOptions]) -> AsyncStream:
+        """Goes on with the stream that `snapshot` was taken from, with its options."""
+        return AsyncStream(Resumption(self._loaded, snapshot, options))
 
     async def logits(self, tokens: Iterable[int]) -> NDArray[np.float32]:
         """The logits after each token: one row per token, one column per id."""

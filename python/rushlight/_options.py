@@ -3,13 +3,37 @@
 import secrets
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
-from typing import Any, TypedDict
+from typing import Any, Literal, TypedDict
 
 from . import _checks
 from ._grammar import Grammar
+from ._snapshot import Snapshot
 
 
-class GenerateOptions(TypedDict, total=False):
+class PrefillOptions(TypedDict, total=False):
+    """The options of `prefill`, which `generate` has too."""
+
+    template_args: Mapping[str, Any] | None
+    """Variables for the chat template."""
+    snapshot: Snapshot | None
+    """Saves the work for the tokens that it and the prompt begin with."""
+    cache_salt: str | None
+    """Only requests with equal salts share cached prefixes."""
+    timeout: float | None
+    """Seconds, queueing included."""
+
+
+class ResumeOptions(TypedDict, total=False):
+    """The options of `resume`. The others are those that the stream had."""
+
+    max_tokens: int | None
+    """New tokens: by default, what was left of the stream's limit."""
+    seed: int | None
+    cache_salt: str | None
+    timeout: float | None
+
+
+class GenerateOptions(PrefillOptions, total=False):
     """The options of `generate` and `stream`, but for `response_format`, which types the reply.
 
     `None` always means the default.
@@ -36,10 +60,10 @@ class GenerateOptions(TypedDict, total=False):
     """Reports each token's log-probability, with this many of the likeliest alternatives."""
     grammar: Grammar | None
     """Keeps the text within a grammar. It adds nothing to the prompt."""
-    template_args: Mapping[str, Any] | None
-    """Variables for the chat template."""
-    timeout: float | None
-    """Seconds, queueing included."""
+    overflow: Literal["stop", "shift"] | None
+    """At a full context: end, or drop the older half of it and go on."""
+    keep_tokens: int | None
+    """The first tokens, which a shift never drops: 4 by default."""
 
 
 def _stops(name: str, value: object) -> list[str]:
@@ -81,6 +105,17 @@ def _response_format(name: str, value: object) -> object:
     return value
 
 
+def _overflow(name: str, value: object) -> str:
+    if _checks.instance(name, value, str) not in ("stop", "shift"):
+        raise ValueError(f'{name} is {value!r}, but must be "stop" or "shift"')
+    return str(value)
+
+
+def _salt(name: str, value: object) -> str:
+    # Escaped, so that a lone surrogate is a salt like any other.
+    return _checks.instance(name, value, str).encode("unicode_escape").decode()
+
+
 def _timeout(name: str, value: object) -> float:
     if not (seconds := _checks.number(name, value)) >= 0:
         raise ValueError(f"{name} is {value}, but must be 0 or more")
@@ -105,6 +140,10 @@ _OPTIONS: dict[str, tuple[Callable[[str, object], object], object]] = {
     "logprobs": (_checks.integer, None),
     "grammar": (partial(_checks.instance, kind=Grammar), None),
     "response_format": (_response_format, None),
+    "overflow": (_overflow, "stop"),
+    "keep_tokens": (_checks.integer, 4),
+    "snapshot": (partial(_checks.instance, kind=Snapshot), None),
+    "cache_salt": (_salt, None),
     "template_args": (_variables, None),
     "timeout": (_timeout, None),
 }

@@ -52,6 +52,8 @@ class Usage:
     cached_tokens: int
     """Tokens of the prompt that didn't have to be computed."""
     completion_tokens: int
+    shifted_tokens: int = 0
+    """Tokens that `overflow="shift"` has taken out of the context."""
 
     @property
     def total_tokens(self) -> int:
@@ -75,13 +77,13 @@ class Timings:
 
 @dataclass(frozen=True, slots=True)
 class Reply(Generic[Parsed]):
-    """A finished generation."""
+    """A finished generation. Replies are equal if they say the same, however they were computed."""
 
     text: str
     tokens: list[int]
     """Without the end token, and with those that made up a stop string."""
     finish_reason: Literal["stop", "length"]
-    usage: Usage
+    usage: Usage = field(compare=False)
     timings: Timings = field(compare=False)
     seed: int
     """Passing this seed with the same prompt and options gives the same reply."""
@@ -147,7 +149,39 @@ class Stats:
     paused: int
     """Streams that wait for their reader."""
     kv_bytes: int
+    """Held by requests."""
+    cache_bytes: int
+    """Held by the prefix cache alone. With `kv_bytes`, at most `kv_memory`."""
+    prompts: int
+    cache_hits: int
+    """Prompts of which a part didn't have to be computed."""
+    prompt_tokens: int
+    cached_tokens: int
     prefill_tokens: int
+    """Tokens computed for prompts, and computed again after an eviction."""
+    decode_tokens: int
     generated_tokens: int
+    prefill_seconds: float
+    """With `decode_seconds`, the time of the forward passes, divided by their tokens."""
+    decode_seconds: float
     steps: int
     """Forward passes."""
+
+    @property
+    def cache_hit_rate(self) -> float:
+        """The share of prompt tokens that didn't have to be computed."""
+        return _ratio(self.cached_tokens, self.prompt_tokens)
+
+    @property
+    def prefill_rate(self) -> float:
+        """Tokens for each second of work."""
+        return _ratio(self.prefill_tokens, self.prefill_seconds)
+
+    @property
+    def decode_rate(self) -> float:
+        """Tokens for each second of work, over all streams."""
+        return _ratio(self.decode_tokens, self.decode_seconds)
+
+
+def _ratio(part: float, whole: float) -> float:
+    return part / whole if whole else 0.0

@@ -4,21 +4,20 @@ They are classes, because a generator that never started skips its cleanup, and 
 don't always close what they iterate over. The work stops when the last reference goes.
 """
 
-import asyncio
 from collections.abc import AsyncGenerator, Generator, Iterator
 from contextlib import contextmanager
 from types import TracebackType
 from typing import Generic, NoReturn, Self
 
-from . import _core
 from ._errors import RushlightError
-from ._job import Job
+from ._generation import Generation
 from ._results import Chunk, Parsed, Reply
+from ._snapshot import Snapshot
 from ._waiting import block, suspend
 
 
 class _BaseStream:
-    def __init__(self, job: Job) -> None:
+    def __init__(self, job: Generation) -> None:
         self._job = job
 
     @contextmanager
@@ -56,13 +55,18 @@ class Stream(_BaseStream, Generator[Chunk, None, None], Generic[Parsed]):
 
     def start(self) -> Self:
         """Validates and queues the request. Entering or iterating the stream does that too."""
-        self._request()
+        self._job.start()
         return self
 
     def result(self) -> Reply[Parsed]:
         """Runs to the end, and returns the whole reply, with the chunks already read."""
-        request = self._request()
+        request = self._job.start()
         return self._job.reply(block(request, request.poll_end))
+
+    def snapshot(self) -> Snapshot:
+        """All that `resume` needs to go on after the last chunk read. The stream goes on too."""
+        request = self._job.bookmark(self._job.start())
+        return Snapshot._of(block(request, request.poll_snapshot))
 
     def close(self) -> None:
         """Stops the work."""
@@ -72,7 +76,7 @@ class Stream(_BaseStream, Generator[Chunk, None, None], Generic[Parsed]):
         self._check_sent(value)
         if not self._job.closed:
             with self._reading():
-                request = self._request()
+                request = self._job.start()
                 for output in block(request, request.poll_chunk):
                     return self._job.chunk(output)
         raise StopIteration
@@ -92,13 +96,6 @@ class Stream(_BaseStream, Generator[Chunk, None, None], Generic[Parsed]):
     def __exit__(self, *exception: object) -> None:
         self.close()
 
-    def _request(self) -> _core.Request:
-        if self._job.request:
-            return self._job.request
-        self._job.begin()
-        self._job.prepare()
-        return self._job.submit()
-
 
 class AsyncStream(_BaseStream, AsyncGenerator[Chunk, None], Generic[Parsed]):
     """A generation, chunk by chunk. Closing, cancelling or dropping it stops the work."""
@@ -108,13 +105,18 @@ class AsyncStream(_BaseStream, AsyncGenerator[Chunk, None], Generic[Parsed]):
 
         Entering or iterating the stream does that too.
         """
-        await self._request()
+        await self._job.astart()
         return self
 
     async def result(self) -> Reply[Parsed]:
         """Runs to the end, and returns the whole reply, with the chunks already read."""
-        request = await self._request()
+        request = await self._job.astart()
         return self._job.reply(await suspend(request, request.poll_end))
+
+    async def snapshot(self) -> Snapshot:
+        """All that `resume` needs to go on after the last chunk read. The stream goes on too."""
+        request = self._job.bookmark(await self._job.astart())
+        return Snapshot._of(await suspend(request, request.poll_snapshot))
 
     async def aclose(self) -> None:
         """Stops the work."""
@@ -124,7 +126,7 @@ class AsyncStream(_BaseStream, AsyncGenerator[Chunk, None], Generic[Parsed]):
         self._check_sent(value)
         if not self._job.closed:
             with self._reading():
-                request = await self._request()
+                request = await self._job.astart()
                 for output in await suspend(request, request.poll_chunk):
                     return self._job.chunk(output)
         raise StopAsyncIteration
@@ -143,11 +145,3 @@ class AsyncStream(_BaseStream, AsyncGenerator[Chunk, None], Generic[Parsed]):
 
     async def __aexit__(self, *exception: object) -> None:
         await self.aclose()
-
-    async def _request(self) -> _core.Request:
-        if self._job.request:
-            return self._job.request
-        self._job.begin()
-        # Only this task submits, so a cancellation during the preparation leaves no work behind.
-        await asyncio.to_thread(self._job.prepare)
-        return self._job.submit()

@@ -1,35 +1,53 @@
 """What the machine allows this process, and where it keeps caches."""
 
 import os
+import sys
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
 
 def cache_folder() -> Path:
-    """Where quantized weights are kept."""
+    """Where quantized weights and fingerprints are kept."""
     if folder := os.environ.get("RUSHLIGHT_CACHE"):
         return Path(folder).expanduser()
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "rushlight")
+    if folder := os.environ.get("XDG_CACHE_HOME"):
+        return Path(folder, "rushlight")
+    # A container's user may have no home. Only `quantize=` must write here, and says if it can't.
+    with suppress(RuntimeError):
+        return Path.home() / ".cache/rushlight"
+    return Path("/var/cache/rushlight")
 
 
 def memory_limit(root: Path = Path("/")) -> int:
     """The bytes of memory that the machine has, or fewer if a cgroup says so."""
     limits = [os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")]
-    for file in _limit_files(root):
+    for group, unified in _cgroups(root, "memory"):
         # A level may have no such file, or say "max".
         with suppress(OSError, ValueError):
-            limits.append(int(file.read_text()))
+            limits.append(int((group / ("memory.max" if unified else "memory.limit_in_bytes")).read_text()))
     return min(limits)
 
 
-def _limit_files(root: Path) -> Iterator[Path]:
-    """The limit of this process's cgroup and of each above it, in version 1 or 2."""
+def cpu_limit(root: Path = Path("/")) -> int:
+    """The CPUs that this process may run on, or fewer if a cgroup's quota pays for fewer."""
+    limits = [len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1]
+    for group, unified in _cgroups(root, "cpu"):
+        names = ["cpu.max"] if unified else ["cpu.cfs_quota_us", "cpu.cfs_period_us"]
+        with suppress(OSError, ValueError):
+            quota, period = map(int, " ".join((group / name).read_text() for name in names).split())
+            if quota > 0:
+                # Rounded down, because a thread that is throttled holds up all the others.
+                limits.append(max(quota // period, 1))
+    return min(limits)
+
+
+def _cgroups(root: Path, controller: str) -> Iterator[tuple[Path, bool]]:
+    """The folder of this process's cgroup and of each above it, and whether it is of version 2."""
     membership = root / "proc/self/cgroup"
     for line in membership.read_text().splitlines() if membership.exists() else ():
         _, controllers, group = line.split(":", 2)
-        if controllers in ("", "memory"):
-            name = "memory.limit_in_bytes" if controllers else "memory.max"
+        if not controllers or controller in controllers.split(","):
             path = Path(group.lstrip("/"))
             for level in (path, *path.parents):
-                yield root / "sys/fs/cgroup" / controllers / level / name
+                yield root / "sys/fs/cgroup" / controllers / level, not controllers

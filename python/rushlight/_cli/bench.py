@@ -59,7 +59,11 @@ async def _measure(model: AsyncModel, args: argparse.Namespace, seed: int) -> tu
     prompts = [
         rng.choices(range(model.info.vocab_size), k=args.prompt_tokens) for _ in range(args.streams)
     ]
-    streams = [model.stream(p, max_tokens=args.max_tokens + 1, ignore_eos=True) for p in prompts]
+    # A salt for each keeps the prefix cache out of the figures.
+    streams = [
+        model.stream(prompt, max_tokens=args.max_tokens + 1, ignore_eos=True, cache_salt=f"{seed} {n}")
+        for n, prompt in enumerate(prompts)
+    ]
     start = time.perf_counter()
     await asyncio.gather(*(anext(stream) for stream in streams))
     middle, before = time.perf_counter(), model.stats().generated_tokens

@@ -2,8 +2,9 @@
 
 import argparse
 import sys
+from pathlib import Path
 
-from .. import Model, Prompt
+from .. import Model, Prompt, Snapshot
 from .._files import decode_text, read_text
 from . import shared
 
@@ -15,6 +16,9 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("-f", "--file", help="read the prompt from this file")
     parser.add_argument("--raw", action="store_true", help="continue the text, with no template")
     shared.add_generation(parser)
+    add = parser.add_argument_group("prompt cache").add_argument
+    add("--prompt-cache", type=Path, metavar="FILE", help="keep the prompt's work for the next run")
+    add("--prompt-cache-ro", action="store_true", help="read that file, and never write it")
 
 
 def execute(args: argparse.Namespace) -> None:
@@ -26,16 +30,31 @@ def execute(args: argparse.Namespace) -> None:
     )
     options = shared.generate_options(args)
     with Model.load(args.model, **shared.load_options(args)) as model:
+        if args.prompt_cache is not None:
+            options["snapshot"] = _cached(model, prompt, args.prompt_cache, args.prompt_cache_ro)
         reply = shared.answer(model, prompt, options)
 
-    usage, timings, info = reply.usage, reply.timings, model.info
+    usage, timings, info, stats = reply.usage, reply.timings, model.info, model.stats()
+    found = max(usage.prompt_tokens - stats.prefill_tokens, 0)
     # The first token comes from prefill, and an end token takes a step without being counted.
     steps = usage.completion_tokens - (reply.finish_reason == "length")
     shared.note(
-        f"prompt {usage.prompt_tokens} tokens{_rate(usage.prompt_tokens, timings.prefill)}, "
+        f"prompt {usage.prompt_tokens} tokens{_rate(stats.prefill_tokens, stats.prefill_seconds)}"
+        f"{f' ({found} from the cache)' if args.prompt_cache else ''}, "
         f"reply {usage.completion_tokens} tokens{_rate(steps, timings.decode)}, "
         f"seed {reply.seed}, {info.kernels} kernels on {info.threads} threads"
     )
+
+
+def _cached(model: Model, prompt: Prompt, path: Path, read_only: bool) -> Snapshot:
+    """A file that is no snapshot of this model is an error, and is never overwritten."""
+    old = Snapshot.load(path) if read_only or path.exists() else None
+    tokens = model.tokenize(prompt)
+    if old and (read_only or old.tokens[: len(tokens)] == tokens):
+        return old
+    new = model.prefill(tokens, snapshot=old)
+    new.save(path)
+    return new
 
 
 def _text(args: argparse.Namespace) -> str:

@@ -8,6 +8,9 @@ from typing import Any
 from .. import GenerateOptions, Grammar, LoadOptions, Message, Model, Prompt, Reply
 from .._files import read_text
 
+_LIMITS = "-1 shifts the context and never stops for it; -2, the default, stops when it is full"
+_KEEP = "the first tokens, which a shift never drops: 4 by default, and -1 for the whole prompt"
+
 
 def add_source(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
@@ -30,7 +33,9 @@ def add_generation(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("generation").add_argument
     add("-sys", "--system", "--system-prompt", metavar="TEXT", help="a system message")
     add("--chat-template-file", metavar="FILE", help="a Jinja template to use instead")
-    add("-n", "--max-tokens", "--n-predict", type=int, metavar="N", help="by default no limit")
+    add("-n", "--max-tokens", "--n-predict", type=int, metavar="N", help=_LIMITS)
+    add("--overflow", choices=["stop", "shift"], help="what a full context does; stop by default")
+    add("--keep", "--keep-tokens", dest="keep_tokens", type=int, metavar="N", help=_KEEP)
     add("--temperature", "--temp", type=float, metavar="X", help="0 is greedy")
     add("--top-k", type=int, metavar="N")
     add("--top-p", type=float, metavar="X")
@@ -76,6 +81,7 @@ def generate_options(args: argparse.Namespace) -> GenerateOptions:
     options: GenerateOptions = _given(args, GenerateOptions.__annotations__)
     options["logit_bias"] = dict(args.logit_bias or ())
     options["max_tokens"] = None if args.max_tokens in (-1, -2) else args.max_tokens
+    options["overflow"] = args.overflow or ("shift" if args.max_tokens == -1 else "stop")
     options["seed"] = None if args.seed == -1 else args.seed
     options["grammar"] = _grammar(args)
     return options
@@ -97,14 +103,20 @@ def _grammar(args: argparse.Namespace) -> Grammar | None:
 
 def answer(model: Model, prompt: Prompt, options: GenerateOptions) -> Reply:
     """Streams a generation to stdout, and any thinking before it to stderr."""
+    used, context = len(model.tokenize(prompt)), model.info.context_length
+    if options.get("keep_tokens") == -1:
+        options = {**options, "keep_tokens": used}
     with model.stream(prompt, **options) as stream:
         for chunk in stream:
+            # An endless run has no end at which to say this.
+            if used <= context + 1 < (used := used + len(chunk.tokens)):
+                note(f"the context of {context} tokens is full; older tokens are dropped from now on")
             print(chunk.reasoning, end="", file=sys.stderr, flush=True)
             print(chunk.text, end="", flush=True)
         reply = stream.result()
     print(flush=True)
     if reply.finish_reason == "length" and len(reply.tokens) != options["max_tokens"]:
-        note(f"stopped because the context of {model.info.context_length} tokens is full")
+        note(f"stopped because the context of {context} tokens is full; -n -1 goes on")
     return reply
 
 

@@ -11,6 +11,7 @@ import_exception!(rushlight._errors, ModelLoadError);
 import_exception!(rushlight._errors, GrammarError);
 import_exception!(rushlight._errors, ContextLengthError);
 import_exception!(rushlight._errors, OverloadedError);
+import_exception!(rushlight._errors, SnapshotError);
 
 pub fn exception(error: Error) -> PyErr {
     let message = error.to_string();
@@ -18,6 +19,7 @@ pub fn exception(error: Error) -> PyErr {
         Error::Load(_) => ModelLoadError::new_err(message),
         Error::Invalid(_) => PyValueError::new_err(message),
         Error::Grammar(_) => GrammarError::new_err(message),
+        Error::Snapshot(_) => SnapshotError::new_err(message),
         Error::ContextLength { prompt, context } => {
             ContextLengthError::new_err((message, prompt, context))
         }

@@ -6,6 +6,7 @@ mod kernels;
 mod matcher;
 mod model;
 mod request;
+mod snapshot;
 mod tokenizer;
 mod wake;
 
@@ -18,9 +19,11 @@ mod _core {
     #[pymodule_export]
     use crate::matcher::{Matcher, Vocabulary};
     #[pymodule_export]
-    use crate::model::{Model, inspect};
+    use crate::model::{Model, Order, inspect};
     #[pymodule_export]
     use crate::request::Request;
+    #[pymodule_export]
+    use crate::snapshot::Snapshot;
     #[pymodule_export]
     use crate::tokenizer::Tokenizer;
     #[pymodule_export]

@@ -2,19 +2,20 @@
 
 use std::collections::BTreeMap;
 use std::path::PathBuf;
-use std::sync::Arc;
+use std::sync::{Arc, Mutex, PoisonError};
 use std::time::{Duration, Instant};
 
 use pyo3::prelude::*;
 use pyo3::types::PyDict;
 use rushlight_engine::{
-    self as engine, Checkpoint, Error, Generation, LoadOptions, Sampling, Token,
+    self as engine, Checkpoint, Error, Generation, LoadOptions, Prompt, Resumption, Sampling, Token,
 };
 use rushlight_kernels::PAGE_TOKENS;
 
 use crate::error::{brief, detached};
 use crate::matcher::Matcher;
 use crate::request::Request;
+use crate::snapshot::Snapshot;
 use crate::tokenizer::Tokenizer;
 
 /// Each report takes the GIL, which a busy interpreter hands over only every few milliseconds.
@@ -49,11 +50,10 @@ impl Model {
         options: &Bound<'_, PyAny>,
         progress: Py<PyAny>,
     ) -> PyResult<Self> {
-        let quantize: Option<(String, PathBuf)> = options.get_item("quantize")?.extract()?;
-        let quantize =
-            brief(|| quantize.map(|(name, cache)| Ok((name.parse()?, cache))).transpose())?;
+        let quantize: Option<String> = options.get_item("quantize")?.extract()?;
+        let quantize = brief(|| quantize.map(|name| name.parse()).transpose())?;
         let options = from_items!(options, LoadOptions {
-            context_length, threads, kernels, kv_memory, memory_limit, max_concurrency, max_queue, batch_tokens;
+            cache, context_length, threads, kernels, kv_memory, memory_limit, max_concurrency, max_queue, batch_tokens;
             quantize: quantize
         });
 
@@ -92,10 +92,14 @@ impl Model {
 
     fn stats<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyDict>> {
         let stats = brief(|| self.0.stats())?;
+        let page_bytes = PAGE_TOKENS * self.0.info.kv_bytes_per_token;
         to_items!(
             py, stats,
-            [running, waiting, paused, prefill_tokens, generated_tokens, steps],
-            kv_bytes: stats.kv_pages * PAGE_TOKENS * self.0.info.kv_bytes_per_token
+            [
+                running, waiting, paused, prompts, cache_hits, prompt_tokens, cached_tokens, prefill_tokens,
+                decode_tokens, generated_tokens, prefill_seconds, decode_seconds, steps
+            ],
+            kv_bytes: stats.kv_pages * page_bytes, cache_bytes: stats.cache_pages * page_bytes
         )
     }
 
@@ -103,13 +107,13 @@ impl Model {
         Tokenizer(Arc::clone(&self.0.tokenizer))
     }
 
-    fn generate(
+    fn generation(
         &self,
-        prompt: Vec<Token>,
+        py: Python<'_>,
+        prompt: &Bound<'_, PyAny>,
         options: &Bound<'_, PyAny>,
         matcher: Option<PyRef<'_, Matcher>>,
-        timeout: Option<f64>,
-    ) -> PyResult<Request> {
+    ) -> PyResult<(Order, String)> {
         let sampling = from_items!(
             options,
             Sampling {
@@ -127,19 +131,61 @@ impl Model {
         );
         let grammar = matcher.map(|matcher| matcher.0.clone());
         let generation = from_items!(options, Generation { max_tokens, stop, ignore_eos, logprobs, chat; sampling: sampling, grammar: grammar });
+        let prompt = read_prompt(prompt)?;
+        let (order, text) = detached(py, || self.0.generation(prompt, generation))?;
+        Ok((order.into(), text))
+    }
+
+    fn logits(&self, tokens: Vec<Token>) -> PyResult<Order> {
+        brief(|| self.0.logits(tokens)).map(Order::from)
+    }
+
+    fn prefill(&self, py: Python<'_>, prompt: &Bound<'_, PyAny>) -> PyResult<Order> {
+        let prompt = read_prompt(prompt)?;
+        detached(py, || self.0.prefill(prompt)).map(Order::from)
+    }
+
+    fn bookmark(
+        &self,
+        prompt: &Bound<'_, PyAny>,
+        stream: &Request,
+        generation: String,
+    ) -> PyResult<Order> {
+        let prompt = read_prompt(prompt)?;
+        brief(|| self.0.bookmark(prompt, &stream.0, generation)).map(Order::from)
+    }
+
+    fn submit(&self, order: &Order, timeout: Option<f64>) -> PyResult<Request> {
         // A timeout too long to represent is as good as none.
         let timeout =
             timeout.and_then(|seconds| Duration::try_from_secs_f64(seconds.max(0.0)).ok());
-        brief(|| self.0.generate(prompt, generation, timeout)).map(Request)
-    }
-
-    fn logits(&self, tokens: Vec<Token>) -> PyResult<Request> {
-        brief(|| self.0.logits(tokens)).map(Request)
+        let order = order.0.lock().unwrap_or_else(PoisonError::into_inner).take();
+        brief(|| self.0.submit(order.expect("an order is submitted once"), timeout)).map(Request)
     }
 
     fn close(&self, py: Python<'_>) {
         py.detach(|| self.0.close());
     }
+}
+
+/// A checked request, until it is submitted.
+#[pyclass(frozen, module = "rushlight._core")]
+pub struct Order(Mutex<Option<engine::Order>>);
+
+impl From<engine::Order> for Order {
+    fn from(order: engine::Order) -> Self {
+        Self(Mutex::new(Some(order)))
+    }
+}
+
+fn read_prompt(prompt: &Bound<'_, PyAny>) -> PyResult<Prompt> {
+    let snapshot: Option<PyRef<'_, Snapshot>> = prompt.get_item("snapshot")?.extract()?;
+    let resumes: Option<_> = prompt.get_item("resumes")?.extract()?;
+    let resumes = resumes.map(|(prompt, flushed_at)| Resumption { prompt, flushed_at });
+    let snapshot = snapshot.map(|snapshot| snapshot.0.clone());
+    Ok(
+        from_items!(prompt, Prompt { tokens, salt, keep_tokens; snapshot: snapshot, resumes: resumes }),
+    )
 }
 
 type TensorRow = (String, String, Vec<usize>, usize);

@@ -4,13 +4,14 @@ use std::task::Poll;
 
 use numpy::{IntoPyArray, PyArray1};
 use pyo3::prelude::*;
-use rushlight_engine::{Finish, Handle, Output, Token};
+use rushlight_engine::{Finish, Handle, Output, Product, Token};
 
 use crate::error::brief;
+use crate::snapshot::Snapshot;
 use crate::wake::Waker;
 
 type PyOutput = (String, String, Vec<Token>, Vec<(f32, Vec<(Token, f32)>)>);
-type PyEnd = (PyOutput, &'static str, (f64, f64, f64));
+type PyEnd = (PyOutput, &'static str, (usize, usize), (f64, f64, f64));
 
 #[pyclass(frozen, module = "rushlight._core")]
 pub struct Request(pub Handle);
@@ -32,7 +33,7 @@ impl Request {
             };
             let seconds =
                 [summary.queued, summary.prefill, summary.decode].map(|time| time.as_secs_f64());
-            (output(all), reason, seconds.into())
+            (output(all), reason, (summary.cached, summary.dropped), seconds.into())
         }))
     }
 
@@ -41,9 +42,21 @@ impl Request {
         py: Python<'py>,
         waker: &Waker,
     ) -> PyResult<Option<Bound<'py, PyArray1<f32>>>> {
-        let logits =
-            brief(|| ready(self.0.poll_end(&waker.0)?).map(|_| self.0.take_logits()).transpose())?;
-        Ok(logits.map(|logits| logits.into_pyarray(py)))
+        self.poll_product(waker, |product| match product {
+            Product::Logits(logits) => logits.into_pyarray(py),
+            _ => unreachable!("only a request for logits is polled for them, and once"),
+        })
+    }
+
+    fn poll_snapshot(&self, waker: &Waker) -> PyResult<Option<Snapshot>> {
+        self.poll_product(waker, |product| match product {
+            Product::Snapshot(snapshot) => Snapshot(snapshot),
+            _ => unreachable!("only a request for a snapshot is polled for one, and once"),
+        })
+    }
+
+    fn received(&self) -> PyResult<(Vec<Token>, bool)> {
+        brief(|| self.0.received())
     }
 
     fn time_left(&self) -> Option<f64> {
@@ -55,6 +68,20 @@ impl Request {
     }
 }
 
+impl Request {
+    fn poll_product<T>(
+        &self,
+        waker: &Waker,
+        convert: impl FnOnce(Product) -> T,
+    ) -> PyResult<Option<T>> {
+        brief(|| {
+            ready(self.0.poll_end(&waker.0)?)
+                .map(|_| self.0.take_product().map(convert))
+                .transpose()
+        })
+    }
+}
+
 fn ready<T>(poll: Poll<T>) -> Option<T> {
     match poll {
         Poll::Ready(value) => Some(value),
@@ -62,7 +89,7 @@ fn ready<T>(poll: Poll<T>) -> Option<T> {
     }
 }
 
-fn output(Output { text, reasoning, tokens, logprobs }: Output) -> PyOutput {
+fn output(Output { text, reasoning, tokens, logprobs, .. }: Output) -> PyOutput {
     (
         text,
         reasoning,

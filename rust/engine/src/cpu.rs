@@ -3,12 +3,13 @@
 use std::ops::Range;
 
 use rushlight_kernels::{
-    Attention, Buffer, Cpu, Heads, History, Linear, Matrix, PAGE_TOKENS, Packer, f16,
+    Attention, Buffer, Cpu, Heads, History, Linear, Matrix, PAGE_TOKENS, Packer, PageLayout, f16,
 };
 
 use crate::error::Context;
+use crate::kv::page_buffer;
 use crate::plan::{Op, Plan, Rope, Slot, Weight};
-use crate::{BatchLimits, Executor, Progress, Result, Segment};
+use crate::{BatchLimits, Executor, Page, Progress, Result, Segment};
 
 /// The executor whose results are bit-reproducible.
 pub struct CpuExecutor {
@@ -16,6 +17,7 @@ pub struct CpuExecutor {
     ops: Vec<Op>,
     matrices: Vec<Matrix>,
     heads: Heads,
+    layout: PageLayout,
     rope: Rope,
     logits: Slot,
     slots: Slots,
@@ -43,6 +45,7 @@ impl CpuExecutor {
                 linear: Linear::new(limits.tokens, widest)?,
                 attention: Attention::new(sizes.heads, limits.tokens, cpu.pool.threads())?,
                 heads: sizes.heads,
+                layout: sizes.layout(),
                 cpu,
                 ops,
                 matrices,
@@ -113,6 +116,37 @@ impl Executor for CpuExecutor {
         }
         slots.get(self.logits)
     }
+
+    fn shift(
+        &mut self,
+        pages: &mut [Page],
+        positions: Range<usize>,
+        distance: usize,
+    ) -> Result<()> {
+        let Self { cpu, layout, rope, .. } = self;
+        let angles = rope.frequencies.iter().map(|&turn| -(distance as f64) * f64::from(turn));
+        let turns = angles.clone().map(f64::cos).chain(angles.map(f64::sin));
+        let turns: Vec<_> = turns.map(|x| x as f32).collect();
+        let mut scratch = page_buffer(*layout)?;
+
+        // Each run lies within one page before the move, and within one after it.
+        let mut from = positions.start;
+        while from < positions.end {
+            let (slot, to) = (from % PAGE_TOKENS, from - distance);
+            let len = (PAGE_TOKENS - slot.max(to % PAGE_TOKENS)).min(positions.end - from);
+            scratch.copy_from_slice(pages[from / PAGE_TOKENS].bytes());
+            cpu.rotate_keys(
+                bytemuck::cast_slice_mut(&mut scratch),
+                self.heads,
+                &turns,
+                rope.pairing,
+            );
+            let target = pages[to / PAGE_TOKENS].bytes_mut();
+            layout.copy(&scratch, slot..slot + len, target, to % PAGE_TOKENS);
+            from += len;
+        }
+        Ok(())
+    }
 }
 
 fn fill_turns(rope: &Rope, batch: &[Segment<'_>], turns: &mut [f32]) {
@@ -137,8 +171,8 @@ fn store(cpu: &mut Cpu, heads: Heads, mut qkv: &[f32], batch: &mut [Segment<'_>]
             &mut segment.pages[first_page..end.div_ceil(PAGE_TOKENS)],
             1,
             |index, page| {
-                let values =
-                    &mut page[0].values_mut()[layer * heads.layer_len()..][..heads.layer_len()];
+                let values: &mut [f16] = bytemuck::cast_slice_mut(page[0].bytes_mut());
+                let values = &mut values[layer * heads.layer_len()..][..heads.layer_len()];
                 let page_start = (first_page + index) * PAGE_TOKENS;
                 for position in start.max(page_start)..end.min(page_start + PAGE_TOKENS) {
                     heads.store(
@@ -158,8 +192,8 @@ impl History for Segment<'_> {
         self.position..self.position + self.tokens.len()
     }
 
-    fn page(&self, index: usize) -> &[f16] {
-        self.pages[index].values()
+    fn page(&self, index: usize) -> &[u8] {
+        self.pages[index].bytes()
     }
 }
 

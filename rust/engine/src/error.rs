@@ -20,6 +20,9 @@ pub enum Error {
     /// A grammar went beyond a limit, or can't go on.
     #[error("{0}")]
     Grammar(String),
+    /// A snapshot is damaged, belongs to another model, or can't be written.
+    #[error("{0}")]
+    Snapshot(String),
     #[error(
         "the prompt has {prompt} tokens, which leaves no room in a context of {context}; \
          shorten it, or load the model with a larger context_length"
@@ -50,10 +53,11 @@ impl From<rushlight_grammar::Error> for Error {
 }
 
 impl Error {
-    /// Names the file in a load error.
+    /// Names the file in an error about one.
     pub(crate) fn in_file(self, path: &Path) -> Self {
         match self {
             Self::Load(cause) => Self::Load(format!("{}: {cause}", path.display())),
+            Self::Snapshot(cause) => Self::Snapshot(format!("{}: {cause}", path.display())),
             other => other,
         }
     }

@@ -1,6 +1,8 @@
 //! What the scheduler asks of a device: one forward pass over a flat batch.
 
-use crate::{Page, Token};
+use std::ops::Range;
+
+use crate::{Page, Result, Token};
 
 /// The largest batch that an executor is prepared for.
 #[derive(Clone, Copy, Debug)]
@@ -27,4 +29,9 @@ pub struct Segment<'a> {
 pub trait Executor: Send {
     /// Extends each segment's cache, and returns a row of logits for each output, in order.
     fn forward(&mut self, batch: &mut [Segment<'_>]) -> &mut [f32];
+
+    /// Moves the cache at `positions` back by `distance`, as if it had been computed there. The
+    /// pages that it lands in are the sequence's own.
+    fn shift(&mut self, pages: &mut [Page], positions: Range<usize>, distance: usize)
+    -> Result<()>;
 }

@@ -11,11 +11,13 @@ mod error;
 mod executor;
 mod file;
 mod kv;
+mod loading;
 mod model;
 mod plan;
 mod quantize;
 mod sampler;
 mod serve;
+mod snapshot;
 mod text;
 mod tokenizer;
 
@@ -24,12 +26,16 @@ pub use cpu::CpuExecutor;
 pub use error::{Error, Result, catch_panic};
 pub use executor::{BatchLimits, Executor, Segment};
 pub use file::Tensor;
-pub use kv::{KvPool, Page};
-pub use model::{Info, LoadOptions, Model};
+pub use kv::{KvPool, Page, Shared};
+pub use loading::{Info, LoadOptions};
+pub use model::Model;
 pub use plan::Plan;
 pub use quantize::Recipe;
 pub use sampler::{Logprob, Recommended, Sampling};
-pub use serve::{Finish, Generation, Handle, Output, Stats, Summary};
+pub use serve::{
+    Finish, Generation, Handle, Order, Output, Product, Prompt, Resumption, Stats, Summary,
+};
+pub use snapshot::Snapshot;
 pub use tokenizer::{ChatFormat, Tokenizer};
 
 /// A token's index in the vocabulary.

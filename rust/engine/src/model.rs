@@ -1,147 +1,95 @@
-//! Loads a model and checks the requests made of it.
+//! A loaded model, which checks the requests made of it.
 
-use std::collections::BTreeMap;
-use std::path::{Path, PathBuf};
-use std::sync::Arc;
-use std::thread;
+use std::sync::{Arc, Mutex, PoisonError};
 use std::time::Duration;
 
-use rushlight_kernels::{Cpu, Format, Heads, Isa, PAGE_TOKENS, Pool, f16};
-
-use crate::error::{Context, refuse};
-use crate::serve::{Engine, Scheduler, Task, Writer};
-use crate::{
-    BatchLimits, Checkpoint, CpuExecutor, Error, Generation, Handle, KvPool, Plan, Progress,
-    Recipe, Recommended, Result, Stats, Token, Tokenizer,
-};
-
-/// The longest context that a model gets without being asked.
-const DEFAULT_CONTEXT: usize = 32_768;
-/// Positions stay exact in single precision up to here.
-const MAX_CONTEXT: usize = 1 << 24;
-const MAX_THREADS: usize = 1024;
-const MAX_BATCH: usize = 1 << 16;
-/// Rows of logits that a batch has room for even with few streams, for the sake of `logits`.
-const MIN_OUTPUTS: usize = 32;
-
-/// How to load a model. `None` chooses from the model and the machine.
-#[derive(Clone, Debug)]
-pub struct LoadOptions {
-    /// A recipe, and the folder that caches its result.
-    pub quantize: Option<(Recipe, PathBuf)>,
-    /// Tokens per request.
-    pub context_length: Option<usize>,
-    /// Threads that compute.
-    pub threads: Option<usize>,
-    /// The name of an instruction set.
-    pub kernels: Option<String>,
-    /// Bytes for the KV cache.
-    pub kv_memory: Option<usize>,
-    /// Bytes that the process may use, from which the default `kv_memory` follows.
-    pub memory_limit: usize,
-    /// Requests that run together.
-    pub max_concurrency: usize,
-    /// Requests that may wait beyond those, or any number.
-    pub max_queue: Option<usize>,
-    /// Tokens in one forward pass.
-    pub batch_tokens: usize,
-}
-
-/// Facts about a loaded model.
-#[derive(Clone, Debug)]
-#[allow(missing_docs)]
-pub struct Info {
-    pub architecture: String,
-    pub parameters: usize,
-    pub layers: usize,
-    pub hidden_size: usize,
-    pub heads: Heads,
-    pub vocab_size: usize,
-    /// The bytes of the matrices in each format.
-    pub formats: BTreeMap<Format, usize>,
-    pub context_length: usize,
-    pub trained_context_length: usize,
-    pub threads: usize,
-    pub kernels: &'static str,
-    pub kv_bytes_per_token: usize,
-    pub kv_memory: usize,
-    pub recommended: Recommended,
-}
+use crate::serve::{Engine, Origin, Task, Window, Writer};
+use crate::snapshot::{Draft, Identity};
+use crate::{Error, Generation, Handle, Info, Order, Prompt, Result, Stats, Token, Tokenizer};
 
 /// A model with its engine thread. Any number of threads may use it at once.
+///
+/// Making an [`Order`] may take a while, and submitting it doesn't.
 pub struct Model {
     /// Its sizes and settings.
     pub info: Info,
     /// Its tokenizer.
     pub tokenizer: Arc<Tokenizer>,
+    /// It holds the model's files open, so closing lets go of it.
+    identity: Mutex<Option<Arc<Identity>>>,
     engine: Engine,
 }
 
 impl Model {
-    /// Loads a GGUF file or a safetensors folder.
-    pub fn load(path: &Path, options: &LoadOptions, progress: &mut Progress<'_>) -> Result<Self> {
-        options.validate()?;
-        let mut cpu = options.cpu()?;
-        let checkpoint = Checkpoint::open(path)?;
-        let mut plan = checkpoint.plan()?;
-        // The tokenizer's scratch is gone before the weights arrive, which keeps the peak low.
-        let tokenizer = Arc::new(checkpoint.tokenizer()?);
-        if let Some((recipe, cache)) = &options.quantize {
-            recipe.apply(&mut plan, &checkpoint.files, cache, &mut cpu.pool, progress)?;
-        }
-        let info = describe(&checkpoint, &plan, &cpu, options)?;
-        drop(checkpoint);
-
-        let tokens = options.batch_tokens;
-        let limits =
-            BatchLimits { tokens, outputs: options.max_concurrency.max(MIN_OUTPUTS).min(tokens) };
-        let pool =
-            KvPool::new(plan.page_len(), info.kv_memory / (info.kv_bytes_per_token * PAGE_TOKENS));
-        let isa = cpu.isa;
-        let executor = Box::new(CpuExecutor::new(plan, cpu, limits, progress)?);
-        let scheduler = Scheduler::new(
-            executor,
-            pool,
-            Arc::clone(&tokenizer),
-            isa,
-            limits,
-            options.max_concurrency,
-        );
-        let capacity = options
-            .max_queue
-            .map_or(usize::MAX, |queue| queue.saturating_add(options.max_concurrency));
-        Ok(Self { engine: Engine::start(scheduler, capacity)?, info, tokenizer })
+    pub(crate) fn new(
+        info: Info,
+        tokenizer: Arc<Tokenizer>,
+        identity: Identity,
+        engine: Engine,
+    ) -> Self {
+        Self { info, tokenizer, identity: Mutex::new(Some(Arc::new(identity))), engine }
     }
 
-    /// Queues a generation. The `timeout` counts from now.
-    pub fn generate(
-        &self,
-        prompt: Vec<Token>,
-        generation: Generation,
-        timeout: Option<Duration>,
-    ) -> Result<Handle> {
-        self.check_prompt(&prompt, 1)?;
+    /// Orders a generation. If it resumes, also returns the text that it has come to so far.
+    pub fn generation(&self, prompt: Prompt, generation: Generation) -> Result<(Order, String)> {
         generation.sampling.validate()?;
-        generation
-            .sampling
-            .logit_bias
-            .iter()
-            .try_for_each(|&(token, _)| self.check_token(token, "logit_bias"))?;
+        let mut biased = generation.sampling.logit_bias.iter();
+        biased.try_for_each(|&(token, _)| self.check_token(token, "logit_bias"))?;
         if generation.stop.iter().any(String::is_empty) {
             return Err(Error::Invalid("a stop string must not be empty".into()));
         }
-        let writer = Writer::new(generation, &prompt, self.info.context_length, &self.tokenizer);
-        self.engine.submit(prompt, Task::Generate(Box::new(writer)), timeout)
+        let (tokens, origin) = self.open(prompt)?;
+        let shifted = origin.snapshot.as_ref().and_then(|snapshot| snapshot.table().shifted);
+        match (origin.resumes.is_some(), origin.window) {
+            (false, _) => self.check_length(tokens.len(), 1)?,
+            (true, None) => self.check_length(tokens.len(), 0)?,
+            // Its last token has no position yet.
+            (true, Some(_)) => self.check_length(
+                (tokens.len() - 1).saturating_sub(shifted.map_or(0, |it| it.dropped)),
+                0,
+            )?,
+        }
+        let room =
+            origin.window.map_or_else(|| self.info.context_length - tokens.len(), |_| usize::MAX);
+        let (writer, text) =
+            Writer::new(generation, &tokens, origin.resumes, room, &self.tokenizer)?;
+        Ok((Order { tokens, origin, task: Task::Generate(Box::new(writer)) }, text))
     }
 
-    /// Queues a request for the logits after each of `tokens`.
-    pub fn logits(&self, tokens: Vec<Token>) -> Result<Handle> {
-        self.check_prompt(&tokens, 0)?;
+    /// Orders the logits after each of `tokens`.
+    pub fn logits(&self, tokens: Vec<Token>) -> Result<Order> {
+        let (tokens, origin) = self.open(Prompt { tokens, ..Prompt::default() })?;
+        self.check_length(tokens.len(), 0)?;
         let mut rows = Vec::new();
         rows.try_reserve_exact(tokens.len() * self.info.vocab_size).map_err(|_| {
             Error::Failed(format!("no memory for the logits of {} tokens", tokens.len()))
         })?;
-        self.engine.submit(tokens, Task::Logits(rows), None)
+        Ok(Order { tokens, origin, task: Task::Logits(rows) })
+    }
+
+    /// Orders a snapshot of a prompt.
+    pub fn prefill(&self, prompt: Prompt) -> Result<Order> {
+        let (tokens, origin) = self.open(prompt)?;
+        self.check_length(tokens.len(), 0)?;
+        let draft = Draft { tokens: tokens.clone(), generation: None, model: self.identity()? };
+        Ok(Order { tokens, origin, task: Task::Snapshot(Box::new(draft)) })
+    }
+
+    /// Orders a snapshot of `stream`. `prompt` is the stream's, with the tokens that its caller has
+    /// [received](Handle::received), and `generation` is kept for whoever resumes it.
+    pub fn bookmark(&self, prompt: Prompt, stream: &Handle, generation: String) -> Result<Order> {
+        let (mut tokens, origin) = self.open(prompt)?;
+        let draft =
+            Draft { tokens: tokens.clone(), generation: Some(generation), model: self.identity()? };
+        // Whoever resumes needs the logits of the last token, and so runs it.
+        tokens.pop();
+        let origin = Origin { stream: Some(Arc::clone(&stream.mailbox)), ..origin };
+        Ok(Order { tokens, origin, task: Task::Snapshot(Box::new(draft)) })
+    }
+
+    /// Queues an order of this model. The `timeout` counts from now.
+    pub fn submit(&self, order: Order, timeout: Option<Duration>) -> Result<Handle> {
+        self.engine.submit(order, timeout)
     }
 
     /// The engine's load and totals.
@@ -152,20 +100,39 @@ impl Model {
     /// Fails all requests, and waits until the weights are freed.
     pub fn close(&self) {
         self.engine.close();
+        if self.engine.check().is_ok() {
+            *self.identity.lock().unwrap_or_else(PoisonError::into_inner) = None;
+        }
     }
 
-    fn check_prompt(&self, prompt: &[Token], room: usize) -> Result<()> {
-        if prompt.is_empty() {
+    fn identity(&self) -> Result<Arc<Identity>> {
+        self.engine.check()?;
+        self.identity.lock().unwrap_or_else(PoisonError::into_inner).clone().ok_or(Error::Closed)
+    }
+
+    fn open(&self, prompt: Prompt) -> Result<(Vec<Token>, Origin)> {
+        let (Prompt { tokens, salt, snapshot, keep_tokens, resumes }, context) =
+            (prompt, self.info.context_length);
+        if let Some(snapshot) = &snapshot {
+            snapshot.admit(&self.identity()?)?;
+        }
+        if tokens.is_empty() {
             return Err(Error::Invalid(
                 "the prompt is empty, but the model needs a token to start from".into(),
             ));
-        } else if prompt.len() + room > self.info.context_length {
-            return Err(Error::ContextLength {
-                prompt: prompt.len(),
-                context: self.info.context_length,
-            });
+        } else if let Some(keep) = keep_tokens.filter(|&keep| keep >= context) {
+            return Err(Error::Invalid(format!(
+                "keep_tokens is {keep}, which leaves nothing to shift in a context of {context}"
+            )));
         }
-        prompt.iter().try_for_each(|&token| self.check_token(token, "the prompt"))
+        tokens.iter().try_for_each(|&token| self.check_token(token, "the prompt"))?;
+        let window = keep_tokens.map(|keep| Window { context, keep });
+        Ok((tokens, Origin { salt: salt.map(Arc::from), snapshot, window, resumes, stream: None }))
+    }
+
+    fn check_length(&self, prompt: usize, room: usize) -> Result<()> {
+        let context = self.info.context_length;
+        if prompt + room > context { Err(Error::ContextLength { prompt, context }) } else { Ok(()) }
     }
 
     fn check_token(&self, token: Token, place: &str) -> Result<()> {
@@ -177,89 +144,4 @@ impl Model {
         }
         Ok(())
     }
-}
-
-impl LoadOptions {
-    fn validate(&self) -> Result<()> {
-        let ranges = [
-            ("context_length", self.context_length, MAX_CONTEXT),
-            ("threads", self.threads, MAX_THREADS),
-            ("max_concurrency", Some(self.max_concurrency), MAX_BATCH),
-            ("batch_tokens", Some(self.batch_tokens), MAX_BATCH),
-        ];
-        for (name, value, most) in ranges {
-            if let Some(value) = value.filter(|value| !(1..=most).contains(value)) {
-                return Err(Error::Invalid(format!(
-                    "{name} is {value}, but must be from 1 to {most}"
-                )));
-            }
-        }
-        Ok(())
-    }
-
-    fn cpu(&self) -> Result<Cpu> {
-        let isa = match &self.kernels {
-            None => Isa::best(),
-            Some(name) => Isa::named(name).ok_or_else(|| {
-                let names: Vec<_> = Isa::available().map(Isa::name).collect();
-                Error::Invalid(format!(
-                    "kernels is {name:?}, but this CPU has: {}",
-                    names.join(", ")
-                ))
-            })?,
-        };
-        // This honours the affinity mask and, rounded down, the cgroup's CPU quota.
-        let threads =
-            self.threads.unwrap_or_else(|| thread::available_parallelism().map_or(1, usize::from));
-        Ok(Cpu {
-            isa,
-            pool: Pool::new(threads).context(format_args!("can't start {threads} threads"))?,
-        })
-    }
-}
-
-fn describe(
-    checkpoint: &Checkpoint,
-    plan: &Plan,
-    cpu: &Cpu,
-    options: &LoadOptions,
-) -> Result<Info> {
-    let (sizes, weights, limit) = (plan.sizes, plan.weight_bytes(), options.memory_limit);
-    if weights > limit {
-        refuse!(
-            "the weights take {weights} bytes, but this process may use {limit}; try a smaller quantization"
-        );
-    }
-    let page_bytes = plan.page_len() * size_of::<f16>();
-    let kv_memory = options.kv_memory.unwrap_or((limit - weights) / 2);
-    let kv_tokens = kv_memory / page_bytes * PAGE_TOKENS;
-    let context_length =
-        options.context_length.unwrap_or(sizes.context.min(DEFAULT_CONTEXT).min(kv_tokens).max(1));
-    if context_length > kv_tokens {
-        let needed = context_length.div_ceil(PAGE_TOKENS) * page_bytes;
-        return Err(Error::Invalid(format!(
-            "kv_memory is {kv_memory} bytes, but a context_length of {context_length} needs {needed}; change one of them"
-        )));
-    }
-
-    let mut formats = BTreeMap::new();
-    for weight in &plan.weights {
-        *formats.entry(weight.shape.format).or_default() += weight.data.len();
-    }
-    Ok(Info {
-        architecture: checkpoint.architecture().to_owned(),
-        parameters: plan.parameters,
-        layers: sizes.layers,
-        hidden_size: sizes.hidden,
-        heads: sizes.heads,
-        vocab_size: sizes.vocabulary,
-        formats,
-        context_length,
-        trained_context_length: sizes.context,
-        threads: cpu.pool.threads(),
-        kernels: cpu.isa.name(),
-        kv_bytes_per_token: page_bytes / PAGE_TOKENS,
-        kv_memory,
-        recommended: checkpoint.recommended()?,
-    })
 }

@@ -4,7 +4,7 @@
 
 use std::ops::Range;
 
-use rushlight_kernels::{Heads, Pairing, Shape, Write};
+use rushlight_kernels::{Heads, PageLayout, Pairing, Shape, Write};
 
 use crate::file::Bytes;
 
@@ -114,6 +114,12 @@ pub(crate) struct Sizes {
     pub context: usize,
 }
 
+impl Sizes {
+    pub fn layout(self) -> PageLayout {
+        self.heads.layout(self.layers)
+    }
+}
+
 /// A model's forward pass, with the weights that it needs.
 pub struct Plan {
     pub(crate) sizes: Sizes,
@@ -124,12 +130,16 @@ pub struct Plan {
     pub(crate) logits: Slot,
     pub(crate) weights: Vec<Weight>,
     pub(crate) parameters: usize,
+    /// The norms' weights and the biases, by their names in the file, for the fingerprint.
+    pub(crate) vectors: Vec<(String, Vec<f32>)>,
+    /// Every number that shapes the cache and is neither a weight nor a size, likewise.
+    pub(crate) settings: Vec<(&'static str, Vec<f32>)>,
 }
 
 impl Plan {
-    /// The number of F16 values in one page of this model's cache.
-    pub fn page_len(&self) -> usize {
-        self.sizes.layers * self.sizes.heads.layer_len()
+    /// The shape of one page of this model's cache.
+    pub fn layout(&self) -> PageLayout {
+        self.sizes.layout()
     }
 
     pub(crate) fn weight_bytes(&self) -> usize {

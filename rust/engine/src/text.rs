@@ -1,6 +1,8 @@
 //! Turns the bytes of generated tokens into text that is safe to hand over: whole characters,
 //! and nothing that may yet turn out to be part of a stop string.
 
+use std::char::REPLACEMENT_CHARACTER;
+
 /// The text of one generation, released as it becomes certain.
 pub(crate) struct TextStream {
     stops: Vec<String>,
@@ -8,6 +10,10 @@ pub(crate) struct TextStream {
     partial: Vec<u8>,
     /// Text that is the start of a stop string.
     held: String,
+    /// The bytes of that which were released when the generation ended, before it was resumed.
+    released: usize,
+    /// Whether `partial` was shown as U+FFFD then.
+    partial_released: bool,
     /// Whether a character that is unfinished at the end is left out, and not shown as U+FFFD.
     drops_broken_end: bool,
 }
@@ -22,7 +28,14 @@ pub(crate) struct Released {
 
 impl TextStream {
     pub fn new(stops: Vec<String>) -> Self {
-        Self { stops, partial: Vec::new(), held: String::new(), drops_broken_end: false }
+        Self {
+            stops,
+            partial: Vec::new(),
+            held: String::new(),
+            released: 0,
+            partial_released: false,
+            drops_broken_end: false,
+        }
     }
 
     /// For text under a grammar, which must stay the start of a sentence wherever it is cut.
@@ -35,7 +48,14 @@ impl TextStream {
         self.partial.extend(bytes);
         let whole = self.partial.len()
             - if last && !self.drops_broken_end { 0 } else { unfinished_len(&self.partial) };
-        self.held += &String::from_utf8_lossy(&self.partial[..whole]);
+        let text = String::from_utf8_lossy(&self.partial[..whole]);
+        if whole > 0
+            && std::mem::take(&mut self.partial_released)
+            && text.starts_with(REPLACEMENT_CHARACTER)
+        {
+            self.released += REPLACEMENT_CHARACTER.len_utf8();
+        }
+        self.held += &text;
         self.partial.drain(..whole);
 
         let held = self.held.as_str();
@@ -43,11 +63,21 @@ impl TextStream {
         let may_start_stop =
             |at: &usize| !last && self.stops.iter().any(|stop| stop.starts_with(&held[*at..]));
         let end = stop.or_else(|| held.char_indices().map(|(at, _)| at).find(may_start_stop));
-        let text = self.held.drain(..end.unwrap_or(held.len())).collect();
+        let end = end.unwrap_or(held.len());
+        let text = held[self.released.min(end)..end].to_owned();
+        self.held.drain(..end);
+        self.released = self.released.saturating_sub(end);
         if stop.is_some() {
             self.held.clear();
         }
         Released { text, stopped: stop.is_some() }
+    }
+
+    /// Releases the text that is held back, but still lets it become a stop string.
+    pub fn release(&mut self) -> String {
+        self.partial_released = !self.partial.is_empty() && !self.drops_broken_end;
+        let from = std::mem::replace(&mut self.released, self.held.len());
+        self.held.get(from..).unwrap_or_default().to_owned()
     }
 }
 

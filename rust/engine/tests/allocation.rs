@@ -61,7 +61,7 @@ fn a_forward_pass_allocates_nothing() {
     let file = tempfile::NamedTempFile::new().unwrap();
     std::fs::write(&file, model_file()).unwrap();
     let plan = Checkpoint::open(file.path()).unwrap().plan().unwrap();
-    let mut pool = KvPool::new(plan.page_len(), 20);
+    let mut pool = KvPool::new(plan.layout(), 20);
     let [mut first, mut second] =
         [(); 2].map(|()| (0..10).map(|_| pool.allocate().unwrap()).collect::<Vec<_>>());
     let cpu = Cpu { isa: Isa::best(), pool: Pool::new(3).unwrap() };

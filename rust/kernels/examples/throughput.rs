@@ -78,8 +78,8 @@ impl History for Cache<'_> {
         self.0.clone()
     }
 
-    fn page(&self, index: usize) -> &[f16] {
-        &self.1[index]
+    fn page(&self, index: usize) -> &[u8] {
+        bytemuck::cast_slice(&self.1[index])
     }
 }
 

@@ -28,8 +28,8 @@ const SHARED_SPANS: usize = 512;
 pub trait History: Sync {
     /// The positions of the tokens in this batch.
     fn positions(&self) -> Range<usize>;
-    /// The memory of the `index`th page: every layer, one after another.
-    fn page(&self, index: usize) -> &[f16];
+    /// The memory of the `index`th page: every layer, one after another. It needn't be aligned.
+    fn page(&self, index: usize) -> &[u8];
 }
 
 /// Consecutive tokens of one sequence within one span, and the spans that they attend to.
@@ -88,8 +88,7 @@ impl Attention {
         cpu.pool.run(heads.kv * units.len(), |task, thread| {
             let (head, unit) = (task / units.len(), &units[task % units.len()]);
             let sequence = &sequences[unit.sequence];
-            let page =
-                |index: usize| heads.head(&sequence.page(index)[layer * heads.layer_len()..], head);
+            let page = |index: usize| heads.head(sequence.page(index), layer, head);
             // SAFETY: a thread runs one task at a time, and this part is the thread's own.
             let memory =
                 unsafe { workspaces.slice(thread * workspace_len..(thread + 1) * workspace_len) };

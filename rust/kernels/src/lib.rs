@@ -24,7 +24,7 @@ pub use attention::{Attention, History};
 pub use buffer::Buffer;
 pub use format::Format;
 pub use half::f16;
-pub use kv::{Heads, PAGE_TOKENS};
+pub use kv::{Heads, PAGE_TOKENS, PageLayout};
 pub use linear::{Linear, Write};
 pub use matrix::{Matrix, Packer, Shape};
 pub use pool::Pool;

@@ -20,8 +20,8 @@ impl History for Window<'_> {
         self.1.clone()
     }
 
-    fn page(&self, index: usize) -> &[f16] {
-        &self.0.pages[index]
+    fn page(&self, index: usize) -> &[u8] {
+        bytemuck::cast_slice(&self.0.pages[index])
     }
 }
 

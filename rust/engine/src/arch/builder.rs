@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::ops::Range;
 
-use rushlight_kernels::{Format, Shape};
+use rushlight_kernels::{Format, Pairing, Shape};
 
 use crate::config::Dialect;
 use crate::error::refuse;
@@ -35,6 +35,8 @@ pub(super) struct Builder<'a> {
     slots: Vec<usize>,
     weights: Vec<Weight>,
     parameters: usize,
+    vectors: Vec<(String, Vec<f32>)>,
+    settings: Vec<(&'static str, Vec<f32>)>,
 }
 
 impl<'a> Builder<'a> {
@@ -54,6 +56,8 @@ impl<'a> Builder<'a> {
             slots: Vec::new(),
             weights: Vec::new(),
             parameters: 0,
+            vectors: Vec::new(),
+            settings: Vec::new(),
         })
     }
 
@@ -64,6 +68,11 @@ impl<'a> Builder<'a> {
 
     pub fn push(&mut self, op: Op) {
         self.ops.push(op);
+    }
+
+    /// Makes a setting part of the fingerprint. Snapshots that users have stored depend on its name.
+    pub fn record(&mut self, name: &'static str, values: &[f32]) {
+        self.settings.push((name, values.to_vec()));
     }
 
     /// A tensor that has not been taken yet.
@@ -133,14 +142,19 @@ impl<'a> Builder<'a> {
         table
     }
 
-    pub fn finish(self, sizes: Sizes, rope: Rope, logits: Slot) -> Result<Plan> {
-        let Self { unused, ops, slots, weights, parameters, .. } = self;
+    pub fn finish(mut self, sizes: Sizes, rope: Rope, logits: Slot) -> Result<Plan> {
+        let pairs = match rope.pairing {
+            Pairing::Adjacent => "rope adjacent",
+            Pairing::Halves => "rope halves",
+        };
+        self.record(pairs, &rope.frequencies);
+        let Self { unused, ops, slots, weights, parameters, vectors, settings, .. } = self;
         if let Some(name) = unused.keys().next() {
             refuse!(
                 "tensor {name} has no place in this architecture, and ignoring it would change the results"
             );
         }
-        Ok(Plan { sizes, rope, ops, slots, logits, weights, parameters })
+        Ok(Plan { sizes, rope, ops, slots, logits, weights, parameters, vectors, settings })
     }
 
     fn spell(&self, name: Name, ending: &str) -> String {
@@ -185,6 +199,7 @@ impl<'a> Builder<'a> {
         if !values.iter().all(|value| value.is_finite()) {
             refuse!("tensor {name} holds NaN or infinity; the file is damaged");
         }
+        self.vectors.push((name.to_owned(), values.clone()));
         Ok(values)
     }
 }

@@ -30,6 +30,8 @@ pub(super) fn plan(config: &Config, mut b: Builder<'_>) -> Result<Plan> {
         config.positive(Key("attention.layer_norm_rms_epsilon", "rms_norm_eps"))?.unwrap_or(1e-6);
     let scale =
         config.positive(Key("attention.scale", ""))?.unwrap_or(1.0 / (heads.dim as f32).sqrt());
+    b.record("norm epsilon", &[epsilon]);
+    b.record("attention scale", &[scale]);
     config.only(Key("", "hidden_act"), "silu")?;
     config.only(Key("expert_count", "num_local_experts"), 0)?;
     config.only(Key("attention.causal", "is_causal"), true)?;

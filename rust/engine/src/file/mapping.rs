@@ -1,43 +1,65 @@
 //! Read-only views of mapped files.
 #![allow(unsafe_code)]
 
-use std::fs::{self, File};
+use std::fs::{self, File, Metadata};
+use std::io;
 use std::ops::{Deref, Range};
+use std::os::unix::fs::{FileExt, MetadataExt};
 use std::path::Path;
 use std::sync::Arc;
 
 use memmap2::Mmap;
 
 use crate::Result;
-use crate::error::{Context, refuse};
+use crate::error::Context;
 
 /// Part of a mapped file, which stays mapped while any part of it is held.
 #[derive(Clone)]
 pub(crate) struct Bytes {
     map: Arc<Mmap>,
+    /// The file, with its state when it was mapped.
+    file: Arc<(File, Metadata)>,
     range: Range<usize>,
+}
+
+/// Part of an open file. Unlike a mapping, it is safe to read after someone has changed the file.
+pub(crate) struct Extent {
+    file: Arc<(File, Metadata)>,
+    pub range: Range<usize>,
+}
+
+/// Maps a whole file.
+pub(crate) fn map_file(path: &Path) -> io::Result<(File, Mmap)> {
+    // Opening a pipe would block.
+    if !fs::metadata(path)?.is_file() {
+        return Err(io::Error::other("this is not a regular file"));
+    }
+    let file = File::open(path)?;
+    // SAFETY: sound unless someone changes the file in place while it is in use, which is the one
+    // documented exception to the promise that nothing crashes the host.
+    let map = unsafe { Mmap::map(&file) }?;
+    Ok((file, map))
 }
 
 impl Bytes {
     /// Maps a whole model file.
     pub fn map(path: &Path) -> Result<Self> {
-        // Opening a pipe would block.
-        if !fs::metadata(path).context(path.display())?.is_file() {
-            refuse!("{} is not a regular file", path.display());
-        }
-        let file = File::open(path).context(path.display())?;
-        // SAFETY: sound unless someone changes the file in place while a model loads from it,
-        // which is the one documented exception to the promise that nothing crashes the host.
-        let map = unsafe { Mmap::map(&file) }.context(path.display())?;
+        let (file, map) = map_file(path).context(path.display())?;
+        let state = file.metadata().context(path.display())?;
         super::check_not_placeholder(&map).map_err(|error| error.in_file(path))?;
-        Ok(Self { range: 0..map.len(), map: Arc::new(map) })
+        Ok(Self { range: 0..map.len(), map: Arc::new(map), file: Arc::new((file, state)) })
     }
 
     /// `len` bytes at `start`, if they are all there.
     pub fn part(&self, start: usize, len: usize) -> Option<Self> {
         self.get(start..)?.get(..len)?;
         let start = self.range.start + start;
-        Some(Self { map: Arc::clone(&self.map), range: start..start + len })
+        Some(Self { range: start..start + len, ..self.clone() })
+    }
+
+    /// The same bytes, without the mapping.
+    pub fn extent(&self) -> Extent {
+        Extent { file: Arc::clone(&self.file), range: self.range.clone() }
     }
 
     /// Lets the pages of `part` leave this process's memory. They come back if read again.
@@ -50,6 +72,29 @@ impl Bytes {
             let advice = memmap2::UncheckedAdvice::DontNeed;
             self.map.unchecked_advise_range(advice, self.range.start + part.start, part.len())
         };
+    }
+}
+
+impl Extent {
+    /// Visits the bytes in order, as many at a time as fit in `scratch`.
+    pub fn read(&self, scratch: &mut [u8], mut visit: impl FnMut(&[u8])) -> io::Result<()> {
+        let step = scratch.len();
+        for start in self.range.clone().step_by(step) {
+            let piece = &mut scratch[..step.min(self.range.end - start)];
+            self.file.0.read_exact_at(piece, start as u64)?;
+            visit(piece);
+        }
+        Ok(())
+    }
+
+    /// Numbers that tell the file from any other, or `None` if it was written since it was mapped.
+    pub fn identity(&self) -> io::Result<Option<[u64; 7]>> {
+        let content = |state: &Metadata| (state.len(), state.mtime(), state.mtime_nsec());
+        let now = self.file.0.metadata()?;
+        let [a, b, c, d] =
+            [now.mtime(), now.mtime_nsec(), now.ctime(), now.ctime_nsec()].map(i64::cast_unsigned);
+        Ok((content(&now) == content(&self.file.1))
+            .then(|| [now.dev(), now.ino(), now.len(), a, b, c, d]))
     }
 }
 

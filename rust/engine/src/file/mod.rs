@@ -1,5 +1,6 @@
 //! The containers that models come in. Nothing here knows what a tensor is for.
 
+pub(crate) mod atomic;
 pub(crate) mod gguf;
 pub(crate) mod gguf_writer;
 mod mapping;
@@ -12,7 +13,7 @@ use std::path::Path;
 use rushlight_kernels::Format;
 use serde_json::{Map, Value};
 
-pub(crate) use self::mapping::Bytes;
+pub(crate) use self::mapping::{Bytes, Extent, map_file};
 use crate::Result;
 use crate::error::{Context, refuse};
 

@@ -12,12 +12,23 @@ use std::time::{Duration, Instant};
 
 use super::thread::Process;
 use super::{Output, Summary};
-use crate::{Error, Result};
+use crate::kv::{Scope, Table};
+use crate::{Error, Result, Snapshot, Token};
 
 /// Unread chunks at which a stream pauses.
 pub(super) const CAPACITY: usize = 64;
 
-pub(super) struct Mailbox {
+/// What a request gives besides text.
+#[derive(Default)]
+#[allow(missing_docs)]
+pub enum Product {
+    #[default]
+    None,
+    Logits(Vec<f32>),
+    Snapshot(Snapshot),
+}
+
+pub(crate) struct Mailbox {
     pub deadline: Option<Instant>,
     cancelled: AtomicBool,
     state: Mutex<State>,
@@ -28,11 +39,17 @@ struct Lengths {
     text: usize,
     reasoning: usize,
     tokens: usize,
+    flushed: bool,
 }
 
 impl Lengths {
-    fn of(Output { text, reasoning, tokens, .. }: &Output) -> Self {
-        Self { text: text.len(), reasoning: reasoning.len(), tokens: tokens.len() }
+    fn of(Output { text, reasoning, tokens, flushed, .. }: &Output) -> Self {
+        Self {
+            text: text.len(),
+            reasoning: reasoning.len(),
+            tokens: tokens.len(),
+            flushed: *flushed,
+        }
     }
 }
 
@@ -43,7 +60,11 @@ struct State {
     /// The output's lengths at the end of each unread chunk, and of the last that was read.
     unread: VecDeque<Lengths>,
     read: Lengths,
-    logits: Vec<f32>,
+    product: Product,
+    /// The pages of a shifted stream that has ended.
+    remains: Option<(Scope, Table)>,
+    /// Whether the engine waits for every chunk to be read.
+    awaited: bool,
     end: Option<Result<Summary>>,
     /// Whether the caller waits for the end alone, so that chunks neither wake it nor pause work.
     draining: bool,
@@ -72,6 +93,21 @@ impl Mailbox {
         !state.draining && state.unread.len() >= CAPACITY
     }
 
+    /// Whether the caller has had every chunk, or wants none. If not, the engine is told when.
+    pub fn is_read(&self) -> bool {
+        let mut state = self.lock();
+        state.awaited = !state.draining && !state.unread.is_empty();
+        !state.awaited
+    }
+
+    pub fn leave(&self, scope: Scope, table: Table) {
+        self.lock().remains = Some((scope, table));
+    }
+
+    pub fn remains(&self) -> Option<(Scope, Table)> {
+        self.lock().remains.clone()
+    }
+
     pub fn send(&self, chunk: Output) {
         let mut state = self.lock();
         if state.end.is_some() {
@@ -81,6 +117,7 @@ impl Mailbox {
         state.output.reasoning += &chunk.reasoning;
         state.output.tokens.extend(chunk.tokens);
         state.output.logprobs.extend(chunk.logprobs);
+        state.output.flushed = chunk.flushed;
         let lengths = Lengths::of(&state.output);
         state.unread.push_back(lengths);
         if !state.draining {
@@ -89,10 +126,10 @@ impl Mailbox {
     }
 
     /// Ends the request, unless it has ended already.
-    pub fn finish(&self, end: Result<Summary>, logits: Vec<f32>) {
+    pub fn finish(&self, end: Result<Summary>, product: Product) {
         let mut state = self.lock();
         if state.end.is_none() {
-            (state.end, state.logits) = (Some(end), logits);
+            (state.end, state.product) = (Some(end), product);
         }
         wake(state);
     }
@@ -106,7 +143,7 @@ fn wake(mut state: MutexGuard<'_, State>) {
 
 /// The caller's end of a request. Dropping it stops the work.
 pub struct Handle {
-    mailbox: Arc<Mailbox>,
+    pub(crate) mailbox: Arc<Mailbox>,
     engine: Thread,
     process: Process,
 }
@@ -123,7 +160,7 @@ impl Handle {
             return Ok(Self::poll(&mut state, waker)?.map(|_| None));
         };
         // Half a queue's worth between wakes keeps a slow reader from costing a wake per token.
-        if state.unread.len() == CAPACITY / 2 {
+        if state.unread.len() == CAPACITY / 2 || state.awaited && state.unread.is_empty() {
             self.engine.unpark();
         }
         let (from, output) = (std::mem::replace(&mut state.read, to), &state.output);
@@ -132,23 +169,32 @@ impl Handle {
             reasoning: output.reasoning[from.reasoning..to.reasoning].to_owned(),
             tokens: output.tokens[from.tokens..to.tokens].to_vec(),
             logprobs: output.logprobs.get(from.tokens..to.tokens).unwrap_or_default().to_vec(),
+            flushed: to.flushed,
         })))
     }
 
     /// Lets the request run to its end unread, and returns all of its output.
     pub fn poll_end(&self, waker: &Waker) -> Result<Poll<(Output, Summary)>> {
         let mut state = self.lock()?;
-        state.unread.clear();
-        state.read = Lengths::of(&state.output);
         if !std::mem::replace(&mut state.draining, true) {
             self.engine.unpark();
         }
-        Ok(Self::poll(&mut state, waker)?.map(|summary| (state.output.clone(), summary)))
+        Ok(Self::poll(&mut state, waker)?.map(|summary| {
+            state.unread.clear();
+            state.read = Lengths::of(&state.output);
+            (state.output.clone(), summary)
+        }))
     }
 
-    /// Takes the result of a request for logits that has ended.
-    pub fn take_logits(&self) -> Result<Vec<f32>> {
-        Ok(std::mem::take(&mut self.lock()?.logits))
+    /// The tokens that the caller has had, and whether it has had all their text.
+    pub fn received(&self) -> Result<(Vec<Token>, bool)> {
+        let state = self.lock()?;
+        Ok((state.output.tokens[..state.read.tokens].to_vec(), state.read.flushed))
+    }
+
+    /// Takes the product of a request that has ended.
+    pub fn take_product(&self) -> Result<Product> {
+        Ok(std::mem::take(&mut self.lock()?.product))
     }
 
     /// The time until the request times out. No waker is told of that in the middle of a step,
@@ -161,7 +207,7 @@ impl Handle {
     pub fn cancel(&self) {
         if self.process.check().is_ok() {
             self.mailbox.cancelled.store(true, Release);
-            self.mailbox.finish(Err(Error::Cancelled), Vec::new());
+            self.mailbox.finish(Err(Error::Cancelled), Product::None);
             self.engine.unpark();
         }
     }

@@ -2,21 +2,44 @@
 
 mod constraint;
 mod mailbox;
+#[cfg(test)]
+mod rig;
 mod scheduler;
 mod sequence;
+mod store;
+#[cfg(test)]
+mod tests;
 mod thread;
 mod transcript;
 mod writer;
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use rushlight_grammar::Matcher;
 
-pub use self::mailbox::Handle;
+use self::mailbox::Mailbox;
+pub use self::mailbox::{Handle, Product};
 pub(crate) use self::scheduler::Scheduler;
 pub(crate) use self::thread::Engine;
 pub(crate) use self::writer::Writer;
-use crate::{Logprob, Sampling, Token};
+use crate::snapshot::Draft;
+use crate::{Logprob, Sampling, Snapshot, Token};
+
+/// Tokens to start from, and where their cache may come from.
+#[derive(Clone, Default)]
+pub struct Prompt {
+    /// All of them, whatever the snapshot holds.
+    pub tokens: Vec<Token>,
+    /// Only requests with equal salts share their caches.
+    pub salt: Option<String>,
+    /// Spares the work for the tokens that both begin with.
+    pub snapshot: Option<Snapshot>,
+    /// When the context is full, keeps this many first tokens and shifts. `None` stops there.
+    pub keep_tokens: Option<usize>,
+    /// Set if the tokens are those of the snapshot's generation, which is to go on.
+    pub resumes: Option<Resumption>,
+}
 
 /// What to generate after a prompt.
 #[derive(Clone, Debug, Default)]
@@ -37,11 +60,54 @@ pub struct Generation {
     pub chat: bool,
 }
 
+/// What a generation's tokens don't say about where it stood.
+#[derive(Clone, Copy, Debug)]
+pub struct Resumption {
+    /// The tokens that weren't generated.
+    pub prompt: usize,
+    /// The number of tokens when it last ended, and so released all the text that it held back.
+    pub flushed_at: usize,
+}
+
+/// A request that has been checked, and is ready for the queue.
+pub struct Order {
+    pub(crate) tokens: Vec<Token>,
+    pub(crate) origin: Origin,
+    pub(crate) task: Task,
+}
+
+/// Where a sequence's cache may come from.
+#[derive(Default)]
+pub(crate) struct Origin {
+    pub salt: Option<Arc<str>>,
+    pub snapshot: Option<Snapshot>,
+    pub window: Option<Window>,
+    pub resumes: Option<Resumption>,
+    /// The stream that it is to be a snapshot of.
+    pub stream: Option<Arc<Mailbox>>,
+}
+
+/// A context that shifts when it is full. The cache is then a function of this and the tokens.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Window {
+    pub context: usize,
+    /// Less than the context.
+    pub keep: usize,
+}
+
+impl Window {
+    /// The positions that one shift drops.
+    pub fn distance(self) -> usize {
+        (self.context - self.keep).div_ceil(2)
+    }
+}
+
 /// What a request wants of its tokens.
 pub(crate) enum Task {
     Generate(Box<Writer>),
     /// A row of logits for each, in a vector that has room for them.
     Logits(Vec<f32>),
+    Snapshot(Box<Draft>),
 }
 
 /// Generated text, whole or in part. An end token is never in it.
@@ -55,6 +121,8 @@ pub struct Output {
     pub tokens: Vec<Token>,
     /// One for each token, if they were asked for.
     pub logprobs: Vec<Logprob>,
+    /// Whether the generation ended here, so that no text is held back.
+    pub flushed: bool,
 }
 
 /// Why a generation ended.
@@ -73,6 +141,10 @@ pub enum Finish {
 pub struct Summary {
     /// Why it ended.
     pub finish: Finish,
+    /// Tokens of the prompt that it didn't have to compute.
+    pub cached: usize,
+    /// Tokens that shifting has taken out of its context.
+    pub dropped: usize,
     /// The wait for its first batch.
     pub queued: Duration,
     /// From there to its first token.
@@ -82,7 +154,7 @@ pub struct Summary {
 }
 
 /// The engine's load after its latest step, and its totals since it started.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub struct Stats {
     /// Requests that have a place in the batch.
     pub running: usize,
@@ -90,10 +162,26 @@ pub struct Stats {
     pub waiting: usize,
     /// Streams that wait for their reader.
     pub paused: usize,
-    /// KV pages in use.
+    /// KV pages that requests hold.
     pub kv_pages: usize,
+    /// KV pages that only the prefix cache holds.
+    pub cache_pages: usize,
+    /// Prompts that have been started on.
+    pub prompts: u64,
+    /// Those of which a part had been computed before.
+    pub cache_hits: u64,
+    /// The tokens of all prompts.
+    pub prompt_tokens: u64,
+    /// Those that had been computed before.
+    pub cached_tokens: u64,
     /// Tokens read in prefill, those recomputed after an eviction included.
     pub prefill_tokens: u64,
+    /// Generated tokens that went through the model for the next one.
+    pub decode_tokens: u64,
+    /// The time of the forward passes, divided among the two kinds by their numbers of tokens.
+    pub prefill_seconds: f64,
+    /// The other part of that time.
+    pub decode_seconds: f64,
     /// Tokens generated.
     pub generated_tokens: u64,
     /// Forward passes.

@@ -1,18 +1,28 @@
 //! Decides what goes into each batch. Plain bookkeeping, with no threads and no tensors.
 
 use std::sync::Arc;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use rushlight_kernels::Isa;
 
 use super::Stats;
 use super::sequence::Sequence;
+use super::store::{self, Store};
+use crate::kv::{PrefixCache, Table};
 use crate::sampler::Sampler;
-use crate::{BatchLimits, Executor, KvPool, Tokenizer, catch_panic};
+use crate::{BatchLimits, Executor, KvPool, Result, Tokenizer, catch_panic};
+
+/// How long a shifted stream may be paused before its pages go to others. They can only be had
+/// again by going through its whole history.
+const GRACE: Duration = Duration::from_secs(5);
+
+/// Beside streams that are decoding, prompts get a quarter of the batch, but at least this. Smaller
+/// chunks would cost speed.
+const SMALL_CHUNK: usize = 64;
 
 pub(crate) struct Scheduler {
     executor: Box<dyn Executor>,
-    pool: KvPool,
+    store: Store,
     tokenizer: Arc<Tokenizer>,
     sampler: Sampler,
     limits: BatchLimits,
@@ -20,6 +30,13 @@ pub(crate) struct Scheduler {
     /// In order of arrival, which is also the order of priority.
     sequences: Vec<Sequence>,
     totals: Stats,
+}
+
+/// A sequence with a place in the batch.
+struct Runner {
+    index: usize,
+    /// The tokens until it, or a sequence that waits for its pages, can go on.
+    due: usize,
 }
 
 impl Scheduler {
@@ -32,29 +49,76 @@ impl Scheduler {
         max_concurrency: usize,
     ) -> Self {
         let (sampler, sequences, totals) = (Sampler::new(isa), Vec::new(), Stats::default());
-        Self { executor, pool, tokenizer, sampler, limits, max_concurrency, sequences, totals }
+        let store = Store::new(pool);
+        Self { executor, store, tokenizer, sampler, limits, max_concurrency, sequences, totals }
     }
 
     pub fn add(&mut self, sequence: Sequence) {
         self.sequences.push(sequence);
     }
 
-    /// Takes out the sequences that have ended or been abandoned, and frees their pages.
+    /// Takes out the sequences that have ended or been abandoned. Their pages go to the cache.
     pub fn retire(&mut self) -> Vec<Sequence> {
         let over = |sequence: &mut Sequence| {
             sequence.end = sequence.end.take().or_else(|| sequence.mailbox.abandoned().map(Err));
             sequence.end.is_some()
         };
         let mut retired: Vec<_> = self.sequences.extract_if(.., over).collect();
-        retired.iter_mut().for_each(|sequence| sequence.pages.clear());
+        for sequence in &mut retired {
+            self.store.publish(sequence);
+            // The cache takes no shifted pages, but the stream's snapshot will need them.
+            if let (Some(scope), Some(_)) = (&sequence.scope, sequence.table.shifted) {
+                let pages = sequence.table.pages.iter().map(|page| page.lent()).collect();
+                sequence.mailbox.leave(scope.clone(), Table { pages, ..sequence.table });
+            }
+            sequence.detach();
+        }
         retired
     }
 
-    /// Runs one batch. Returns false if nothing can happen until a caller acts or a mask is ready.
-    pub fn step(&mut self) -> bool {
-        self.sequences.iter_mut().for_each(Sequence::settle);
-        let running = self.admit();
-        let shares = self.share(&running);
+    /// Runs one batch. Returns false if nothing can happen until a caller acts, a mask is ready or
+    /// the [deadline](Self::deadline) comes.
+    pub fn step(&mut self, now: Instant) -> bool {
+        // After a panic in the bookkeeping no page can be trusted.
+        catch_panic(|| Ok(self.try_step(now))).unwrap_or_else(|error| {
+            self.store.cache = PrefixCache::default();
+            for sequence in &mut self.sequences {
+                sequence.end.get_or_insert(Err(error.clone()));
+                sequence.detach();
+            }
+            true
+        })
+    }
+
+    pub fn stats(&self) -> Stats {
+        let paused = self.sequences.iter().filter(|sequence| sequence.mailbox.is_full()).count();
+        let holds_a_place =
+            |sequence: &&Sequence| sequence.scope.is_some() && !sequence.mailbox.is_full();
+        let running = self.sequences.iter().filter(holds_a_place).count().min(self.max_concurrency);
+        let waiting = self.sequences.len().saturating_sub(running + paused);
+        let kv_pages = store::places(self.sequences.iter().flat_map(|it| &it.table.pages));
+        let cache_pages = self.store.pool.used() - kv_pages;
+        Stats { running, waiting, paused, kv_pages, cache_pages, ..self.totals }
+    }
+
+    /// When the next request times out, or the next grace after `now` is over.
+    pub fn deadline(&self, now: Instant) -> Option<Instant> {
+        let graces = self.sequences.iter().filter_map(protected_until).filter(|&end| end > now);
+        self.sequences.iter().filter_map(|sequence| sequence.mailbox.deadline).chain(graces).min()
+    }
+
+    fn try_step(&mut self, now: Instant) -> bool {
+        self.sequences.iter_mut().for_each(|sequence| sequence.settle(now));
+        for index in 0..self.sequences.len() {
+            if self.sequences[index].is_bookmark()
+                && self.sequences[index].scope.is_none()
+                && self.attach(index)
+            {
+                self.sequences[index].detach();
+            }
+        }
+        let running = self.admit(now);
+        let shares = self.share(running);
         if shares.iter().all(|&tokens| tokens == 0) {
             return self.sequences.iter().any(|sequence| sequence.end.is_some());
         }
@@ -70,121 +134,159 @@ impl Scheduler {
         true
     }
 
-    pub fn stats(&self) -> Stats {
-        let paused = self.sequences.iter().filter(|sequence| sequence.mailbox.is_full()).count();
-        let holds_a_place =
-            |sequence: &&Sequence| !sequence.pages.is_empty() && !sequence.mailbox.is_full();
-        let running = self.sequences.iter().filter(holds_a_place).count().min(self.max_concurrency);
-        let waiting = self.sequences.len().saturating_sub(running + paused);
-        Stats { running, waiting, paused, kv_pages: self.pool.used(), ..self.totals }
-    }
-
-    /// When the next request times out.
-    pub fn deadline(&self) -> Option<Instant> {
-        self.sequences.iter().filter_map(|sequence| sequence.mailbox.deadline).min()
-    }
-
     /// Picks the oldest sequences that can run, and gives them pages for their pending tokens.
     ///
     /// A paused stream holds no place, or a caller who reads many streams in turn would wait on
     /// one that is queued behind the others.
-    fn admit(&mut self) -> Vec<usize> {
-        let paused: Vec<_> = self.sequences.iter().map(Sequence::is_paused).collect();
-        let mut running = Vec::new();
-        let mut starved = false;
-        for index in (0..paused.len()).filter(|&index| !paused[index]) {
+    fn admit(&mut self, now: Instant) -> Vec<Runner> {
+        let mut running: Vec<Runner> = Vec::new();
+        let (mut followers, mut starved) = (0, false);
+        for index in 0..self.sequences.len() {
             let sequence = &self.sequences[index];
-            if running.len() == self.max_concurrency {
+            let under_way = sequence.scope.is_some();
+            if running.len() + followers == self.max_concurrency {
                 break;
-            } else if sequence.end.is_some() || starved && sequence.pages.is_empty() {
-                continue;
-            } else if !self.make_room(index, &paused) {
-                // Newcomers must not take the pages that this one waits for.
-                starved = true;
+            } else if sequence.end.is_some()
+                || sequence.paused.is_some()
+                || !under_way && (starved || !self.attach(index))
+            {
                 continue;
             }
-            let sequence = &mut self.sequences[index];
-            match (0..sequence.missing_pages())
-                .map(|_| self.pool.allocate())
-                .collect::<Result<Vec<_>, _>>()
+            let leaders = running.iter().map(|runner| runner.index);
+            if !under_way
+                && let Some((leader, due)) = store::leader(&self.sequences, index, leaders)
             {
-                Ok(pages) => {
-                    sequence.pages.extend(pages);
-                    running.push(index);
+                let leader = running.iter_mut().filter(|runner| runner.index == leader);
+                leader.for_each(|leader| leader.due = leader.due.min(due));
+                self.sequences[index].detach();
+                followers += 1;
+                continue;
+            }
+            match self.provide(index, under_way, now) {
+                Ok(true) => {
+                    if !under_way {
+                        self.start(index);
+                    }
+                    running.push(Runner { index, due: self.sequences[index].pending() });
+                    continue;
                 }
-                Err(error) => sequence.end = Some(Err(error)),
+                // Newcomers must not take the pages that this one waits for.
+                Ok(false) => starved = true,
+                Err(error) => self.sequences[index].end = Some(Err(error)),
+            }
+            if !under_way {
+                self.sequences[index].detach();
             }
         }
         running
     }
 
-    /// Frees the pages that a sequence lacks, if it can. Paused streams give way to anyone, and
-    /// younger sequences to one that is under way. The oldest therefore always makes progress.
-    fn make_room(&mut self, index: usize, paused: &[bool]) -> bool {
-        let missing = self.sequences[index].missing_pages();
-        if missing <= self.pool.free() {
+    /// Gives a sequence what has been computed of it. Returns false if that was all it wanted.
+    fn attach(&mut self, index: usize) -> bool {
+        self.store.attach(&mut self.sequences, index);
+        if self.sequences[index].pending() > 0 {
             return true;
         }
-        let under_way = !self.sequences[index].pages.is_empty();
-        let younger = (index + 1..paused.len()).rev().filter(|&other| under_way && !paused[other]);
-        let victims: Vec<_> =
-            (0..paused.len()).rev().filter(|&other| paused[other]).chain(younger).collect();
-        let held: usize = victims.iter().map(|&victim| self.sequences[victim].pages.len()).sum();
-        if self.pool.free() + held < missing {
-            return false;
+        self.start(index);
+        self.sequences[index].advance(0, &mut [], &mut self.sampler, &self.tokenizer);
+        self.sequences[index].detach();
+        false
+    }
+
+    fn start(&mut self, index: usize) {
+        if let Some((prompt, cached)) = self.sequences[index].start() {
+            self.totals.prompts += 1;
+            self.totals.cache_hits += u64::from(cached > 0);
+            self.totals.prompt_tokens += prompt as u64;
+            self.totals.cached_tokens += cached as u64;
         }
-        for victim in victims {
-            if self.pool.free() < missing {
-                self.sequences[victim].evict();
+    }
+
+    /// Gets a sequence ready to run, if the budget allows. Paused streams give way to anyone, and
+    /// younger sequences to one that is under way. The oldest therefore always makes progress.
+    fn provide(&mut self, index: usize, under_way: bool, now: Instant) -> Result<bool> {
+        let victims = |sequences: &[Sequence]| {
+            let gives_way = |&other: &usize| match sequences[other].paused {
+                Some(_) => protected_until(&sequences[other]).is_none_or(|end| end <= now),
+                None => under_way && other > index,
+            };
+            let mut victims: Vec<_> = (0..sequences.len()).rev().filter(gives_way).collect();
+            victims.retain(|&other| sequences[other].scope.is_some());
+            victims.sort_by_key(|&other| {
+                (sequences[other].table.shifted.is_some(), sequences[other].paused.is_none())
+            });
+            victims
+        };
+        if self.sequences[index].must_shift() {
+            self.store.publish(&self.sequences[index]);
+            if !self.store.claim(&mut self.sequences, index, victims)? {
+                return Ok(false);
             }
+            self.sequences[index].shift(&mut *self.executor)?;
         }
-        true
+        self.store.claim(&mut self.sequences, index, victims)
     }
 
     /// Divides a batch: the number of tokens that each sequence gets.
     ///
     /// Every decoding stream gets its token. Of the rest, the oldest prompt is sure of half, so
     /// that it can't starve, and the shortest go first, so that none waits long behind a long one.
-    fn share(&self, running: &[usize]) -> Vec<usize> {
+    fn share(&self, running: Vec<Runner>) -> Vec<usize> {
+        let (decoding, mut reading): (Vec<_>, Vec<_>) =
+            running.into_iter().partition(|runner| self.sequences[runner.index].is_decoding());
         let mut shares = vec![0; self.sequences.len()];
         let mut left = self.limits;
-        let mut grant = |index: usize, part: usize| {
+        if !decoding.is_empty() {
+            left.tokens = left.tokens.min(decoding.len() + SMALL_CHUNK.max(left.tokens / 4));
+        }
+        let mut grant = |&Runner { index, .. }: &Runner, part: usize| {
             let (sequence, had) = (&self.sequences[index], shares[index]);
             let outputs = left.outputs + sequence.outputs(had);
             shares[index] = sequence.fit(had + left.tokens.div_ceil(part), outputs);
             left.tokens -= shares[index] - had;
             left.outputs = outputs - sequence.outputs(shares[index]);
         };
-        let (decoding, mut reading): (Vec<_>, Vec<_>) =
-            running.iter().partition(|&&index| self.sequences[index].is_decoding());
-        decoding.into_iter().for_each(|index| grant(index, 1));
-        if let Some(&oldest) = reading.first() {
+        decoding.iter().for_each(|runner| grant(runner, 1));
+        if let Some(oldest) = reading.first() {
             grant(oldest, 2);
         }
-        reading.sort_by_key(|&index| self.sequences[index].pending());
-        reading.into_iter().for_each(|index| grant(index, 1));
+        reading.sort_by_key(|runner| runner.due);
+        reading.iter().for_each(|runner| grant(runner, 1));
         shares
     }
 
     fn run(&mut self, shares: &[usize]) {
+        let begun = Instant::now();
         let mut batch: Vec<_> = members(&mut self.sequences, shares)
             .map(|(sequence, tokens)| sequence.segment(tokens))
             .collect();
         let outputs: usize = batch.iter().map(|segment| segment.outputs).sum();
         let mut logits = self.executor.forward(&mut batch);
         let vocabulary = logits.len() / outputs.max(1);
+        let time_per_token = begun.elapsed().as_secs_f64() / shares.iter().sum::<usize>() as f64;
 
-        self.totals.steps += 1;
+        let totals = &mut self.totals;
+        totals.steps += 1;
         for (sequence, tokens) in members(&mut self.sequences, shares) {
             let rows = logits
                 .split_off_mut(..sequence.outputs(tokens) * vocabulary)
                 .expect("a row for each output");
-            let (decoding, generated) = (sequence.is_decoding(), sequence.generated());
+            let (count, seconds) = match sequence.is_decoding() {
+                true => (&mut totals.decode_tokens, &mut totals.decode_seconds),
+                false => (&mut totals.prefill_tokens, &mut totals.prefill_seconds),
+            };
+            (*count, *seconds) =
+                (*count + tokens as u64, *seconds + tokens as f64 * time_per_token);
+            let generated = sequence.generated();
             sequence.advance(tokens, rows, &mut self.sampler, &self.tokenizer);
-            self.totals.prefill_tokens += if decoding { 0 } else { tokens as u64 };
-            self.totals.generated_tokens += (sequence.generated() - generated) as u64;
+            totals.generated_tokens += (sequence.generated() - generated) as u64;
         }
     }
+}
+
+/// The end of a paused stream's grace, if it has one.
+fn protected_until(sequence: &Sequence) -> Option<Instant> {
+    sequence.table.shifted.and(sequence.paused).map(|since| since + GRACE)
 }
 
 /// The sequences that have a share of the batch, with their shares.
@@ -194,7 +296,3 @@ fn members<'a>(
 ) -> impl Iterator<Item = (&'a mut Sequence, usize)> {
     sequences.iter_mut().zip(shares.iter().copied()).filter(|&(_, tokens)| tokens > 0)
 }
-
-#[cfg(test)]
-#[path = "scheduler_tests.rs"]
-mod tests;

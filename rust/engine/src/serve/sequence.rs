@@ -1,63 +1,101 @@
 //! Everything that belongs to one request.
 
+use std::ops::Range;
 use std::sync::Arc;
 use std::time::Instant;
 
 use rushlight_kernels::PAGE_TOKENS;
 
-use super::mailbox::Mailbox;
-use super::{Finish, Summary, Task};
+use super::mailbox::{Mailbox, Product};
+use super::{Finish, Order, Origin, Summary, Task};
+use crate::kv::{Scope, Shifted, Table};
 use crate::sampler::Sampler;
-use crate::{Error, Page, Result, Segment, Token, Tokenizer};
+use crate::{Error, Executor, Result, Segment, Token, Tokenizer};
 
 pub(crate) struct Sequence {
     pub(super) mailbox: Arc<Mailbox>,
-    pub pages: Vec<Page>,
+    /// The prompt, then what has been generated.
+    pub tokens: Vec<Token>,
+    pub origin: Origin,
+    pub table: Table,
+    /// With whom it may share its pages. `None` while it has none, not even an empty table.
+    pub scope: Option<Scope>,
+    /// Since when it has been waiting for its reader or its grammar.
+    pub paused: Option<Instant>,
     /// Set when the sequence has nothing more to do.
     pub end: Option<Result<Finish>>,
-    /// The prompt, then what has been generated.
-    tokens: Vec<Token>,
     prompt: usize,
-    /// Tokens whose keys and values are in `pages`.
-    computed: usize,
+    /// Tokens of the prompt that it has never had to compute, once that is known.
+    cached: Option<usize>,
+    /// The most tokens that shifting has taken out of its cache.
+    dropped: usize,
     task: Task,
+    product: Product,
     arrived: Instant,
     started: Option<Instant>,
     first_token: Option<Instant>,
 }
 
 impl Sequence {
-    pub(super) fn new(tokens: Vec<Token>, task: Task, mailbox: Arc<Mailbox>) -> Self {
+    pub(super) fn new(Order { tokens, origin, task }: Order, mailbox: Arc<Mailbox>) -> Self {
         Self {
             mailbox,
-            pages: Vec::new(),
-            end: None,
             prompt: tokens.len(),
             tokens,
-            computed: 0,
+            origin,
+            table: Table::default(),
+            scope: None,
+            paused: None,
+            end: None,
+            cached: None,
+            dropped: 0,
             task,
+            product: Product::None,
             arrived: Instant::now(),
             started: None,
             first_token: None,
         }
     }
 
-    /// Catches up with what doesn't need the model: the first mask, or one made on another thread.
-    pub fn settle(&mut self) {
-        if let (None, Task::Generate(writer)) = (&self.end, &mut self.task) {
-            self.end = writer.settle(&self.mailbox).transpose();
+    /// Catches up with what doesn't need the model: its reader, and masks made on another thread.
+    pub fn settle(&mut self, now: Instant) {
+        let (None, Task::Generate(writer)) = (&self.end, &mut self.task) else { return };
+        self.end = writer.settle(&self.mailbox).transpose();
+        // A shift can't be undone, so it waits until no snapshot can ask for the time before it.
+        let waits = writer.is_blocked()
+            || self.mailbox.is_full()
+            || self.is_decoding() && self.must_shift() && !self.mailbox.is_read();
+        self.paused = waits.then(|| self.paused.unwrap_or(now));
+    }
+
+    /// The tokens whose cache may come from elsewhere. Logits need their own token computed.
+    pub fn reusable(&self) -> &[Token] {
+        match self.task {
+            Task::Generate(_) => &self.tokens[..self.tokens.len() - 1],
+            Task::Snapshot(_) => &self.tokens,
+            Task::Logits(_) => &[],
         }
     }
 
-    /// Whether it waits for its reader or its grammar.
-    pub fn is_paused(&self) -> bool {
-        self.mailbox.is_full()
-            || matches!(&self.task, Task::Generate(writer) if writer.is_blocked())
+    /// Whether others may use its pages. A request for logits has no salt to keep them apart by.
+    pub fn shares(&self) -> bool {
+        !matches!(self.task, Task::Logits(_))
+    }
+
+    /// Whether it is the snapshot of a stream, which needs no place unless it has work to do.
+    pub fn is_bookmark(&self) -> bool {
+        self.origin.stream.is_some()
     }
 
     /// Tokens that have yet to go through the model.
     pub fn pending(&self) -> usize {
-        self.tokens.len() - self.computed
+        self.tokens.len() - self.table.computed
+    }
+
+    /// Those of them that fit before the next shift.
+    fn runnable(&self) -> usize {
+        let room = self.origin.window.map(|window| window.context - self.table.positions());
+        self.pending().min(room.unwrap_or(usize::MAX))
     }
 
     /// Whether all that is pending is the token generated last.
@@ -69,26 +107,61 @@ impl Sequence {
         self.tokens.len() - self.prompt
     }
 
-    /// The further pages that its pending tokens need.
-    pub fn missing_pages(&self) -> usize {
-        self.tokens.len().div_ceil(PAGE_TOKENS) - self.pages.len()
+    pub fn must_shift(&self) -> bool {
+        self.runnable() == 0 && self.pending() > 0
+    }
+
+    /// The indexes of the pages that it writes next, in a shift or else with its pending tokens.
+    pub fn writes(&self) -> Range<usize> {
+        let positions = match self.origin.window.filter(|_| self.must_shift()) {
+            Some(window) => window.keep..window.context - window.distance(),
+            None => self.table.positions()..self.table.positions() + self.runnable(),
+        };
+        positions.start / PAGE_TOKENS..positions.end.div_ceil(PAGE_TOKENS)
+    }
+
+    /// Drops the older half of the positions that aren't kept, and moves the rest back.
+    pub fn shift(&mut self, executor: &mut dyn Executor) -> Result<()> {
+        let window = self.origin.window.expect("only a window fills up");
+        let (table, distance) = (&mut self.table, window.distance());
+        // If this fails half way, the sequence ends with only its kept tokens fit for others.
+        table.shifted = Some(Shifted {
+            kept: window.keep,
+            dropped: table.dropped() + distance,
+            at: usize::MAX,
+        });
+        executor.shift(&mut table.pages, window.keep + distance..window.context, distance)?;
+        table.shifted.iter_mut().for_each(|shifted| shifted.at = table.computed);
+        table.pages.truncate(table.positions().div_ceil(PAGE_TOKENS));
+        Ok(())
     }
 
     /// Gives up the cache. Computing it again gives the same bits, so the answer doesn't change.
-    pub fn evict(&mut self) {
-        self.pages.clear();
-        self.computed = 0;
+    pub fn detach(&mut self) {
+        self.dropped = self.dropped.max(self.table.dropped());
+        (self.table, self.scope) = (Table::default(), None);
         if let Task::Logits(rows) = &mut self.task {
             rows.clear();
         }
     }
 
+    /// Notes that it goes on from its table. The first time, returns the prompt's length and how
+    /// much of that is in the table.
+    pub fn start(&mut self) -> Option<(usize, usize)> {
+        self.started.get_or_insert_with(Instant::now);
+        let found = self.table.computed.min(self.prompt);
+        let first = self.cached.is_none() && self.shares() && !self.is_bookmark();
+        self.cached = Some(self.cached.map_or(found, |cached| cached.min(found)));
+        first.then_some((self.prompt, found))
+    }
+
     /// The most of its next `tokens` that it can run if `outputs` rows of logits are to be had.
     pub fn fit(&self, tokens: usize, outputs: usize) -> usize {
+        let tokens = tokens.min(self.runnable());
         match self.task {
             Task::Generate(_) if outputs == 0 => tokens.min(self.pending() - 1),
-            Task::Generate(_) => tokens.min(self.pending()),
-            Task::Logits(_) => tokens.min(self.pending()).min(outputs),
+            Task::Logits(_) => tokens.min(outputs),
+            _ => tokens,
         }
     }
 
@@ -97,16 +170,16 @@ impl Sequence {
         match self.task {
             Task::Generate(_) => usize::from(tokens == self.pending()),
             Task::Logits(_) => tokens,
+            Task::Snapshot(_) => 0,
         }
     }
 
     pub fn segment(&mut self, tokens: usize) -> Segment<'_> {
-        self.started.get_or_insert_with(Instant::now);
         Segment {
             outputs: self.outputs(tokens),
-            tokens: &self.tokens[self.computed..][..tokens],
-            position: self.computed,
-            pages: &mut self.pages,
+            tokens: &self.tokens[self.table.computed..][..tokens],
+            position: self.table.positions(),
+            pages: &mut self.table.pages,
         }
     }
 
@@ -118,20 +191,28 @@ impl Sequence {
         sampler: &mut Sampler,
         tokenizer: &Tokenizer,
     ) {
-        self.computed += tokens;
+        self.table.computed += tokens;
         let caught_up = self.pending() == 0;
         match &mut self.task {
             Task::Logits(rows) => {
                 rows.extend_from_slice(logits);
-                self.end = caught_up.then_some(Ok(Finish::Length));
+                if caught_up {
+                    self.product = Product::Logits(std::mem::take(rows));
+                    self.end = Some(Ok(Finish::Length));
+                }
             }
             Task::Generate(writer) if caught_up => {
-                let tokens = (&mut self.tokens, self.prompt);
-                self.end =
-                    writer.write(logits, tokens, sampler, tokenizer, &self.mailbox).transpose();
+                self.end = writer
+                    .write(logits, &mut self.tokens, sampler, tokenizer, &self.mailbox)
+                    .transpose();
                 self.first_token.get_or_insert_with(Instant::now);
             }
-            Task::Generate(_) => {}
+            Task::Snapshot(draft) if caught_up => {
+                let taken =
+                    draft.finish(&self.table).map(|taken| self.product = Product::Snapshot(taken));
+                self.end = Some(taken.map(|()| Finish::Length));
+            }
+            _ => {}
         }
     }
 }
@@ -139,16 +220,19 @@ impl Sequence {
 /// A sequence reports its end when it is dropped, so that no path leaves a caller waiting.
 impl Drop for Sequence {
     fn drop(&mut self) {
+        // By the time the caller hears, nothing here borrows its snapshot's buffer.
+        (self.table, self.origin) = Default::default();
         let now = Instant::now();
         let (started, first_token) = (self.started.unwrap_or(now), self.first_token.unwrap_or(now));
         let summarize = |finish| Summary {
             finish,
+            cached: self.cached.unwrap_or(0),
+            dropped: self.dropped,
             queued: started - self.arrived,
             prefill: first_token - started,
             decode: now - first_token,
         };
-        let logits =
-            if let Task::Logits(rows) = &mut self.task { std::mem::take(rows) } else { Vec::new() };
-        self.mailbox.finish(self.end.take().unwrap_or(Err(Error::Closed)).map(summarize), logits);
+        let end = self.end.take().unwrap_or(Err(Error::Closed)).map(summarize);
+        self.mailbox.finish(end, std::mem::take(&mut self.product));
     }
 }

@@ -6,8 +6,8 @@ use std::time::{Duration, Instant};
 
 use super::mailbox::Mailbox;
 use super::sequence::Sequence;
-use super::{Handle, Scheduler, Stats, Task};
-use crate::{Error, Result, Token};
+use super::{Handle, Order, Scheduler, Stats};
+use crate::{Error, Result};
 
 /// The process that something was made in. A forked child has the memory but not the threads,
 /// and a lock that one of those held stays locked, so this is checked before any lock is taken.
@@ -57,12 +57,12 @@ impl Engine {
         Ok(Self { door, thread, joiner: Mutex::new(Some(joiner)), process, capacity })
     }
 
-    pub fn submit(
-        &self,
-        tokens: Vec<Token>,
-        task: Task,
-        timeout: Option<Duration>,
-    ) -> Result<Handle> {
+    /// Fails in the child of a fork.
+    pub fn check(&self) -> Result<()> {
+        self.process.check()
+    }
+
+    pub fn submit(&self, order: Order, timeout: Option<Duration>) -> Result<Handle> {
         self.process.check()?;
         let mailbox = Mailbox::new(timeout.and_then(|timeout| Instant::now().checked_add(timeout)));
         let mut door = lock(&self.door);
@@ -73,11 +73,14 @@ impl Engine {
         if door.admitted.len() >= self.capacity {
             door.admitted.retain(|mailbox| mailbox.abandoned().is_none());
         }
-        if door.admitted.len() >= self.capacity {
-            return Err(Error::Overloaded { limit: self.capacity });
+        // The snapshot of a stream comes in on that stream's place.
+        if order.origin.stream.is_none() {
+            if door.admitted.len() >= self.capacity {
+                return Err(Error::Overloaded { limit: self.capacity });
+            }
+            door.admitted.push(Arc::clone(&mailbox));
         }
-        door.admitted.push(Arc::clone(&mailbox));
-        door.arrivals.push(Sequence::new(tokens, task, Arc::clone(&mailbox)));
+        door.arrivals.push(Sequence::new(order, Arc::clone(&mailbox)));
         drop(door);
         self.thread.unpark();
         Ok(Handle::new(mailbox, self.thread.clone()))
@@ -123,7 +126,8 @@ struct CloseOnExit(Arc<Mutex<Door>>);
 impl Drop for CloseOnExit {
     fn drop(&mut self) {
         let mut door = lock(&self.0);
-        let stats = Stats { running: 0, waiting: 0, paused: 0, kv_pages: 0, ..door.stats };
+        let stats =
+            Stats { running: 0, waiting: 0, paused: 0, kv_pages: 0, cache_pages: 0, ..door.stats };
         *door = Door { closed: true, stats, ..Door::default() };
     }
 }
@@ -144,8 +148,9 @@ fn serve(mut scheduler: Scheduler, CloseOnExit(door): &CloseOnExit) {
         // Callers hear of the end only now, when their place is free and the figures are current.
         drop(retired);
 
-        if !scheduler.step() {
-            match scheduler.deadline() {
+        let now = Instant::now();
+        if !scheduler.step(now) {
+            match scheduler.deadline(now) {
                 Some(deadline) => {
                     thread::park_timeout(deadline.saturating_duration_since(Instant::now()))
                 }

@@ -103,6 +103,7 @@ impl Transcript {
                 reasoning,
                 tokens: vec![token],
                 logprobs: Vec::new(),
+                flushed: last,
             },
             in_answer: self.phase == Phase::Answer,
             stopped: released.stopped,
@@ -113,6 +114,12 @@ impl Transcript {
     pub fn finish(&mut self) -> Output {
         let [reasoning, text] =
             [&mut self.reasoning, &mut self.answer].map(|part| part.push(&[], true).text);
-        Output { text, reasoning, ..Output::default() }
+        Output { text, reasoning, flushed: true, ..Output::default() }
+    }
+
+    /// Takes note that [`Self::finish`] was called here before, and returns the answer's text of that.
+    pub fn release(&mut self) -> String {
+        self.reasoning.release();
+        self.answer.release()
     }
 }

@@ -1,9 +1,11 @@
 //! Chooses a generation's tokens, and turns them into chunks until something ends it.
 
+use rushlight_grammar::Matcher;
+
 use super::constraint::Constraint;
 use super::mailbox::Mailbox;
 use super::transcript::{Phase, Transcript};
-use super::{Finish, Generation, Output};
+use super::{Finish, Generation, Output, Resumption};
 use crate::sampler::{Context, Sampler};
 use crate::text::TextStream;
 use crate::{Error, Result, Sampling, Token, Tokenizer};
@@ -12,6 +14,10 @@ pub(crate) struct Writer {
     sampling: Sampling,
     logprobs: Option<usize>,
     ignore_eos: bool,
+    /// The tokens that weren't generated.
+    prompt: usize,
+    /// Whether it had met a stop string before it was resumed.
+    stopped: bool,
     /// Tokens that may still be generated.
     room: usize,
     transcript: Transcript,
@@ -21,15 +27,19 @@ pub(crate) struct Writer {
 }
 
 impl Writer {
-    /// The prompt is shorter than `context`.
+    /// One that goes on after `tokens`, with `room` for so many more. If some of them are its own,
+    /// also returns the text that they came to.
     pub fn new(
         generation: Generation,
-        prompt: &[Token],
-        context: usize,
+        tokens: &[Token],
+        resumes: Option<Resumption>,
+        room: usize,
         tokenizer: &Tokenizer,
-    ) -> Self {
-        let Generation { sampling, max_tokens, stop, ignore_eos, logprobs, grammar, chat } =
+    ) -> Result<(Self, String)> {
+        let Generation { sampling, max_tokens, stop, ignore_eos, logprobs, mut grammar, chat } =
             generation;
+        let resumes = resumes.unwrap_or(Resumption { prompt: tokens.len(), flushed_at: 0 });
+        let prompt = tokens.get(..resumes.prompt).ok_or_else(misfit)?;
         // A grammar that names the marks says for itself what goes between them.
         let may_think = grammar.as_ref().map_or(chat, |matcher| {
             !tokenizer.marks().into_iter().flatten().any(|mark| matcher.names(mark))
@@ -37,15 +47,45 @@ impl Writer {
         let phase = if may_think { Phase::after(prompt, tokenizer) } else { Phase::Answer };
         let answer = TextStream::new(stop);
         let answer = if grammar.is_some() { answer.without_broken_end() } else { answer };
-        Self {
+        let mut writer = Self {
             sampling,
             logprobs,
             ignore_eos,
-            room: max_tokens.unwrap_or(context).min(context - prompt.len()),
+            prompt: prompt.len(),
+            stopped: false,
+            room: max_tokens.unwrap_or(room).min(room),
             transcript: Transcript::new(phase, answer),
-            constraint: grammar.map(Constraint::new),
+            constraint: None,
             mask: Vec::new(),
+        };
+        let mut text = String::new();
+        for (count, &token) in (1..).zip(tokens).skip(prompt.len()) {
+            text += &writer.replay(token, grammar.as_mut(), tokenizer)?;
+            if count == resumes.flushed_at {
+                text += &writer.transcript.release();
+            }
         }
+        writer.constraint = grammar.map(Constraint::new);
+        Ok((writer, text))
+    }
+
+    /// Goes through a token that it has written before, and returns the text that it released.
+    fn replay(
+        &mut self,
+        token: Token,
+        mut grammar: Option<&mut Matcher>,
+        tokenizer: &Tokenizer,
+    ) -> Result<String> {
+        let asked = grammar.as_mut().filter(|_| !self.transcript.is_thinking());
+        let allowed = asked.map(|matcher| matcher.accept(token)).transpose()?;
+        let entry = self.transcript.push(token, tokenizer, allowed, false);
+        match (grammar, allowed, entry.in_answer) {
+            (_, Some(false), true) => return Err(misfit()),
+            (Some(matcher), Some(true), false) => matcher.rollback(1),
+            _ => {}
+        }
+        self.stopped |= entry.stopped;
+        Ok(entry.output.text)
     }
 
     /// Whether it can't go on until another thread has made its mask.
@@ -55,7 +95,9 @@ impl Writer {
 
     /// Gets ready for the next token, or finds that there is to be none.
     pub(super) fn settle(&mut self, mailbox: &Mailbox) -> Result<Option<Finish>> {
-        if let Some(constraint) = &mut self.constraint {
+        if self.stopped {
+            return Ok(Some(Finish::StopString));
+        } else if let Some(constraint) = &mut self.constraint {
             constraint.poll()?;
             let Some(next) = constraint.ready() else { return Ok(None) };
             if !self.transcript.is_thinking() && next.is_finished() {
@@ -69,11 +111,11 @@ impl Writer {
         Ok((self.room == 0).then_some(Finish::Length))
     }
 
-    /// Chooses the next of `tokens`, of which the first `prompt` weren't generated.
+    /// Chooses the next of `tokens`.
     pub(super) fn write(
         &mut self,
         logits: &mut [f32],
-        (tokens, prompt): (&mut Vec<Token>, usize),
+        tokens: &mut Vec<Token>,
         sampler: &mut Sampler,
         tokenizer: &Tokenizer,
         mailbox: &Mailbox,
@@ -91,7 +133,7 @@ impl Writer {
             }
             self.transcript.widen(&mut self.mask, tokenizer);
         }
-        let context = Context { tokens, prompt, mask: next.map(|_| &self.mask[..]) };
+        let context = Context { tokens, prompt: self.prompt, mask: next.map(|_| &self.mask[..]) };
         let (token, logprob) = sampler.sample(logits, &self.sampling, context, self.logprobs)?;
         if !self.ignore_eos && tokenizer.ends().contains(&token) {
             return Ok(Some(self.end(mailbox)));
@@ -113,9 +155,13 @@ impl Writer {
 
     fn end(&mut self, mailbox: &Mailbox) -> Finish {
         let held = self.transcript.finish();
-        if held != Output::default() {
+        if !(held.text.is_empty() && held.reasoning.is_empty()) {
             mailbox.send(held);
         }
         Finish::End
     }
+}
+
+fn misfit() -> Error {
+    Error::Snapshot("the snapshot's tokens don't fit its grammar or its options; was it made with another tokenizer?".into())
 }

@@ -1,0 +1,60 @@
+"""What a stream's snapshot records besides its tokens. docs/snapshots.md specifies the JSON."""
+
+import json
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, Self, get_args
+
+from . import _checks, _options
+from ._compiled import Kind
+from ._errors import SnapshotError
+from ._grammar import Grammar
+from ._snapshot import Snapshot
+
+# These belong to one call. A salt may be a secret, and the others have done their work.
+_LEFT_OUT = {"cache_salt", "timeout", "snapshot", "template_args", "response_format"}
+
+
+@dataclass(frozen=True, slots=True)
+class Bookmark:
+    options: Mapping[str, Any]
+    """As `generate` takes them, with any schema as `grammar`."""
+    chat: bool
+    prompt_tokens: int
+    flushed_at: int
+    """The number of tokens when the stream last ended, and so released the text that it held."""
+
+    def dump(self) -> str:
+        options = {name: value for name, value in self.options.items() if name not in _LEFT_OUT}
+        options["logit_bias"] = {t: None if b == -math.inf else b for t, b in options["logit_bias"]}
+        options["grammar"] = options["grammar"] and options["grammar"]._recipe
+        place = {"chat": self.chat, "prompt_tokens": self.prompt_tokens}
+        return json.dumps({"options": options, **place, "flushed_at": self.flushed_at})
+
+    @classmethod
+    def of(cls, snapshot: Snapshot) -> Self:
+        if (text := snapshot._core.generation()) is None:
+            raise SnapshotError(
+                "this snapshot is of a prompt, not of a stream, so there is nothing to resume; "
+                "pass it to generate or stream as snapshot="
+            )
+        try:
+            saved = json.loads(text)
+            options = saved["options"]
+            biases = options["logit_bias"].items()
+            options["logit_bias"] = {t: -math.inf if b is None else b for t, b in biases}
+            options["grammar"] = options["grammar"] and _grammar(*options["grammar"])
+            _options.resolve(options, {})
+            counts = (_checks.integer(name, saved[name]) for name in ("prompt_tokens", "flushed_at"))
+            return cls(options, _checks.instance("chat", saved["chat"], bool), *counts)
+        except (ValueError, TypeError, KeyError, AttributeError, OverflowError) as error:
+            raise SnapshotError(
+                f"the snapshot's options are damaged, or need a newer Rushlight: {error!r}"
+            ) from None
+
+
+def _grammar(kind: Kind, arguments: list[Any]) -> Grammar:
+    if kind not in get_args(Kind):
+        raise ValueError(f"no grammar is of the kind {kind!r}")
+    return Grammar._of((kind, tuple(tuple(a) if isinstance(a, list) else a for a in arguments)))

@@ -1,0 +1,116 @@
+"""One generation, from its prompt or snapshot to its reply. Both kinds of stream drive one."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+from . import _checks, _core, _options
+from ._bookmark import Bookmark
+from ._grammar import Grammar
+from ._job import Job, tokenize
+from ._loading import Loaded
+from ._results import Chunk, Logprob, Reply, Timings, Usage
+from ._snapshot import Snapshot
+
+
+class Generation(Job):
+    # These are known once it is prepared.
+    _start: _core._Prompt
+    _mark: Bookmark
+    _parse: Callable[[str], Any]
+
+    def prepare(self) -> _core.Order:
+        options = self._options
+        tokens, chat = tokenize(self._model, self._prompt, False, options["template_args"])
+        grammar = options["response_format"] if options["grammar"] is None else options["grammar"]
+        if grammar is not None and not isinstance(grammar, Grammar):
+            grammar = Grammar.json_schema(grammar)
+        self._parse = grammar._parse if grammar else json.loads
+        self._start = self._core_prompt(tokens, None)
+        self._mark = Bookmark({**options, "grammar": grammar}, chat, len(tokens), 0)
+        return self._order()[0]
+
+    def _order(self) -> tuple[_core.Order, str]:
+        core, options = self._model.core, self._mark.options
+        grammar = options["grammar"]
+        matcher = grammar and _core.Matcher(grammar._core, core.tokenizer().vocabulary(), True)
+        settings = {**options, "seed": options["seed"] % 2**64, "chat": self._mark.chat}
+        return core.generation(self._start, settings, matcher)
+
+    def bookmark(self, request: _core.Request) -> _core.Request:
+        """Asks for a snapshot at the last chunk that the caller has had."""
+        received, flushed = request.received()
+        mark, prompt = self._mark, self._start.copy()
+        prompt["tokens"] = prompt["tokens"] + received
+        if (limit := mark.options["max_tokens"]) is not None:
+            mark = replace(mark, options={**mark.options, "max_tokens": limit - len(received)})
+        if flushed:
+            mark = replace(mark, flushed_at=len(prompt["tokens"]))
+        core = self._model.core
+        return core.submit(core.bookmark(prompt, request, mark.dump()), None)
+
+    def chunk(self, output: _core._Output) -> Chunk:
+        text, reasoning, tokens, _ = output
+        return Chunk(text, tokens, self._logprobs(output), reasoning)
+
+    def reply(self, end: _core._End) -> Reply:
+        output, reason, (cached, shifted), seconds = end
+        text, reasoning, tokens, _ = output
+        options = self._mark.options
+        limit = "max_tokens" if len(tokens) == options["max_tokens"] else "a full context"
+        return Reply(
+            text,
+            tokens,
+            "length" if reason == "length" else "stop",
+            Usage(len(self._start["tokens"]), cached, len(tokens), shifted),
+            Timings(*seconds),
+            options["seed"],
+            self._logprobs(output),
+            reasoning or None,
+            self._parse,
+            {"end": None, "stop string": "a stop string", "length": limit}[reason],
+        )
+
+    def _logprobs(self, output: _core._Output) -> list[Logprob] | None:
+        if self._mark.options["logprobs"] is None:
+            return None
+        tokenizer = self._model.core.tokenizer()
+
+        def entry(token: int, logprob: float, top: Iterable[tuple[int, float]] = ()) -> Logprob:
+            piece = tokenizer.piece(token)
+            alternatives = [entry(*alternative) for alternative in top]
+            return Logprob(token, piece.decode(errors="replace"), piece, logprob, alternatives)
+
+        _, _, tokens, reports = output
+        return [entry(token, *report) for token, report in zip(tokens, reports, strict=True)]
+
+
+class Resumption(Generation):
+    def __init__(self, model: Loaded, snapshot: Snapshot, options: Mapping[str, object]) -> None:
+        super().__init__(model, [], options)
+        self._snapshot = snapshot
+
+    def begin(self) -> None:
+        _checks.instance("snapshot", self._snapshot, Snapshot)
+        _checks.known_options(self._given, _options.ResumeOptions.__annotations__)
+        super().begin()
+
+    def prepare(self) -> _core.Order:
+        mark = Bookmark.of(self._snapshot)
+        given = {name: value for name, value in self._given.items() if value is not None}
+        merged = {**mark.options, **given, "snapshot": self._snapshot}
+        self._options = _options.resolve(merged, self._model.core.recommended())
+        self._mark = replace(mark, options=self._options)
+        resumes = mark.prompt_tokens, mark.flushed_at
+        self._start = self._core_prompt(self._snapshot.tokens, resumes)
+        order, earlier = self._order()
+        self._parse = partial(_parse_after, earlier)
+        return order
+
+
+def _parse_after(earlier: str, text: str) -> Any:
+    return json.loads(earlier + text)

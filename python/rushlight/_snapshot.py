@@ -1,0 +1,72 @@
+"""`Snapshot`: tokens with their KV cache, for other requests, workers and restarts."""
+
+from __future__ import annotations
+
+import os
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Self
+
+from . import _checks, _core
+
+if TYPE_CHECKING:
+    from typing_extensions import Buffer
+
+
+class Snapshot:
+    """The work done for a prompt, or for a stream so far. It is immutable, and safe to share.
+
+    Get one from `Model.prefill` or `Stream.snapshot`. Its I/O blocks, with the GIL released.
+    """
+
+    __slots__ = ("_core",)
+
+    _core: _core.Snapshot
+
+    def __init__(self, *arguments: object, **options: object) -> None:
+        raise TypeError("use Model.prefill, Stream.snapshot, Snapshot.load or Snapshot.from_buffer")
+
+    @classmethod
+    def load(cls, path: str | os.PathLike[str], *, verify: bool = True) -> Self:
+        """Maps a file, which is then used in place. `verify=False` skips the cache's checksums."""
+        return cls._of(_core.Snapshot.load(Path(path), _checks.instance("verify", verify, bool)))
+
+    @classmethod
+    def from_buffer(cls, buffer: Buffer, *, verify: bool = True) -> Self:
+        """Borrows bytes, a mapping or shared memory, which must not change while it is in use."""
+        return cls._of(_core.Snapshot.from_buffer(buffer, _checks.instance("verify", verify, bool)))
+
+    @classmethod
+    def _of(cls, core: _core.Snapshot) -> Self:
+        snapshot = cls.__new__(cls)
+        snapshot._core = core
+        return snapshot
+
+    @property
+    def tokens(self) -> list[int]:
+        """The prompt's, then any that were generated."""
+        return self._core.tokens()
+
+    @property
+    def nbytes(self) -> int:
+        """Its size as a file."""
+        return self._core.size()
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Writes a file. Whatever happens meanwhile, the old one or the new one is there, whole."""
+        self._core.save(Path(path))
+
+    def to_bytes(self) -> bytes:
+        """What `save` would write."""
+        return self._core.to_bytes()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return self.from_buffer, (self.to_bytes(),)
+
+    def __copy__(self) -> Self:
+        return self
+
+    def __deepcopy__(self, memo: object) -> Self:
+        return self
+
+    def __repr__(self) -> str:
+        return f"<Snapshot of {len(self.tokens):,} tokens, {self.nbytes:,} bytes>"

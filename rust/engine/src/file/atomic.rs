@@ -1,0 +1,70 @@
+//! Replaces a file all at once, or not at all.
+
+use std::fs::{self, File};
+use std::io::{self, ErrorKind};
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
+
+use xxhash_rust::xxh3::xxh3_64;
+
+/// Has `write` fill a file beside `path`, which then takes its place. Whoever has the old file
+/// open or mapped keeps it. A symbolic link is followed, and the old file's permissions stay.
+pub(crate) fn replace(
+    path: &Path,
+    write: impl FnOnce(&mut File) -> io::Result<()>,
+) -> io::Result<()> {
+    let (path, old) = match fs::canonicalize(path) {
+        Ok(real) => (real, Some(fs::metadata(path)?)),
+        Err(error) if error.kind() == ErrorKind::NotFound => (std::path::absolute(path)?, None),
+        Err(error) => return Err(error),
+    };
+    if old.as_ref().is_some_and(|old| !old.is_file()) {
+        return Err(io::Error::other("it exists, and is not a regular file"));
+    }
+    let partial = partial_path(&path);
+    let mut file = create_alone(&partial)?;
+    let finish = || {
+        old.map_or(Ok(()), |old| file.set_permissions(old.permissions()))?;
+        write(&mut file)?;
+        file.sync_all()?;
+        fs::rename(&partial, &path)
+    };
+    // The first error is the one worth reporting.
+    finish().inspect_err(|_| _ = fs::remove_file(&partial))?;
+    // This makes the new name outlast a power cut, where the file system can sync a folder.
+    _ = path.parent().map(|folder| File::open(folder)?.sync_all());
+    Ok(())
+}
+
+/// The name is fixed, so that the next writer clears away what a killed one left.
+fn partial_path(path: &Path) -> PathBuf {
+    let name = path.file_name().unwrap_or_default().as_encoded_bytes();
+    path.with_file_name(format!(".{:016x}.partial", xxh3_64(name)))
+}
+
+/// Creates and locks a file, once any writer that has one of this name is done or dead.
+fn create_alone(path: &Path) -> io::Result<File> {
+    loop {
+        let (file, created) = match File::create_new(path) {
+            Err(error) if error.kind() == ErrorKind::AlreadyExists => {
+                if fs::symlink_metadata(path).is_ok_and(|other| !other.is_file()) {
+                    return Err(io::Error::other(format!("{} is in the way", path.display())));
+                }
+                match File::options().write(true).open(path) {
+                    Err(error) if error.kind() == ErrorKind::NotFound => continue,
+                    other => (other?, false),
+                }
+            }
+            other => (other?, true),
+        };
+        file.lock()?;
+        // Another writer may have renamed or removed it meanwhile.
+        let inode = file.metadata()?.ino();
+        if fs::symlink_metadata(path).is_ok_and(|named| named.ino() == inode) {
+            if created {
+                return Ok(file);
+            }
+            fs::remove_file(path)?;
+        }
+    }
+}

@@ -1,0 +1,183 @@
+//! A scheduler over a stand-in for a model, for tests.
+
+use std::ops::Range;
+use std::sync::{Arc, Mutex};
+use std::task::{Poll, Waker};
+use std::time::Instant;
+
+use rushlight_kernels::{Isa, PAGE_TOKENS, PageLayout};
+
+use super::mailbox::Mailbox;
+use super::sequence::Sequence;
+use super::{Generation, Handle, Order, Origin, Scheduler, Task, Window, Writer};
+use crate::{BatchLimits, Executor, KvPool, Page, Result, Segment, Token, Tokenizer};
+
+pub const VOCABULARY: usize = 26;
+pub const POISON: Token = 99;
+const LAYOUT: PageLayout = PageLayout { layers: 1, heads: 1, key_size: 1, value_size: 0 };
+
+/// The size of each segment of each batch.
+type Log = Arc<Mutex<Vec<Vec<usize>>>>;
+
+/// Keeps tokens in the pages, and predicts a hash of all that it finds there.
+struct Hasher(Vec<f32>, Log, BatchLimits);
+
+fn next_token(history: impl Iterator<Item = Token>) -> Token {
+    history.fold(1, |hash, token| (hash * 31 + token) % 65_521) % VOCABULARY as Token
+}
+
+impl Executor for Hasher {
+    fn forward(&mut self, batch: &mut [Segment<'_>]) -> &mut [f32] {
+        let Self(logits, log, limits) = self;
+        let sizes: Vec<_> = batch.iter().map(|segment| segment.tokens.len()).collect();
+        assert!(sizes.iter().sum::<usize>() <= limits.tokens);
+        log.lock().unwrap().push(sizes);
+        logits.clear();
+        for Segment { tokens, position, pages, outputs } in batch {
+            assert!(!tokens.contains(&POISON), "poisoned");
+            let end = *position + tokens.len();
+            for (at, &token) in (*position..).zip(tokens.iter()) {
+                pages[at / PAGE_TOKENS].bytes_mut()[at % PAGE_TOKENS] = token as u8;
+            }
+            for seen in end + 1 - *outputs..=end {
+                let next = next_token((0..seen).map(|at| read(pages, at).into()));
+                logits.extend((0..VOCABULARY as Token).map(|token| f32::from(token == next)));
+            }
+        }
+        assert!(logits.len() <= limits.outputs * VOCABULARY);
+        logits
+    }
+
+    fn shift(
+        &mut self,
+        pages: &mut [Page],
+        positions: Range<usize>,
+        distance: usize,
+    ) -> Result<()> {
+        for (from, to) in positions.map(|from| (from, from - distance)) {
+            pages[to / PAGE_TOKENS].bytes_mut()[to % PAGE_TOKENS] = read(pages, from);
+        }
+        Ok(())
+    }
+}
+
+fn read(pages: &[Page], position: usize) -> u8 {
+    pages[position / PAGE_TOKENS].bytes()[position % PAGE_TOKENS]
+}
+
+pub struct Rig {
+    pub scheduler: Scheduler,
+    pub now: Instant,
+    tokenizer: Arc<Tokenizer>,
+    log: Log,
+}
+
+impl Rig {
+    pub fn new(pages: usize, tokens: usize, max_concurrency: usize) -> Self {
+        let folder = tempfile::tempdir().unwrap();
+        let vocab: serde_json::Map<_, _> =
+            ('a'..='z').zip(0..).map(|(letter, id)| (letter.into(), id.into())).collect();
+        let file = serde_json::json!({
+            "model": {"type": "BPE", "vocab": vocab, "merges": []},
+            "decoder": {"type": "ByteLevel", "add_prefix_space": false, "trim_offsets": false},
+        });
+        std::fs::write(folder.path().join("tokenizer.json"), file.to_string()).unwrap();
+        let tokenizer = Arc::new(Tokenizer::open(folder.path()).unwrap());
+
+        let (log, limits) =
+            (Log::default(), BatchLimits { tokens, outputs: max_concurrency.min(tokens) });
+        let executor = Box::new(Hasher(Vec::new(), Arc::clone(&log), limits));
+        let pool = KvPool::new(LAYOUT, pages);
+        Self {
+            scheduler: Scheduler::new(
+                executor,
+                pool,
+                Arc::clone(&tokenizer),
+                Isa::best(),
+                limits,
+                max_concurrency,
+            ),
+            now: Instant::now(),
+            tokenizer,
+            log,
+        }
+    }
+
+    pub fn submit(&mut self, prompt: &[Token], origin: Origin, task: Task) -> Handle {
+        let mailbox = Mailbox::new(None);
+        let order = Order { tokens: prompt.to_vec(), origin, task };
+        self.scheduler.add(Sequence::new(order, Arc::clone(&mailbox)));
+        Handle::new(mailbox, std::thread::current())
+    }
+
+    pub fn generate(&mut self, prompt: &[Token], tokens: usize) -> Handle {
+        self.start(prompt, tokens, Origin::default())
+    }
+
+    pub fn start(&mut self, prompt: &[Token], tokens: usize, origin: Origin) -> Handle {
+        let (writer, _) =
+            Writer::new(Generation::default(), prompt, None, tokens, &self.tokenizer).unwrap();
+        self.submit(prompt, origin, Task::Generate(Box::new(writer)))
+    }
+
+    /// The tokens of `prompt` that a request doesn't have to compute.
+    pub fn cached(&mut self, prompt: &[Token], origin: Origin) -> usize {
+        let (handle, before) =
+            (self.start(prompt, 1, origin), self.scheduler.stats().cached_tokens);
+        assert_eq!(self.finish(&handle), Ok(solo(prompt, 1)));
+        (self.scheduler.stats().cached_tokens - before) as usize
+    }
+
+    pub fn step(&mut self) -> bool {
+        self.scheduler.retire();
+        self.scheduler.step(self.now)
+    }
+
+    pub fn settle(&mut self) {
+        assert!((0..100_000).any(|_| !self.step()), "the scheduler never came to rest");
+    }
+
+    pub fn finish(&mut self, handle: &Handle) -> Result<Vec<Token>> {
+        _ = handle.poll_end(Waker::noop())?;
+        self.settle();
+        while handle.poll_end(Waker::noop())?.is_pending()
+            && let Some(deadline) = self.scheduler.deadline(self.now)
+        {
+            self.now = deadline;
+            self.settle();
+        }
+        let Poll::Ready((output, _)) = handle.poll_end(Waker::noop())? else {
+            panic!("the request is stuck")
+        };
+        Ok(output.tokens)
+    }
+
+    pub fn batches(&self) -> Vec<Vec<usize>> {
+        self.log.lock().unwrap().clone()
+    }
+}
+
+pub fn salted(salt: &str) -> Origin {
+    Origin { salt: Some(salt.into()), ..Origin::default() }
+}
+
+pub fn shifting(context: usize, keep: usize) -> Origin {
+    Origin { window: Some(Window { context, keep }), ..Origin::default() }
+}
+
+pub fn solo(prompt: &[Token], count: usize) -> Vec<Token> {
+    solo_in(usize::MAX, 0, prompt, count)
+}
+
+/// What is generated in a context that shifts.
+pub fn solo_in(context: usize, keep: usize, prompt: &[Token], count: usize) -> Vec<Token> {
+    let mut seen = prompt.to_vec();
+    let next = |_| {
+        if seen.len() > context {
+            seen.drain(keep..keep + (context - keep).div_ceil(2));
+        }
+        seen.push(next_token(seen.iter().copied()));
+        seen[seen.len() - 1]
+    };
+    (0..count).map(next).collect()
+}

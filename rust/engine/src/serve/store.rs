@@ -1,0 +1,163 @@
+//! Where a sequence's pages come from and go to: other sequences, the prefix cache, a snapshot,
+//! and the pool.
+
+use std::collections::HashSet;
+
+use rushlight_kernels::PAGE_TOKENS;
+
+use super::sequence::Sequence;
+use crate::kv::{PrefixCache, Scope, Table, common_prefix};
+use crate::{KvPool, Page, Result};
+
+pub(super) struct Store {
+    pub pool: KvPool,
+    pub cache: PrefixCache,
+}
+
+/// The scopes that a sequence may join: that of its salt, and that of its snapshot if it helps.
+fn scopes(sequence: &Sequence) -> impl Iterator<Item = (Scope, Table)> {
+    let salt = &sequence.origin.salt;
+    let from_snapshot = sequence.origin.snapshot.as_ref().and_then(|snapshot| {
+        let common = common_prefix(snapshot.tokens(), sequence.reusable());
+        let table = snapshot
+            .table()
+            .prefix(snapshot.table().reach(common, sequence.origin.resumes.is_some()));
+        let snapshot = Some((snapshot.id(), table.positions() / PAGE_TOKENS));
+        (table.computed > 0).then(|| (Scope { salt: salt.clone(), snapshot }, table))
+    });
+    [(Scope { salt: salt.clone(), snapshot: None }, Table::default())]
+        .into_iter()
+        .chain(from_snapshot)
+}
+
+/// How many of the sequence's tokens `other` has too, whether it has computed them yet or not.
+fn overlap(sequence: &Sequence, scope: &Scope, other: &Sequence) -> usize {
+    let eligible = other.shares() && other.scope.as_ref() == Some(scope);
+    if eligible { common_prefix(sequence.reusable(), &other.tokens) } else { 0 }
+}
+
+/// A running sequence that is about to compute a page or more of what this one would have to, and
+/// the number of tokens that it has to go for that.
+pub(super) fn leader(
+    sequences: &[Sequence],
+    index: usize,
+    running: impl Iterator<Item = usize>,
+) -> Option<(usize, usize)> {
+    let sequence = &sequences[index];
+    let scopes: Vec<_> = scopes(sequence).map(|(scope, _)| scope).collect();
+    let gain = |leader: usize| {
+        let other = &sequences[leader];
+        let common = scopes.iter().map(|scope| overlap(sequence, scope, other)).max()?;
+        let ahead = common.checked_sub(other.table.computed).filter(|&tokens| tokens > 0)?;
+        (common >= sequence.table.computed + PAGE_TOKENS).then_some((common, leader, ahead))
+    };
+    running.filter_map(gain).max().map(|(_, leader, ahead)| (leader, ahead))
+}
+
+impl Store {
+    pub fn new(pool: KvPool) -> Self {
+        Self { pool, cache: PrefixCache::default() }
+    }
+
+    /// Gives a sequence the longest start that it may have. It must then [claim](Self::claim) its
+    /// last page or be detached, before anyone writes that.
+    pub fn attach(&mut self, sequences: &mut [Sequence], index: usize) {
+        let sequence = &sequences[index];
+        let mut best: Option<(Scope, Table)> = None;
+        for (scope, mut table) in scopes(sequence) {
+            if table.shifted.is_none() {
+                let (pages, computed) = self.cache.find(&scope, sequence.reusable());
+                if computed > table.computed {
+                    table.pages.truncate(scope.first_page());
+                    table.pages.extend(pages);
+                    table.computed = computed;
+                }
+            }
+            for other in sequences.iter() {
+                let continues = (sequence.origin.resumes.is_some() || sequence.is_bookmark())
+                    && sequence.origin.window == other.origin.window;
+                let reach = other.table.reach(overlap(sequence, &scope, other), continues);
+                if reach > table.computed {
+                    table = other.table.prefix(reach);
+                }
+            }
+            if best.as_ref().is_none_or(|(_, best)| table.computed > best.computed) {
+                best = Some((scope, table));
+            }
+        }
+        if let Some((scope, table)) =
+            sequence.origin.stream.as_ref().and_then(|stream| stream.remains())
+        {
+            let reach = table.reach(sequence.tokens.len(), true);
+            best = best
+                .filter(|(_, best)| best.computed >= reach)
+                .or_else(|| Some((scope, table.prefix(reach))));
+        }
+        let (scope, table) = best.expect("the scope of its salt is always open");
+        (sequences[index].scope, sequences[index].table) = (Some(scope), table);
+    }
+
+    /// Leaves what a sequence has computed for later requests.
+    pub fn publish(&mut self, sequence: &Sequence) {
+        if let Some(scope) = sequence.scope.as_ref().filter(|_| sequence.shares()) {
+            self.cache.insert(scope, &sequence.tokens, &sequence.table);
+        }
+    }
+
+    /// Makes the pages that a sequence writes next its own, if the budget allows that. The cache
+    /// gives way first, and then the `victims` in order, but only if that would be enough.
+    pub fn claim(
+        &mut self,
+        sequences: &mut [Sequence],
+        index: usize,
+        victims: impl FnOnce(&[Sequence]) -> Vec<usize>,
+    ) -> Result<bool> {
+        if !self.make_room(&sequences[index]) {
+            let victims = victims(sequences);
+            let (writes, own) = (sequences[index].writes(), &sequences[index].table.pages);
+            let others =
+                (0..sequences.len()).filter(|other| *other != index && !victims.contains(other));
+            let staying = others.flat_map(|other| &sequences[other].table.pages);
+            let read =
+                own.iter().enumerate().filter(|(at, _)| !writes.contains(at)).map(|(_, page)| page);
+            if places(staying.chain(read)) + writes.len() > self.pool.capacity() {
+                return Ok(false);
+            }
+            for victim in victims {
+                self.publish(&sequences[victim]);
+                sequences[victim].detach();
+                if self.make_room(&sequences[index]) {
+                    break;
+                }
+            }
+        }
+        let sequence = &mut sequences[index];
+        for at in sequence.writes() {
+            match sequence.table.pages.get_mut(at) {
+                Some(page) => self.pool.make_writable(page)?,
+                None => sequence.table.pages.push(self.pool.allocate()?),
+            }
+        }
+        Ok(true)
+    }
+
+    /// Takes from the cache until the pages that a sequence lacks are free, if that is enough.
+    fn make_room(&mut self, sequence: &Sequence) -> bool {
+        let written = || sequence.writes().map(|at| sequence.table.pages.get(at));
+        let is_written = |page: &Page| written().flatten().any(|own| own.place() == page.place());
+        while written().filter(|page| !page.is_some_and(Page::is_private)).count()
+            > self.pool.free()
+        {
+            // A page that only the cache and this sequence hold needn't be copied if the cache lets go.
+            if !self.cache.evict(Page::is_private) && !self.cache.evict(is_written) {
+                return false;
+            }
+        }
+        true
+    }
+}
+
+/// The places in the budget that these pages take.
+pub(super) fn places<'a>(pages: impl Iterator<Item = &'a Page>) -> usize {
+    pages.filter_map(Page::place).collect::<HashSet<_>>().len()
+}

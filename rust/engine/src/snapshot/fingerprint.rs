@@ -1,0 +1,139 @@
+//! Tells one model's KV cache from another's: hashes of the weights and of the settings.
+//!
+//! Stored snapshots depend on exactly what is hashed, which docs/snapshots.md specifies.
+
+use std::path::{Path, PathBuf};
+use std::sync::{Mutex, OnceLock, PoisonError};
+use std::{fs, io};
+
+use rushlight_kernels::PageLayout;
+use xxhash_rust::xxh3::{Xxh3, xxh3_128};
+
+use super::parallel::in_parallel;
+use crate::file::Extent;
+use crate::{Error, Plan, Result};
+
+/// Smaller weights are hashed as fast as a result could be looked up.
+const WORTH_CACHING: usize = 32 << 20;
+/// Fits in the L2 cache.
+const READ_BYTES: usize = 256 << 10;
+
+#[derive(Clone, Copy, Debug, Default)]
+pub(super) struct Fingerprint {
+    pub weights: u128,
+    pub settings: u128,
+}
+
+/// What a snapshot records of the model that made it.
+pub(crate) struct Identity {
+    pub layout: PageLayout,
+    /// The release, the device and the kernels.
+    pub(super) made_on: String,
+    settings: u128,
+    /// Reading every weight again would slow the load, so it waits until a snapshot needs it.
+    weights: OnceLock<u128>,
+    unread: Mutex<Option<Unread>>,
+}
+
+/// Each tensor has a label: its name, format and shape.
+struct Unread {
+    vectors: Vec<(String, u128)>,
+    matrices: Vec<(String, Extent)>,
+    cache: PathBuf,
+}
+
+impl Identity {
+    /// `cache` is a folder for results that are worth keeping.
+    pub fn new(architecture: &str, plan: &Plan, kernels: &str, cache: &Path) -> Self {
+        let hash = |values: &[f32]| xxh3_128(bytemuck::cast_slice(values));
+        let heads = plan.sizes.heads;
+        let outline = format!("{architecture} {} {} {}", heads.queries, heads.kv, heads.dim);
+        let settings =
+            plan.settings.iter().map(|(name, values)| ((*name).to_owned(), hash(values)));
+        let vectors = plan
+            .vectors
+            .iter()
+            .map(|(name, values)| (format!("{name} F32 {}", values.len()), hash(values)));
+        let matrices = plan.weights.iter().map(|weight| {
+            let shape = weight.shape;
+            let label =
+                format!("{} {} {} {}", weight.name, shape.format, shape.rows, shape.columns);
+            (label, weight.data.extent())
+        });
+        let cache = cache.join("fingerprints");
+        Self {
+            layout: plan.layout(),
+            made_on: format!("rushlight {} cpu {kernels}", env!("CARGO_PKG_VERSION")),
+            settings: combine(settings.chain([(outline, 0)]).collect()),
+            weights: OnceLock::new(),
+            unread: Mutex::new(Some(Unread {
+                vectors: vectors.collect(),
+                matrices: matrices.collect(),
+                cache,
+            })),
+        }
+    }
+
+    pub(super) fn fingerprint(&self) -> Result<Fingerprint> {
+        if self.weights.get().is_none() {
+            let mut unread = self.unread.lock().unwrap_or_else(PoisonError::into_inner);
+            if let Some(files) = &*unread {
+                let weights = files.hash().map_err(|error| {
+                    Error::Snapshot(format!(
+                        "can't take the fingerprint of the model's weights: {error}"
+                    ))
+                })?;
+                self.weights.get_or_init(|| weights);
+                *unread = None;
+            }
+        }
+        let weights = *self.weights.get().expect("the files are let go only once they are hashed");
+        Ok(Fingerprint { weights, settings: self.settings })
+    }
+}
+
+impl Unread {
+    fn hash(&self) -> io::Result<u128> {
+        let bytes = self.matrices.iter().map(|(_, extent)| extent.range.len()).sum();
+        let note = self.cache.join(format!("{:032x}", self.identity()?));
+        let noted = || fs::read(&note).ok()?.try_into().ok().map(u128::from_le_bytes);
+        if let Some(known) = (bytes >= WORTH_CACHING).then(noted).flatten() {
+            return Ok(known);
+        }
+
+        let hashed = in_parallel(&self.matrices, bytes, |(label, extent)| {
+            let mut hash = Xxh3::new();
+            extent.read(&mut vec![0; READ_BYTES], |piece| hash.update(piece))?;
+            Ok((label.clone(), hash.digest128()))
+        });
+        self.identity()?;
+        let vectors = self.vectors.iter().cloned().map(Ok);
+        let hash = combine(hashed.into_iter().chain(vectors).collect::<io::Result<_>>()?);
+        if bytes >= WORTH_CACHING {
+            // A note that is missing or cut short only costs the next process the same work.
+            _ = fs::create_dir_all(&self.cache).and_then(|()| fs::write(note, hash.to_le_bytes()));
+        }
+        Ok(hash)
+    }
+
+    /// A hash of where the weights lie. Fails if they may no longer be what was loaded.
+    fn identity(&self) -> io::Result<u128> {
+        let mut parts = self.vectors.clone();
+        for (label, extent) in &self.matrices {
+            let file = extent.identity()?.ok_or_else(|| {
+                io::Error::other("its file was overwritten after the load; load the model again")
+            })?;
+            let place = format!("{label} {}", extent.range.start);
+            parts.push((place, xxh3_128(bytemuck::cast_slice(&file))));
+        }
+        Ok(combine(parts))
+    }
+}
+
+/// One hash of labelled hashes, whatever their order.
+fn combine(mut parts: Vec<(String, u128)>) -> u128 {
+    parts.sort_unstable();
+    let lines: Vec<_> =
+        parts.iter().map(|(label, hash)| format!("{label} {hash:032x}\n")).collect();
+    xxh3_128(lines.concat().as_bytes())
+}

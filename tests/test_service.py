@@ -1,0 +1,58 @@
+"""examples/service.py, on a real socket."""
+
+import os
+import socket
+import subprocess
+import sys
+from contextlib import contextmanager
+from pathlib import Path
+
+import httpx
+import pytest
+
+from rushlight import Snapshot
+
+
+@pytest.fixture
+def service(model_file, tmp_path):
+    @contextmanager
+    def run():
+        settings = {"MODEL": str(model_file), "SNAPSHOT": str(tmp_path / "system.snapshot")}
+        with socket.create_server(("127.0.0.1", 0)) as listener:
+            url, fd = f"http://127.0.0.1:{listener.getsockname()[1]}", listener.fileno()
+            process = subprocess.Popen(
+                [sys.executable, "-m", "uvicorn", "service:app", f"--fd={fd}", "--log-level=warning"],
+                cwd=Path(__file__).parents[1] / "examples",
+                env=os.environ | settings,
+                pass_fds=[fd],
+                stderr=subprocess.PIPE,
+            )
+        try:
+            with httpx.Client(base_url=url, timeout=60, trust_env=False) as client:
+                yield client
+        finally:
+            process.terminate()
+            errors = process.communicate()[1]
+        assert errors == b""
+
+    return run
+
+
+def test_it_streams_gives_typed_replies_and_starts_warm(service, tmp_path, eventually):
+    question = {"text": "Where is my book?", "seed": 1, "max_tokens": 30}
+    (tmp_path / "system.snapshot").write_text("stale")
+    with service() as client:
+        system = client.get("/stats").json()["prefill_tokens"]
+        assert len(Snapshot.load(tmp_path / "system.snapshot").tokens) == system
+        answer = client.post("/answer", json=question).text
+        assert client.post("/ticket", json=question).json().keys() == {"topic", "urgent"}
+        refused = client.post("/answer", json={"text": "x" * 3000})
+        assert (refused.status_code, "context" in refused.json()["detail"]) == (400, True)
+        with client.stream("POST", "/answer", json=question | {"max_tokens": 1000}) as response:
+            next(response.iter_bytes())
+        eventually(lambda: client.get("/stats").json()["kv_bytes"] == 0)
+
+    with service() as client:
+        assert client.get("/stats").json()["prefill_tokens"] == 0
+        assert client.post("/answer", json=question).text == answer != ""
+        assert client.get("/stats").json()["cached_tokens"] == 2 * system
