@@ -8,23 +8,26 @@ import json
 import sys
 import time
 from collections.abc import Callable
-from pathlib import Path
+
+from process import memory
 
 Figures = dict[str, float]
 Run = Callable[[list[int]], Figures]
 
 
-def rushlight(path: str, kernels: str, threads: int, steps: int, context: int) -> Run:
+def rushlight(
+    path: str, kernels: str, threads: int, steps: int, context: int, kv_per_token: int
+) -> Run:
     """Through the public async API, with default sampling and the text of every chunk."""
-    from rushlight import AsyncModel, Model
+    from rushlight import AsyncModel
 
     runner = asyncio.Runner()
     # Like llama.cpp it gets the KV memory of one context, which leaves none to a prefix cache.
-    with Model.load(path, context_length=context) as probe:
-        kv_memory = -(-context // 32) * 32 * probe.info.kv_bytes_per_token
-    del probe
+    kv_memory = -(-context // 32) * 32 * kv_per_token
     model = runner.run(
-        AsyncModel.load(path, threads=threads, kernels=kernels, context_length=context, kv_memory=kv_memory)
+        AsyncModel.load(
+            path, threads=threads, kernels=kernels, context_length=context, kv_memory=kv_memory
+        )
     )
 
     async def run(prompt: list[int]) -> Figures:
@@ -34,14 +37,12 @@ def rushlight(path: str, kernels: str, threads: int, steps: int, context: int) -
         return {
             "prefill": len(prompt) / (times[0] - start),
             "decode": steps / (times[steps] - times[0]),
-            "weights": model.info.weight_bytes,
-            "kv_per_token": model.info.kv_bytes_per_token,
         }
 
     return lambda prompt: runner.run(run(prompt))
 
 
-def llama_cpp(path: str, attention: str, threads: int, steps: int, context: int) -> Run:
+def llama_cpp(path: str, attention: str, threads: int, steps: int, context: int, _: int) -> Run:
     """Its forward passes alone: it isn't charged for sampling or text."""
     from llama_cpp import Llama
 
@@ -67,19 +68,13 @@ def llama_cpp(path: str, attention: str, threads: int, steps: int, context: int)
     return run
 
 
-def peak_memory() -> int:
-    """Mapped pages count. `getrusage` would not do: its peak survives `exec`."""
-    status = dict(line.split(":", 1) for line in Path("/proc/self/status").read_text().splitlines())
-    return int(status["VmHWM"].split()[0]) * 1024
-
-
 def main() -> None:
     engine, path, variant, *numbers = sys.argv[1:]
-    run = {"rushlight": rushlight, "llama.cpp": llama_cpp}[engine](
-        path, variant, *map(int, numbers)
-    )
+    engines: dict[str, Callable[..., Run]] = {"rushlight": rushlight, "llama.cpp": llama_cpp}
+    run = engines[engine](path, variant, *map(int, numbers))
     for line in sys.stdin:
-        print(json.dumps({**run(json.loads(line)), "peak": peak_memory()}), flush=True)
+        # Mapped pages count. `getrusage` would not do: its peak survives `exec`.
+        print(json.dumps({**run(json.loads(line)), "peak": memory("VmHWM")}), flush=True)
 
 
 if __name__ == "__main__":

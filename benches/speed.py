@@ -13,15 +13,16 @@ from statistics import median
 
 from contender import Figures
 from models import gguf_file
-from rushlight import _core
+from rushlight import Model, _core
 
 MB = 1e6
 
 
-def take_turns(name: str, args: argparse.Namespace) -> dict[str, list[Figures]]:
+def take_turns(name: str, kv_per_token: int, args: argparse.Namespace) -> dict[str, list[Figures]]:
     """Each contender's figures for each round. llama.cpp enters with both kinds of attention."""
     entries = {args.kernels: "rushlight", "flash": "llama.cpp", "plain": "llama.cpp"}
-    sizes = [str(size) for size in (args.threads, args.steps, args.prompt + args.steps + 1)]
+    context = args.prompt + args.steps + 1
+    sizes = [str(size) for size in (args.threads, args.steps, context, kv_per_token)]
     script, path = str(Path(__file__).with_name("contender.py")), str(gguf_file(name))
     results: dict[str, list[Figures]] = {variant: [] for variant in entries}
     with ExitStack() as stack:
@@ -48,10 +49,11 @@ def _start(arguments: list[str]) -> subprocess.Popen[str]:
 
 
 def report(name: str, args: argparse.Namespace) -> None:
-    peers = take_turns(name, args)
+    with Model.load(gguf_file(name)) as model:
+        weights, kv_per_token = model.info.weight_bytes, model.info.kv_bytes_per_token
+    peers = take_turns(name, kv_per_token, args)
     ours = peers.pop(args.kernels)
     bandwidth = _core.read_bandwidth(args.threads)
-    weights, kv_per_token = ours[0]["weights"], ours[0]["kv_per_token"]
 
     for work in ("prefill", "decode"):
         rates = [figures[work] for figures in ours]

@@ -102,7 +102,10 @@ for kind in STATUS:
 async def answer(question: Question, desk: TheDesk) -> StreamingResponse:
     # Starting it here lets an error become a status, before the response has begun.
     stream = await desk.model.stream(
-        question.messages(), snapshot=desk.system, seed=question.seed, max_tokens=question.max_tokens
+        question.messages(),
+        snapshot=desk.system,
+        seed=question.seed,
+        max_tokens=question.max_tokens,
     ).start()
 
     async def texts() -> AsyncIterator[str]:

@@ -22,7 +22,10 @@ def computed(model, prompt, **options):
     """The reply, once `cached_tokens` has been held against the work that was done."""
     before = model.stats().prefill_tokens
     reply = model.generate(prompt, **EXACT | options)
-    assert model.stats().prefill_tokens - before == reply.usage.prompt_tokens - reply.usage.cached_tokens
+    assert (
+        model.stats().prefill_tokens - before
+        == reply.usage.prompt_tokens - reply.usage.cached_tokens
+    )
     return reply
 
 
@@ -44,7 +47,9 @@ def test_a_conversation_reuses_its_earlier_answers(model):
 def test_only_equal_salts_share(model):
     salts = [None, "", "a", "\ud800", "\\ud800"]
     model.logits(tokens(100))
-    assert [computed(model, tokens(100), cache_salt=s).usage.cached_tokens for s in salts * 2] == [0] * 5 + [99] * 5
+    assert [computed(model, tokens(100), cache_salt=s).usage.cached_tokens for s in salts * 2] == [
+        0
+    ] * 5 + [99] * 5
     stats = model.stats()
     assert (stats.prompts, stats.cache_hits, stats.cache_hit_rate) == (10, 5, 0.495)
     assert stats.prefill_rate > 0 < stats.decode_rate
@@ -55,7 +60,9 @@ def test_requests_that_arrive_together_compute_their_prefix_once(model_file, sal
     async def main():
         async with await AsyncModel.load(model_file) as model:
             asks = [(tokens(1500) + [n] * 9, str(n * salted)) for n in range(20)]
-            replies = await asyncio.gather(*(model.generate(p, cache_salt=s, **EXACT) for p, s in asks))
+            replies = await asyncio.gather(
+                *(model.generate(p, cache_salt=s, **EXACT) for p, s in asks)
+            )
             assert model.stats().prefill_tokens == (20 * 1509 if salted else 1500 + 20 * 9)
             assert sum(r.usage.cached_tokens for r in replies) == model.stats().cached_tokens
             assert replies[7] == await model.generate(asks[7][0], cache_salt="alone", **EXACT)
@@ -106,7 +113,9 @@ def test_a_retry_reuses_the_work_of_an_abandoned_prefill(model_file, eventually,
 
 def test_a_snapshot_of_messages_is_the_start_of_their_chat(model, model_file):
     snapshot = model.prefill([SYSTEM])
-    assert model.detokenize(snapshot.tokens) == f"<|im_start|>system\n{SYSTEM['content']}<|im_end|>\n"
+    assert (
+        model.detokenize(snapshot.tokens) == f"<|im_start|>system\n{SYSTEM['content']}<|im_end|>\n"
+    )
     with Model.load(model_file, threads=1, kernels="scalar") as other:
         reply = computed(other, [SYSTEM, QUESTION], snapshot=snapshot)
     assert reply.usage.cached_tokens == len(snapshot.tokens)

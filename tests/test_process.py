@@ -144,7 +144,8 @@ def test_exit_in_the_middle_of_a_stream_is_clean(model_file):
             global stream
             model = await rushlight.AsyncModel.load(sys.argv[1])
             data = bytearray((await model.prefill("a" * 99)).to_bytes())
-            stream = model.stream("a" * 99, ignore_eos=True, snapshot=rushlight.Snapshot.from_buffer(data))
+            snapshot = rushlight.Snapshot.from_buffer(data)
+            stream = model.stream("a" * 99, ignore_eos=True, snapshot=snapshot)
             print(len((await anext(stream)).tokens))
         asyncio.run(main())
     """

@@ -20,7 +20,11 @@ def stored(stream):
 
 def said(chunks):
     chunks = list(chunks)
-    return ["".join(c.text for c in chunks), "".join(c.reasoning for c in chunks), [t for c in chunks for t in c.tokens]]
+    return [
+        "".join(c.text for c in chunks),
+        "".join(c.reasoning for c in chunks),
+        [t for c in chunks for t in c.tokens],
+    ]
 
 
 def assert_resumes_at_every_chunk(model, prompt, **options):

@@ -245,7 +245,7 @@ def test_only_strict_json_is_written(text):
 def test_whitespace_is_bounded_in_every_gap(most):
     schema = {"properties": {"a": {"prefixItems": [INTEGER]}, "b": {}}}
     grammar = Grammar.json_schema(schema, max_whitespace=most)
-    tokens = '{ "a" : [ 1 , [ ] ] , "x" : { } }'.split(" ")
+    tokens = ["{", '"a"', ":", "[", "1", ",", "[", "]", "]", ",", '"x"', ":", "{", "}", "}"]
     assert grammar.matches((" \n\t\r" * 6)[:most].join(tokens))
     for gap in range(1, len(tokens)):
         assert not grammar.matches("".join([*tokens[:gap], " " * (most + 1), *tokens[gap:]]))

@@ -21,7 +21,14 @@ def service(model_file, tmp_path):
         with socket.create_server(("127.0.0.1", 0)) as listener:
             url, fd = f"http://127.0.0.1:{listener.getsockname()[1]}", listener.fileno()
             process = subprocess.Popen(
-                [sys.executable, "-m", "uvicorn", "service:app", f"--fd={fd}", "--log-level=warning"],
+                [
+                    sys.executable,
+                    "-m",
+                    "uvicorn",
+                    "service:app",
+                    f"--fd={fd}",
+                    "--log-level=warning",
+                ],
                 cwd=Path(__file__).parents[1] / "examples",
                 env=os.environ | settings,
                 pass_fds=[fd],

@@ -2,15 +2,7 @@
 
 import asyncio
 import collections.abc
-import gc
-import os
-import re
-import subprocess
-import sys
-import textwrap
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
-from pathlib import Path
 
 import numpy as np
 import pytest

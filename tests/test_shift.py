@@ -23,7 +23,9 @@ def model(model_file):
 def test_with_one_layer_a_shift_equals_computing_what_is_left(tmp_path, container, context, keep):
     """A first layer's keys and values depend on nothing but the token and its position."""
     source = tiny.Tiny({"num_hidden_layers": 1})
-    with Model.load(getattr(source, f"write_{container}")(tmp_path / "m"), context_length=context) as model:
+    with Model.load(
+        getattr(source, f"write_{container}")(tmp_path / "m"), context_length=context
+    ) as model:
         reply = model.generate(PROMPT, max_tokens=200, keep_tokens=keep, **SHIFT)
         seen, dropped = list(PROMPT), 0
         for entry in reply.logprobs:
@@ -32,17 +34,25 @@ def test_with_one_layer_a_shift_equals_computing_what_is_left(tmp_path, containe
                 del seen[keep : keep + distance]
                 dropped += distance
             logits = model.logits(seen)[-1]
-            assert entry.logprob == pytest.approx(logits[entry.id] - np.logaddexp.reduce(logits), abs=0.01)
+            assert entry.logprob == pytest.approx(
+                logits[entry.id] - np.logaddexp.reduce(logits), abs=0.01
+            )
             seen.append(entry.id)
     assert (len(reply.tokens), reply.usage.shifted_tokens) == (200, dropped)
 
 
 def test_stop_ends_where_shift_goes_on(model):
     stopped = model.generate(PROMPT, **SHIFT | {"overflow": "stop"})
-    assert (stopped.finish_reason, len(stopped.tokens), stopped.usage.shifted_tokens) == ("length", 30, 0)
+    assert (stopped.finish_reason, len(stopped.tokens), stopped.usage.shifted_tokens) == (
+        "length",
+        30,
+        0,
+    )
     chunks = list(islice(model.stream(PROMPT, **SHIFT), 1000))
     assert [chunk.tokens[0] for chunk in chunks[:30]] == stopped.tokens
-    assert [chunk.logprobs[0] for chunk in chunks] == model.generate(PROMPT, max_tokens=1000, **SHIFT).logprobs
+    assert [chunk.logprobs[0] for chunk in chunks] == model.generate(
+        PROMPT, max_tokens=1000, **SHIFT
+    ).logprobs
 
 
 def test_shared_pages_are_left_as_they_were(model):
@@ -59,15 +69,16 @@ def test_shared_pages_are_left_as_they_were(model):
 @pytest.mark.parametrize("limits", [{}, {"kv_memory": 256 * 96}], ids=str)
 def test_a_shifting_stream_resumes_from_any_chunk_with_no_work_repeated(model_file, limits):
     with Model.load(model_file, context_length=70, **limits) as model:
-        whole = model.generate(PROMPT, max_tokens=120, **SHIFT).logprobs
+        whole = model.generate(PROMPT, max_tokens=120, cache_salt="solo", **SHIFT).logprobs
         stream, snapshots = model.stream(PROMPT, max_tokens=120, **SHIFT), []
         for _ in stream:
             snapshots.append(Snapshot.from_buffer(stream.snapshot().to_bytes()))
-        assert model.stats().prefill_tokens == 40 + 1
+        assert model.stats().prefill_tokens == 2 * len(PROMPT)
         assert max(snapshot.nbytes for snapshot in snapshots) < 70 * 256 + 3000
+        before = model.stats().prefill_tokens
         for count, snapshot in enumerate(snapshots, 1):
             assert model.resume(snapshot).result().logprobs == whole[count:]
-        assert model.stats().prefill_tokens == 40 + 1 + 119
+        assert model.stats().prefill_tokens == before + 119
 
 
 def test_a_shifted_snapshot_gives_a_prompt_only_its_kept_tokens(model, model_file):

@@ -56,7 +56,11 @@ def test_the_file_is_as_the_manual_says(tmp_path):
 
     # The first layer's values are one product away from the embeddings.
     x = source.weights["model.embed_tokens.weight"][TOKENS[64:]]
-    x = x / np.sqrt((x**2).mean(-1, keepdims=True)) * source.weights["model.layers.0.input_layernorm.weight"]
+    x = (
+        x
+        / np.sqrt((x**2).mean(-1, keepdims=True))
+        * source.weights["model.layers.0.input_layernorm.weight"]
+    )
     values = (x @ source.weights["model.layers.0.self_attn.v_proj.weight"].T).reshape(11, 2, 16)
     keys, stored = np.split(tensors["tail"][0], 2, axis=-1)
     np.testing.assert_allclose(stored.reshape(2, 11, 16), values.swapaxes(0, 1), atol=0.01)
@@ -65,7 +69,7 @@ def test_the_file_is_as_the_manual_says(tmp_path):
 
     labels = {f"{name} F32 {' '.join(map(str, w.shape))}": w for name, w in source.weights.items()}
     lines = [f"{label} {xxh3_128_hexdigest(labels[label])}\n" for label in sorted(labels)]
-    assert header["__metadata__"]["weights"] == xxh3_128_hexdigest("".join(lines))
+    assert header["__metadata__"]["weights"] == xxh3_128_hexdigest("".join(lines).encode())
 
 
 def test_files_of_format_1_still_work(model_file):

@@ -39,10 +39,16 @@ def test_every_answer_equals_its_solo_run_and_no_page_leaks(model_file, eventual
     totals = []
 
     class Machine(RuleBasedStateMachine):
-        readings, bookmarks, snapshots = Bundle("readings"), Bundle("bookmarks"), Bundle("snapshots")
+        readings, bookmarks, snapshots = (
+            Bundle("readings"),
+            Bundle("bookmarks"),
+            Bundle("snapshots"),
+        )
         model = None
 
-        @initialize(pages=st.integers(3, 6), places=st.integers(1, 4), batch=st.sampled_from([7, 256]))
+        @initialize(
+            pages=st.integers(3, 6), places=st.integers(1, 4), batch=st.sampled_from([7, 256])
+        )
         def load(self, pages, places, batch):
             self.pages, self.open = pages, []
             limits = {"kv_memory": pages * PAGE, "max_concurrency": places, "batch_tokens": batch}
@@ -52,11 +58,19 @@ def test_every_answer_equals_its_solo_run_and_no_page_leaks(model_file, eventual
             self.open.append(Reading(stream.start(), expected))
             return self.open[-1]
 
-        @rule(target=readings, prompt=prompts, salt=salts, count=st.integers(0, 90), start=st.none() | snapshots)
+        @rule(
+            target=readings,
+            prompt=prompts,
+            salt=salts,
+            count=st.integers(0, 90),
+            start=st.none() | snapshots,
+        )
         def submit(self, prompt, salt, count, start):
             options = {"max_tokens": count, "seed": count, "ignore_eos": True, "logprobs": 1}
             solo = reference.generate(prompt, cache_salt=repr([prompt, count]), **options)
-            return self.watch(self.model.stream(prompt, cache_salt=salt, snapshot=start, **options), solo.logprobs)
+            return self.watch(
+                self.model.stream(prompt, cache_salt=salt, snapshot=start, **options), solo.logprobs
+            )
 
         @rule(prompt=prompts, salt=salts, start=st.none() | snapshots)
         def evict_by_running_past_the_context(self, prompt, salt, start):
@@ -113,6 +127,8 @@ def test_every_answer_equals_its_solo_run_and_no_page_leaks(model_file, eventual
                         assert model.stats().cache_hits - before == expected
 
     with reference:
-        run_state_machine_as_test(Machine, settings=settings(max_examples=60, stateful_step_count=40))
+        run_state_machine_as_test(
+            Machine, settings=settings(max_examples=60, stateful_step_count=40)
+        )
     assert any(stats.prefill_tokens > stats.prompt_tokens - stats.cached_tokens for stats in totals)
     assert any(stats.cached_tokens > 100 for stats in totals)

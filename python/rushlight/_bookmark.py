@@ -46,7 +46,9 @@ class Bookmark:
             options["logit_bias"] = {t: -math.inf if b is None else b for t, b in biases}
             options["grammar"] = options["grammar"] and _grammar(*options["grammar"])
             _options.resolve(options, {})
-            counts = (_checks.integer(name, saved[name]) for name in ("prompt_tokens", "flushed_at"))
+            counts = (
+                _checks.integer(name, saved[name]) for name in ("prompt_tokens", "flushed_at")
+            )
             return cls(options, _checks.instance("chat", saved["chat"], bool), *counts)
         except (ValueError, TypeError, KeyError, AttributeError, OverflowError) as error:
             raise SnapshotError(

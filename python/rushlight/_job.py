@@ -16,7 +16,12 @@ from ._tokenizer import Prompt
 
 
 def tokenize(
-    model: Loaded, prompt: Prompt, special: bool, template_args: Mapping[str, Any] | None, *, opening: bool = True
+    model: Loaded,
+    prompt: Prompt,
+    special: bool,
+    template_args: Mapping[str, Any] | None,
+    *,
+    opening: bool = True,
 ) -> tuple[list[int], bool]:
     """The prompt's ids, and whether it is a chat. A chat ends with the assistant's `opening`."""
     if isinstance(prompt, bytes | bytearray | Mapping) or not isinstance(prompt, Iterable):

@@ -25,7 +25,9 @@ def memory_limit(root: Path = Path("/")) -> int:
     for group, unified in _cgroups(root, "memory"):
         # A level may have no such file, or say "max".
         with suppress(OSError, ValueError):
-            limits.append(int((group / ("memory.max" if unified else "memory.limit_in_bytes")).read_text()))
+            limits.append(
+                int((group / ("memory.max" if unified else "memory.limit_in_bytes")).read_text())
+            )
     return min(limits)
 
 

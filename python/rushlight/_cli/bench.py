@@ -61,7 +61,9 @@ async def _measure(model: AsyncModel, args: argparse.Namespace, seed: int) -> tu
     ]
     # A salt for each keeps the prefix cache out of the figures.
     streams = [
-        model.stream(prompt, max_tokens=args.max_tokens + 1, ignore_eos=True, cache_salt=f"{seed} {n}")
+        model.stream(
+            prompt, max_tokens=args.max_tokens + 1, ignore_eos=True, cache_salt=f"{seed} {n}"
+        )
         for n, prompt in enumerate(prompts)
     ]
     start = time.perf_counter()

@@ -110,7 +110,7 @@ def answer(model: Model, prompt: Prompt, options: GenerateOptions) -> Reply:
         for chunk in stream:
             # An endless run has no end at which to say this.
             if used <= context + 1 < (used := used + len(chunk.tokens)):
-                note(f"the context of {context} tokens is full; older tokens are dropped from now on")
+                note(f"the context of {context} is full; from here on older tokens are dropped")
             print(chunk.reasoning, end="", file=sys.stderr, flush=True)
             print(chunk.text, end="", flush=True)
         reply = stream.result()

@@ -3,7 +3,7 @@
 //! They form a tree with a page in each node. A path is always used from its end to its start, so
 //! the least recently used node is a leaf, and a prompt loses its last pages first.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashMap};
 use std::ops::Bound::{Excluded, Unbounded};
 use std::sync::Arc;
 
@@ -47,6 +47,8 @@ struct Node {
 pub(crate) struct PrefixCache {
     nodes: BTreeMap<Key, Node>,
     by_use: BTreeMap<u64, Key>,
+    /// A page is in one node at most, so that dropping the node can free it.
+    by_place: HashMap<Option<usize>, Key>,
     clock: u64,
 }
 
@@ -82,6 +84,9 @@ impl PrefixCache {
                     other
                         .filter(|(known, common)| *common == known.1.len())
                         .inspect(|(known, _)| self.remove(known));
+                    // If the page is here already, it has lost its parent.
+                    self.by_place.get(&page.place()).cloned().inspect(|orphan| self.remove(orphan));
+                    self.by_place.insert(page.place(), key.clone());
                     self.clock += 1;
                     self.nodes
                         .insert(key.clone(), Node { id: self.clock, page: page.clone(), used: 0 });
@@ -121,6 +126,7 @@ impl PrefixCache {
     fn remove(&mut self, key: &Key) {
         if let Some(node) = self.nodes.remove(key) {
             self.by_use.remove(&node.used);
+            self.by_place.remove(&node.page.place());
         }
     }
 }

@@ -25,6 +25,8 @@ pub(crate) struct Sequence {
     /// Set when the sequence has nothing more to do.
     pub end: Option<Result<Finish>>,
     prompt: usize,
+    /// Whether it has stopped before a shift. Losing its pages meanwhile doesn't set it going.
+    awaits_reader: bool,
     /// Tokens of the prompt that it has never had to compute, once that is known.
     cached: Option<usize>,
     /// The most tokens that shifting has taken out of its cache.
@@ -47,6 +49,7 @@ impl Sequence {
             scope: None,
             paused: None,
             end: None,
+            awaits_reader: false,
             cached: None,
             dropped: 0,
             task,
@@ -61,10 +64,11 @@ impl Sequence {
     pub fn settle(&mut self, now: Instant) {
         let (None, Task::Generate(writer)) = (&self.end, &mut self.task) else { return };
         self.end = writer.settle(&self.mailbox).transpose();
+        let blocked = writer.is_blocked();
         // A shift can't be undone, so it waits until no snapshot can ask for the time before it.
-        let waits = writer.is_blocked()
-            || self.mailbox.is_full()
-            || self.is_decoding() && self.must_shift() && !self.mailbox.is_read();
+        let at_shift = self.awaits_reader || self.is_decoding() && self.must_shift();
+        self.awaits_reader = at_shift && !self.mailbox.is_read();
+        let waits = blocked || self.awaits_reader || self.mailbox.is_full();
         self.paused = waits.then(|| self.paused.unwrap_or(now));
     }
 

@@ -21,7 +21,7 @@ fn a_long_prompt_is_chunked_beside_running_streams_and_short_prompts_pass_it() {
 #[test]
 fn requests_beyond_the_concurrency_wait_their_turn() {
     let mut rig = Rig::new(100, 64, 2);
-    let _handles = [1, 2, 3].map(|len| rig.generate(&vec![0; len], len));
+    let _handles = [1, 2, 3].map(|len| rig.generate(&vec![len as Token; len], len));
     rig.settle();
     assert_eq!(rig.batches(), [vec![1, 2], vec![1, 3], vec![1], vec![1]]);
 }

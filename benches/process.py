@@ -1,0 +1,36 @@
+"""Measures this process: its memory, and how promptly its event loop runs."""
+
+import asyncio
+import time
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from pathlib import Path
+
+TICK = 0.01
+
+
+def memory(field: str) -> int:
+    """In bytes, from a line of /proc/self/status."""
+    status = dict(line.split(":", 1) for line in Path("/proc/self/status").read_text().splitlines())
+    return int(status[field].split()[0]) * 1024
+
+
+@asynccontextmanager
+async def ticker() -> AsyncIterator[list[float]]:
+    """Gathers the seconds by which each sleep of 10 ms ends late."""
+    lags: list[float] = []
+    running = True
+
+    async def tick() -> None:
+        while running:
+            start = time.perf_counter()
+            await asyncio.sleep(TICK)
+            lags.append(time.perf_counter() - start - TICK)
+
+    task = asyncio.create_task(tick())
+    await asyncio.sleep(0)
+    try:
+        yield lags
+    finally:
+        running = False
+        await task
