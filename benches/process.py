@@ -15,6 +15,11 @@ def memory(field: str) -> int:
     return int(status[field].split()[0]) * 1024
 
 
+def count(folder: str) -> int:
+    """Of `task`, the threads; of `fd`, the descriptors."""
+    return len(list(Path("/proc/self", folder).iterdir()))
+
+
 @asynccontextmanager
 async def ticker() -> AsyncIterator[list[float]]:
     """Gathers the seconds by which each sleep of 10 ms ends late."""

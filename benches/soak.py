@@ -21,7 +21,7 @@ from fastapi import FastAPI
 
 import service
 from models import gguf_file
-from process import memory, ticker
+from process import count, memory, ticker
 from rushlight import AsyncModel, Grammar, Model
 
 T = TypeVar("T")
@@ -39,12 +39,12 @@ def serve(listener: socket.socket) -> None:
         async with service.lifespan(app), ticker() as lags:
             yield
 
-    async def probe() -> dict[str, float]:
+    async def probe() -> dict[str, int | float]:
         figures = dict(
             zip(("p50", "p99", "most"), np.percentile(lags or [0], [50, 99, 100]), strict=True)
         )
         lags.clear()
-        counts = {name: len(list(Path("/proc/self", name).iterdir())) for name in ("task", "fd")}
+        counts = {name: count(name) for name in ("task", "fd")}
         kv = service.app.state.desk.model.stats()
         return {**figures, **counts, "rss": memory("VmRSS"), "kv": kv.kv_bytes + kv.cache_bytes}
 
@@ -98,7 +98,7 @@ async def soak(address: Address, answers: dict[str, str], args: argparse.Namespa
         row = [outcomes.total(), *(outcomes[name] for name in ("right", "left", "wrong"))]
         lags = ", ".join(f"{now[name] * 1e3:.1f}" for name in ("p50", "p99", "most"))
         sizes = [f"{size / 1e6:.1f}" for size in (now["rss"] - now["kv"], now["kv"])]
-        print("", *row, *sizes, int(now["task"]), int(now["fd"]), lags, "", sep=" | ", flush=True)
+        print("|", *(f"{x} |" for x in (*row, *sizes, now["task"], now["fd"], lags)), flush=True)
 
 
 async def pauses(source: Path, folder: Path) -> None:
@@ -126,7 +126,7 @@ def solo_answers(source: Path) -> dict[str, str]:
     answers = {}
     with Model.load(source, quantize="q8_0") as model:
         for seed in range(90):
-            text = f"Question {seed // 2}: have you a book about {SUBJECTS[seed // 2 % len(SUBJECTS)]}?"
+            text = f"Question {seed // 2}: have you a book about {SUBJECTS[seed // 10]}?"
             question = service.Question(text=text, seed=seed, max_tokens=24)
             reply = model.generate(
                 question.messages(), seed=seed, max_tokens=24, cache_salt=str(seed)

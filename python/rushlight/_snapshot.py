@@ -6,7 +6,8 @@ import os
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
-from . import _checks, _core
+from . import _checks
+from ._core import Snapshot as _Core
 
 if TYPE_CHECKING:
     from typing_extensions import Buffer
@@ -20,7 +21,7 @@ class Snapshot:
 
     __slots__ = ("_core",)
 
-    _core: _core.Snapshot
+    _core: _Core
 
     def __init__(self, *arguments: object, **options: object) -> None:
         raise TypeError("use Model.prefill, Stream.snapshot, Snapshot.load or Snapshot.from_buffer")
@@ -28,15 +29,15 @@ class Snapshot:
     @classmethod
     def load(cls, path: str | os.PathLike[str], *, verify: bool = True) -> Self:
         """Maps a file, which is then used in place. `verify=False` skips the cache's checksums."""
-        return cls._of(_core.Snapshot.load(Path(path), _checks.instance("verify", verify, bool)))
+        return cls._of(_Core.load(Path(path), _checks.instance("verify", verify, bool)))
 
     @classmethod
     def from_buffer(cls, buffer: Buffer, *, verify: bool = True) -> Self:
         """Borrows bytes, a mapping or shared memory, which must not change while it is in use."""
-        return cls._of(_core.Snapshot.from_buffer(buffer, _checks.instance("verify", verify, bool)))
+        return cls._of(_Core.from_buffer(buffer, _checks.instance("verify", verify, bool)))
 
     @classmethod
-    def _of(cls, core: _core.Snapshot) -> Self:
+    def _of(cls, core: _Core) -> Self:
         snapshot = cls.__new__(cls)
         snapshot._core = core
         return snapshot
