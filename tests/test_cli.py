@@ -61,7 +61,7 @@ def test_run_shifts_or_stops_as_n_says(cli, model_file):
 
 
 def test_a_prompt_cache_is_made_used_and_extended(cli, model_file, tmp_path):
-    path = tmp_path / "prompt"
+    (path := tmp_path / "prompt").touch()
 
     def run(prompt, *more, **options):
         return cli("run", model_file, prompt, "--raw", "-n", 5, "-s", 1, *more, **options)

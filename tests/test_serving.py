@@ -2,6 +2,7 @@
 
 import asyncio
 import collections.abc
+import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -112,6 +113,22 @@ def test_a_timeout_counts_the_queue_and_ends_an_unread_stream(model_file, eventu
         eventually(lambda: idle(model))
         with pytest.raises(TimeoutError):
             unread.result()
+
+
+def test_a_timeout_counts_the_preparation_and_a_snapshot_has_its_own(model_file):
+    async def main():
+        async with await AsyncModel.load(model_file, max_concurrency=1, **ROOMY) as model:
+            async with model.stream(ENDLESS), model.stream("a" * 9) as queued:
+                with pytest.raises(TimeoutError):
+                    await queued.snapshot(timeout=0.01)
+            loop, busy = asyncio.get_running_loop(), threading.Event()
+            loop.set_default_executor(ThreadPoolExecutor(1))
+            loop.run_in_executor(None, busy.wait)
+            with pytest.raises(TimeoutError):
+                await model.generate("a", timeout=0.01)
+            busy.set()
+
+    asyncio.run(main())
 
 
 def test_a_stream_does_nothing_until_started_and_then_reports_errors(model_file):

@@ -91,6 +91,16 @@ def test_a_shifted_snapshot_gives_a_prompt_only_its_kept_tokens(model, model_fil
         assert reply == roomy.generate(snapshot.tokens, max_tokens=5, cache_salt="cold", **SHIFT)
 
 
+def test_a_resumed_shift_goes_on_from_its_own_cache_whatever_else_is_cached(model, model_file):
+    stream = model.stream(PROMPT, max_tokens=99, **SHIFT)
+    stream.result()
+    snapshot = stream.snapshot()
+    with Model.load(model_file) as roomy:
+        first = roomy.resume(snapshot, max_tokens=5).result()
+        roomy.prefill(snapshot.tokens)
+        assert roomy.resume(snapshot, max_tokens=5).result() == first
+
+
 def test_nothing_is_cut_in_silence(model):
     with pytest.raises(ContextLengthError):
         model.generate(PROMPT * 2, **SHIFT)

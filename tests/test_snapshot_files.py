@@ -120,7 +120,7 @@ def test_the_fingerprint_is_of_the_weights_that_were_loaded(model_file, data, tm
     os.utime(path, (0, 0))
     with Model.load(path) as overwritten:
         path.write_bytes(model_file.read_bytes())
-        with pytest.raises(SnapshotError, match="overwritten after the load"):
+        with pytest.raises(SnapshotError, match="modified after the load"):
             overwritten.generate(TOKENS, snapshot=snapshot)
     with Model.load(path) as replaced:
         tiny.Tiny(seed=1).write_gguf(tmp_path / "new.gguf", "Q8_0").replace(path)
@@ -214,6 +214,7 @@ def test_a_buffer_is_held_while_it_is_needed_and_no_longer(model, data, eventual
             Snapshot.from_buffer(memory.buf)
         memory.buf[: len(data)] = data
         model.generate(TOKENS + [5] * 50, snapshot=Snapshot.from_buffer(memory.buf), **EXACT)
+        model.stream(TOKENS + [5] * 1900, snapshot=Snapshot.from_buffer(memory.buf)).start().close()
 
     def closes(mapping):
         model.stats()
@@ -243,6 +244,9 @@ def test_saving_over_a_mapped_file_leaves_its_reader_alone(model, data, tmp_path
     assert len(Snapshot.load(path).tokens) == 1
     assert (sorted(tmp_path.iterdir()), path.stat().st_mode & 0o777) == ([link, path], 0o600)
     assert mapped.to_bytes() == data
+    path.unlink()
+    mapped.save(link)
+    assert path.read_bytes() == data
     for target in (tmp_path, tmp_path / "absent/file", os.devnull):
         with pytest.raises(SnapshotError, match="can't write"):
             mapped.save(target)

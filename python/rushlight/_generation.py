@@ -41,8 +41,9 @@ class Generation(Job):
         settings = {**options, "seed": options["seed"] % 2**64, "chat": self._mark.chat}
         return core.generation(self._start, settings, matcher)
 
-    def bookmark(self, request: _core.Request) -> _core.Request:
+    def bookmark(self, request: _core.Request, timeout: float | None) -> _core.Request:
         """Asks for a snapshot at the last chunk that the caller has had."""
+        timeout = None if timeout is None else _options.seconds("timeout", timeout)
         received, flushed = request.received()
         mark, prompt = self._mark, self._start.copy()
         prompt["tokens"] = prompt["tokens"] + received
@@ -51,7 +52,7 @@ class Generation(Job):
         if flushed:
             mark = replace(mark, flushed_at=len(prompt["tokens"]))
         core = self._model.core
-        return core.submit(core.bookmark(prompt, request, mark.dump()), None)
+        return core.submit(core.bookmark(prompt, request, mark.dump()), timeout)
 
     def chunk(self, output: _core._Output) -> Chunk:
         text, reasoning, tokens, _ = output

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import math
 import threading
 import time
 from abc import ABC, abstractmethod
@@ -71,9 +72,7 @@ class Job(ABC):
             if self.closed:
                 raise RushlightError("the stream was closed before it started")
             if self.request is None:
-                if (timeout := self._options["timeout"]) is not None:
-                    timeout -= time.monotonic() - self._begun
-                self.request = self._model.core.submit(order, timeout)
+                self.request = self._model.core.submit(order, self._time_left())
             return self.request
 
     def start(self) -> _core.Request:
@@ -87,13 +86,28 @@ class Job(ABC):
             return self.request
         self.begin()
         # Only this task submits, so a cancellation during the preparation leaves no work behind.
-        return self.submit(await asyncio.to_thread(self.prepare))
+        try:
+            async with asyncio.timeout(self._time_left()):
+                order = await asyncio.to_thread(self.prepare)
+        except TimeoutError:
+            raise TimeoutError("the request was not prepared within its timeout") from None
+        return self.submit(order)
 
     def close(self) -> None:
         with self._lock:
             self.closed = True
         if self.request:
             self.request.cancel()
+
+    @property
+    def borrows(self) -> bool:
+        """Whether it reads from a caller's buffer."""
+        snapshot = self._options.get("snapshot")
+        return bool(snapshot and snapshot._borrows)
+
+    def _time_left(self) -> float | None:
+        timeout = self._options["timeout"]
+        return None if timeout in (None, math.inf) else timeout - (time.monotonic() - self._begun)
 
     def _core_prompt(self, tokens: list[int], resumes: tuple[int, int] | None) -> _core._Prompt:
         options = self._options

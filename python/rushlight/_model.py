@@ -123,8 +123,8 @@ class Model(_BaseModel):
 
     def prefill(self, prompt: Prompt, **options: Unpack[PrefillOptions]) -> Snapshot:
         """Computes a prompt's start for later requests. Messages get no assistant's opening."""
-        request = Prefill(self._loaded, prompt, options).start()
-        return Snapshot._of(block(request, request.poll_snapshot))
+        request = (job := Prefill(self._loaded, prompt, options)).start()
+        return Snapshot._of(block(request, request.poll_snapshot), job.borrows)
 
     def resume(self, snapshot: Snapshot, **options: Unpack[ResumeOptions]) -> Stream:
         """Goes on with the stream that `snapshot` was taken from, with its options."""
@@ -175,8 +175,8 @@ class AsyncModel(_BaseModel):
 
     async def prefill(self, prompt: Prompt, **options: Unpack[PrefillOptions]) -> Snapshot:
         """Computes a prompt's start for later requests. Messages get no assistant's opening."""
-        request = await Prefill(self._loaded, prompt, options).astart()
-        return Snapshot._of(await suspend(request, request.poll_snapshot))
+        request = await (job := Prefill(self._loaded, prompt, options)).astart()
+        return Snapshot._of(await suspend(request, request.poll_snapshot), job.borrows)
 
     def resume(self, snapshot: Snapshot, **options: Unpack[ResumeOptions]) -> AsyncStream:
         """Goes on with the stream that `snapshot` was taken from, with its options."""

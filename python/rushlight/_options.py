@@ -1,6 +1,7 @@
 """The options of a generation. Types are checked here, and the sampler checks its own ranges."""
 
 import secrets
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
 from typing import Any, Literal, TypedDict
@@ -80,7 +81,10 @@ def _biases(name: str, value: object) -> list[tuple[int, float]]:
         key = int(key) if isinstance(key, str) and key.isdecimal() else key
         return _checks.integer(f"a token id in {name}", key, high=2**32 - 1)
 
-    return [(token(key), _checks.number(f"{name}[{key}]", bias)) for key, bias in value.items()]
+    biases: defaultdict[int, float] = defaultdict(float)
+    for key, bias in value.items():
+        biases[token(key)] += _checks.number(f"{name}[{key}]", bias)
+    return list(biases.items())
 
 
 def _variables(name: str, value: object) -> dict[str, Any]:
@@ -116,10 +120,10 @@ def _salt(name: str, value: object) -> str:
     return _checks.instance(name, value, str).encode("unicode_escape").decode()
 
 
-def _timeout(name: str, value: object) -> float:
-    if not (seconds := _checks.number(name, value)) >= 0:
+def seconds(name: str, value: object) -> float:
+    if not (limit := _checks.number(name, value)) >= 0:
         raise ValueError(f"{name} is {value}, but must be 0 or more")
-    return seconds
+    return limit
 
 
 # A check and a default for each option. The model recommends the four that follow `max_tokens`.
@@ -145,7 +149,7 @@ _OPTIONS: dict[str, tuple[Callable[[str, object], object], object]] = {
     "snapshot": (partial(_checks.instance, kind=Snapshot), None),
     "cache_salt": (_salt, None),
     "template_args": (_variables, None),
-    "timeout": (_timeout, None),
+    "timeout": (seconds, None),
 }
 
 

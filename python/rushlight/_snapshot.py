@@ -19,9 +19,11 @@ class Snapshot:
     Get one from `Model.prefill` or `Stream.snapshot`. Its I/O blocks, with the GIL released.
     """
 
-    __slots__ = ("_core",)
+    __slots__ = ("_borrows", "_core")
 
     _core: _Core
+    _borrows: bool
+    """Whether some of its pages may lie in a caller's buffer."""
 
     def __init__(self, *arguments: object, **options: object) -> None:
         raise TypeError("use Model.prefill, Stream.snapshot, Snapshot.load or Snapshot.from_buffer")
@@ -34,12 +36,12 @@ class Snapshot:
     @classmethod
     def from_buffer(cls, buffer: Buffer, *, verify: bool = True) -> Self:
         """Borrows bytes, a mapping or shared memory, which must not change while it is in use."""
-        return cls._of(_Core.from_buffer(buffer, _checks.instance("verify", verify, bool)))
+        return cls._of(_Core.from_buffer(buffer, _checks.instance("verify", verify, bool)), True)
 
     @classmethod
-    def _of(cls, core: _Core) -> Self:
+    def _of(cls, core: _Core, borrows: bool = False) -> Self:
         snapshot = cls.__new__(cls)
-        snapshot._core = core
+        snapshot._core, snapshot._borrows = core, borrows
         return snapshot
 
     @property

@@ -63,14 +63,16 @@ class Stream(_BaseStream, Generator[Chunk, None, None], Generic[Parsed]):
         request = self._job.start()
         return self._job.reply(block(request, request.poll_end))
 
-    def snapshot(self) -> Snapshot:
+    def snapshot(self, *, timeout: float | None = None) -> Snapshot:
         """All that `resume` needs to go on after the last chunk read. The stream goes on too."""
-        request = self._job.bookmark(self._job.start())
-        return Snapshot._of(block(request, request.poll_snapshot))
+        request = self._job.bookmark(self._job.start(), timeout)
+        return Snapshot._of(block(request, request.poll_snapshot), self._job.borrows)
 
     def close(self) -> None:
-        """Stops the work."""
+        """Stops the work. If it reads from a borrowed buffer, waits until it has let go of that."""
         self._job.close()
+        if self._job.borrows and (request := self._job.request):
+            block(request, request.poll_retired)
 
     def send(self, value: None, /) -> Chunk:
         self._check_sent(value)
@@ -113,14 +115,16 @@ class AsyncStream(_BaseStream, AsyncGenerator[Chunk, None], Generic[Parsed]):
         request = await self._job.astart()
         return self._job.reply(await suspend(request, request.poll_end))
 
-    async def snapshot(self) -> Snapshot:
+    async def snapshot(self, *, timeout: float | None = None) -> Snapshot:
         """All that `resume` needs to go on after the last chunk read. The stream goes on too."""
-        request = self._job.bookmark(await self._job.astart())
-        return Snapshot._of(await suspend(request, request.poll_snapshot))
+        request = self._job.bookmark(await self._job.astart(), timeout)
+        return Snapshot._of(await suspend(request, request.poll_snapshot), self._job.borrows)
 
     async def aclose(self) -> None:
-        """Stops the work."""
+        """Stops the work. If it reads from a borrowed buffer, waits until it has let go of that."""
         self._job.close()
+        if self._job.borrows and (request := self._job.request):
+            await suspend(request, request.poll_retired)
 
     async def asend(self, value: None, /) -> Chunk:
         self._check_sent(value)

@@ -47,11 +47,15 @@ def execute(args: argparse.Namespace) -> None:
 
 
 def _cached(model: Model, prompt: Prompt, path: Path, read_only: bool) -> Snapshot:
-    """A file that is no snapshot of this model is an error, and is never overwritten."""
-    old = Snapshot.load(path) if read_only or path.exists() else None
+    """Only an empty file, or this model's snapshot of a prompt, is ever overwritten."""
+    if not path.parent.is_dir():
+        raise ValueError(f"the folder of {path} doesn't exist")
+    old = Snapshot.load(path) if read_only or (path.exists() and path.stat().st_size) else None
     tokens = model.tokenize(prompt)
     if old and (read_only or old.tokens[: len(tokens)] == tokens):
         return old
+    if old and old._core.generation():
+        raise ValueError(f"{path} is a stream's snapshot; name another, or add --prompt-cache-ro")
     new = model.prefill(tokens, snapshot=old)
     new.save(path)
     return new

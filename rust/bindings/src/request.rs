@@ -55,6 +55,10 @@ impl Request {
         })
     }
 
+    fn poll_retired(&self, waker: &Waker) -> Option<bool> {
+        self.0.poll_retired(&waker.0).then_some(true)
+    }
+
     fn received(&self) -> PyResult<(Vec<Token>, bool)> {
         brief(|| self.0.received())
     }

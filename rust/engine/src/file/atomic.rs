@@ -15,7 +15,10 @@ pub(crate) fn replace(
 ) -> io::Result<()> {
     let (path, old) = match fs::canonicalize(path) {
         Ok(real) => (real, Some(fs::metadata(path)?)),
-        Err(error) if error.kind() == ErrorKind::NotFound => (std::path::absolute(path)?, None),
+        Err(error) if error.kind() == ErrorKind::NotFound => match fs::read_link(path) {
+            Ok(target) => return replace(&path.with_file_name("").join(target), write),
+            Err(_) => (std::path::absolute(path)?, None),
+        },
         Err(error) => return Err(error),
     };
     if old.as_ref().is_some_and(|old| !old.is_file()) {
@@ -50,7 +53,7 @@ fn create_alone(path: &Path) -> io::Result<File> {
                 if fs::symlink_metadata(path).is_ok_and(|other| !other.is_file()) {
                     return Err(io::Error::other(format!("{} is in the way", path.display())));
                 }
-                match File::options().write(true).open(path) {
+                match File::open(path) {
                     Err(error) if error.kind() == ErrorKind::NotFound => continue,
                     other => (other?, false),
                 }

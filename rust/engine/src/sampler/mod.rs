@@ -4,6 +4,7 @@
 //! comes from the seed and the count of generated tokens, and penalties from the history.
 
 use std::cmp::Ordering;
+use std::collections::BTreeMap;
 
 use rushlight_kernels::Isa;
 
@@ -121,6 +122,8 @@ pub(crate) struct Context<'a> {
     pub tokens: &'a [Token],
     /// How many of those weren't generated.
     pub prompt: usize,
+    /// How often each token has been generated.
+    pub generated: &'a BTreeMap<Token, usize>,
     /// A bit for each token that may be chosen.
     pub mask: Option<&'a [u32]>,
 }
@@ -157,7 +160,7 @@ impl Sampler {
         &mut self,
         logits: &mut [f32],
         options: &Sampling,
-        Context { tokens, prompt, mask }: Context<'_>,
+        Context { tokens, prompt, generated, mask }: Context<'_>,
         logprobs: Option<usize>,
     ) -> Result<(Token, Option<Logprob>)> {
         if !self.isa.all_finite(logits) {
@@ -169,7 +172,7 @@ impl Sampler {
             self.raw.clear();
             self.raw.extend_from_slice(logits);
         }
-        self.adjust(logits, options, tokens, prompt);
+        self.adjust(logits, options, tokens, generated);
         if let Some(mask) = mask {
             restrict(logits, mask);
         }
@@ -178,16 +181,23 @@ impl Sampler {
         Ok((token, logprobs.map(|alternatives| self.report(token, alternatives))))
     }
 
-    fn adjust(&mut self, logits: &mut [f32], options: &Sampling, tokens: &[Token], prompt: usize) {
+    fn adjust(
+        &mut self,
+        logits: &mut [f32],
+        options: &Sampling,
+        tokens: &[Token],
+        generated: &BTreeMap<Token, usize>,
+    ) {
         for &(token, bias) in &options.logit_bias {
             logits[token as usize] += bias;
         }
         if options.repeat_penalty != 1.0 {
-            for (token, _) in counts(
-                &mut self.history,
-                &tokens[tokens.len().saturating_sub(options.repeat_last_n)..],
-            ) {
-                let logit = &mut logits[token];
+            tokens[tokens.len().saturating_sub(options.repeat_last_n)..]
+                .clone_into(&mut self.history);
+            self.history.sort_unstable();
+            self.history.dedup();
+            for &token in &self.history {
+                let logit = &mut logits[token as usize];
                 *logit = if *logit > 0.0 {
                     *logit / options.repeat_penalty
                 } else {
@@ -196,8 +206,8 @@ impl Sampler {
             }
         }
         if options.presence_penalty != 0.0 || options.frequency_penalty != 0.0 {
-            for (token, count) in counts(&mut self.history, &tokens[prompt..]) {
-                logits[token] -=
+            for (&token, &count) in generated {
+                logits[token as usize] -=
                     options.presence_penalty + count as f32 * options.frequency_penalty;
             }
         }
@@ -279,17 +289,6 @@ fn restrict(logits: &mut [f32], mask: &[u32]) {
                 .for_each(|(_, logit)| *logit = f32::NEG_INFINITY),
         }
     }
-}
-
-/// Each distinct token, and how often it occurs.
-fn counts<'a>(
-    scratch: &'a mut Vec<Token>,
-    tokens: &[Token],
-) -> impl Iterator<Item = (usize, usize)> + 'a {
-    scratch.clear();
-    scratch.extend_from_slice(tokens);
-    scratch.sort_unstable();
-    scratch.chunk_by(|a, b| a == b).map(|run| (run[0] as usize, run.len()))
 }
 
 fn running_sums(candidates: &[Candidate]) -> impl Iterator<Item = f64> {

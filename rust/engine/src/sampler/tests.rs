@@ -1,8 +1,15 @@
 use super::*;
 
 fn choose(logits: &[f32], options: &Sampling, tokens: &[Token], prompt: usize) -> Result<Token> {
+    let mut generated = BTreeMap::new();
+    tokens[prompt..].iter().for_each(|&token| *generated.entry(token).or_default() += 1);
     Ok(Sampler::new(Isa::best())
-        .sample(&mut logits.to_vec(), options, Context { tokens, prompt, mask: None }, None)?
+        .sample(
+            &mut logits.to_vec(),
+            options,
+            Context { tokens, prompt, generated: &generated, mask: None },
+            None,
+        )?
         .0)
 }
 

@@ -60,6 +60,10 @@ struct State {
     /// The output's lengths at the end of each unread chunk, and of the last that was read.
     unread: VecDeque<Lengths>,
     read: Lengths,
+    /// Set at the capacity, and cleared at half of it, so that a slow reader costs few wakes.
+    full: bool,
+    /// Whether the engine has let go of the request.
+    retired: bool,
     product: Product,
     /// The pages of a shifted stream that has ended.
     remains: Option<(Scope, Table)>,
@@ -69,6 +73,14 @@ struct State {
     /// Whether the caller waits for the end alone, so that chunks neither wake it nor pause work.
     draining: bool,
     wakers: Vec<Waker>,
+}
+
+impl State {
+    fn listen(&mut self, waker: &Waker) {
+        if !self.retired && !self.wakers.iter().any(|known| known.will_wake(waker)) {
+            self.wakers.push(waker.clone());
+        }
+    }
 }
 
 impl Mailbox {
@@ -90,7 +102,7 @@ impl Mailbox {
 
     pub fn is_full(&self) -> bool {
         let state = self.lock();
-        !state.draining && state.unread.len() >= CAPACITY
+        !state.draining && state.full
     }
 
     /// Whether the caller has had every chunk, or wants none. If not, the engine is told when.
@@ -120,14 +132,16 @@ impl Mailbox {
         state.output.flushed = chunk.flushed;
         let lengths = Lengths::of(&state.output);
         state.unread.push_back(lengths);
+        state.full |= state.unread.len() >= CAPACITY;
         if !state.draining {
             wake(state);
         }
     }
 
-    /// Ends the request, unless it has ended already.
+    /// The engine's last word on the request. It keeps an end that it has already.
     pub fn finish(&self, end: Result<Summary>, product: Product) {
         let mut state = self.lock();
+        state.retired = true;
         if state.end.is_none() {
             (state.end, state.product) = (Some(end), product);
         }
@@ -159,8 +173,8 @@ impl Handle {
         let Some(to) = state.unread.pop_front() else {
             return Ok(Self::poll(&mut state, waker)?.map(|_| None));
         };
-        // Half a queue's worth between wakes keeps a slow reader from costing a wake per token.
-        if state.unread.len() == CAPACITY / 2 || state.awaited && state.unread.is_empty() {
+        let has_room = state.unread.len() <= CAPACITY / 2 && std::mem::take(&mut state.full);
+        if has_room || state.awaited && state.unread.is_empty() {
             self.engine.unpark();
         }
         let (from, output) = (std::mem::replace(&mut state.read, to), &state.output);
@@ -205,11 +219,18 @@ impl Handle {
 
     /// Stops the work after the current step, and ends the request for anyone who waits on it.
     pub fn cancel(&self) {
-        if self.process.check().is_ok() {
-            self.mailbox.cancelled.store(true, Release);
-            self.mailbox.finish(Err(Error::Cancelled), Product::None);
+        self.mailbox.cancelled.store(true, Release);
+        if let Ok(state) = self.lock() {
+            wake(state);
             self.engine.unpark();
         }
+    }
+
+    /// Whether the engine has let go of the request, and so of its snapshot.
+    pub fn poll_retired(&self, waker: &Waker) -> bool {
+        let Ok(mut state) = self.lock() else { return true };
+        state.listen(waker);
+        state.retired
     }
 
     fn lock(&self) -> Result<MutexGuard<'_, State>> {
@@ -225,9 +246,7 @@ impl Handle {
         if let Some(end) = &state.end {
             return end.clone().map(Poll::Ready);
         }
-        if !state.wakers.iter().any(|known| known.will_wake(waker)) {
-            state.wakers.push(waker.clone());
-        }
+        state.listen(waker);
         Ok(Poll::Pending)
     }
 }

@@ -91,9 +91,9 @@ impl Scheduler {
     }
 
     pub fn stats(&self) -> Stats {
-        let paused = self.sequences.iter().filter(|sequence| sequence.mailbox.is_full()).count();
+        let paused = self.sequences.iter().filter(|sequence| sequence.waits_for_reader()).count();
         let holds_a_place =
-            |sequence: &&Sequence| sequence.scope.is_some() && !sequence.mailbox.is_full();
+            |sequence: &&Sequence| sequence.scope.is_some() && !sequence.waits_for_reader();
         let running = self.sequences.iter().filter(holds_a_place).count().min(self.max_concurrency);
         let waiting = self.sequences.len().saturating_sub(running + paused);
         let kv_pages = store::places(self.sequences.iter().flat_map(|it| &it.table.pages));
@@ -148,6 +148,7 @@ impl Scheduler {
                 break;
             } else if sequence.end.is_some()
                 || sequence.paused.is_some()
+                || sequence.blocked
                 || !under_way && (starved || !self.attach(index))
             {
                 continue;
@@ -162,7 +163,7 @@ impl Scheduler {
                 followers += 1;
                 continue;
             }
-            match self.provide(index, under_way, now) {
+            match self.provide(index, now) {
                 Ok(true) => {
                     if !under_way {
                         self.start(index);
@@ -203,12 +204,13 @@ impl Scheduler {
     }
 
     /// Gets a sequence ready to run, if the budget allows. Paused streams give way to anyone, and
-    /// younger sequences to one that is under way. The oldest therefore always makes progress.
-    fn provide(&mut self, index: usize, under_way: bool, now: Instant) -> Result<bool> {
+    /// younger sequences to one that has started. The oldest therefore always makes progress.
+    fn provide(&mut self, index: usize, now: Instant) -> Result<bool> {
+        let has_started = self.sequences[index].has_started();
         let victims = |sequences: &[Sequence]| {
             let gives_way = |&other: &usize| match sequences[other].paused {
                 Some(_) => protected_until(&sequences[other]).is_none_or(|end| end <= now),
-                None => under_way && other > index,
+                None => has_started && other > index,
             };
             let mut victims: Vec<_> = (0..sequences.len()).rev().filter(gives_way).collect();
             victims.retain(|&other| sequences[other].scope.is_some());

@@ -20,8 +20,10 @@ pub(crate) struct Sequence {
     pub table: Table,
     /// With whom it may share its pages. `None` while it has none, not even an empty table.
     pub scope: Option<Scope>,
-    /// Since when it has been waiting for its reader or its grammar.
+    /// Since when it has been waiting for its reader.
     pub paused: Option<Instant>,
+    /// Whether it waits for another thread to make its mask.
+    pub blocked: bool,
     /// Set when the sequence has nothing more to do.
     pub end: Option<Result<Finish>>,
     prompt: usize,
@@ -48,6 +50,7 @@ impl Sequence {
             table: Table::default(),
             scope: None,
             paused: None,
+            blocked: false,
             end: None,
             awaits_reader: false,
             cached: None,
@@ -64,12 +67,23 @@ impl Sequence {
     pub fn settle(&mut self, now: Instant) {
         let (None, Task::Generate(writer)) = (&self.end, &mut self.task) else { return };
         self.end = writer.settle(&self.mailbox).transpose();
-        let blocked = writer.is_blocked();
-        // A shift can't be undone, so it waits until no snapshot can ask for the time before it.
-        let at_shift = self.awaits_reader || self.is_decoding() && self.must_shift();
-        self.awaits_reader = at_shift && !self.mailbox.is_read();
-        let waits = blocked || self.awaits_reader || self.mailbox.is_full();
-        self.paused = waits.then(|| self.paused.unwrap_or(now));
+        self.blocked = writer.is_blocked();
+        self.awaits_reader = self.is_held_at_shift();
+        self.paused = self.waits_for_reader().then(|| self.paused.unwrap_or(now));
+    }
+
+    pub fn waits_for_reader(&self) -> bool {
+        self.mailbox.is_full() || self.is_held_at_shift()
+    }
+
+    /// A shift can't be undone, so it waits until no snapshot can ask for the time before it.
+    fn is_held_at_shift(&self) -> bool {
+        (self.awaits_reader || self.is_decoding() && self.must_shift()) && !self.mailbox.is_read()
+    }
+
+    /// Whether it has had a place in a batch, even if it has lost its pages since.
+    pub fn has_started(&self) -> bool {
+        self.started.is_some()
     }
 
     /// The tokens whose cache may come from elsewhere. Logits need their own token computed.

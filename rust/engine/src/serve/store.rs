@@ -25,9 +25,10 @@ fn scopes(sequence: &Sequence) -> impl Iterator<Item = (Scope, Table)> {
         let snapshot = Some((snapshot.id(), table.positions() / PAGE_TOKENS));
         (table.computed > 0).then(|| (Scope { salt: salt.clone(), snapshot }, table))
     });
-    [(Scope { salt: salt.clone(), snapshot: None }, Table::default())]
-        .into_iter()
-        .chain(from_snapshot)
+    // The same tokens make another cache if they were shifted at other places, or never.
+    let is_bound = from_snapshot.as_ref().is_some_and(|(_, table)| table.shifted.is_some());
+    let open = (Scope { salt: salt.clone(), snapshot: None }, Table::default());
+    (!is_bound).then_some(open).into_iter().chain(from_snapshot)
 }
 
 /// How many of the sequence's tokens `other` has too, whether it has computed them yet or not.
@@ -93,7 +94,7 @@ impl Store {
                 .filter(|(_, best)| best.computed >= reach)
                 .or_else(|| Some((scope, table.prefix(reach))));
         }
-        let (scope, table) = best.expect("the scope of its salt is always open");
+        let (scope, table) = best.expect("there is always a scope");
         (sequences[index].scope, sequences[index].table) = (Some(scope), table);
     }
 

@@ -151,3 +151,16 @@ fn any_load_under_a_tiny_budget_gives_solo_answers_and_leaks_nothing() {
     }
     assert!(recomputed > 50 && shared > 50, "the budget must force evictions, and allow sharing");
 }
+
+#[test]
+fn a_stream_that_lost_its_pages_takes_them_back_from_a_younger_one() {
+    let mut rig = Rig::new(4, 64, 4);
+    let older = rig.generate(&[1], 120);
+    rig.settle();
+    let endless = rig.start(&[2], usize::MAX, shifting(128, 4));
+    _ = endless.poll_end(Waker::noop());
+    (0..200).for_each(|_| _ = rig.step());
+    _ = older.poll_end(Waker::noop());
+    (0..200).for_each(|_| _ = rig.step());
+    assert!(older.poll_end(Waker::noop()).unwrap().is_ready());
+}

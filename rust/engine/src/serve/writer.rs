@@ -1,5 +1,7 @@
 //! Chooses a generation's tokens, and turns them into chunks until something ends it.
 
+use std::collections::BTreeMap;
+
 use rushlight_grammar::Matcher;
 
 use super::constraint::Constraint;
@@ -16,6 +18,8 @@ pub(crate) struct Writer {
     ignore_eos: bool,
     /// The tokens that weren't generated.
     prompt: usize,
+    /// How often each of the others has come.
+    generated: BTreeMap<Token, usize>,
     /// Whether it had met a stop string before it was resumed.
     stopped: bool,
     /// Tokens that may still be generated.
@@ -52,6 +56,7 @@ impl Writer {
             logprobs,
             ignore_eos,
             prompt: prompt.len(),
+            generated: BTreeMap::new(),
             stopped: false,
             room: max_tokens.unwrap_or(room).min(room),
             transcript: Transcript::new(phase, answer),
@@ -84,6 +89,7 @@ impl Writer {
             (Some(matcher), Some(true), false) => matcher.rollback(1),
             _ => {}
         }
+        *self.generated.entry(token).or_default() += 1;
         self.stopped |= entry.stopped;
         Ok(entry.output.text)
     }
@@ -133,13 +139,19 @@ impl Writer {
             }
             self.transcript.widen(&mut self.mask, tokenizer);
         }
-        let context = Context { tokens, prompt: self.prompt, mask: next.map(|_| &self.mask[..]) };
+        let context = Context {
+            tokens,
+            prompt: self.prompt,
+            generated: &self.generated,
+            mask: next.map(|_| &self.mask[..]),
+        };
         let (token, logprob) = sampler.sample(logits, &self.sampling, context, self.logprobs)?;
         if !self.ignore_eos && tokenizer.ends().contains(&token) {
             return Ok(Some(self.end(mailbox)));
         }
 
         tokens.push(token);
+        *self.generated.entry(token).or_default() += 1;
         self.room -= 1;
         let allowed = next.map(|next| next.mask()[token as usize / 32] >> (token % 32) & 1 == 1);
         let entry = self.transcript.push(token, tokenizer, allowed, self.room == 0);

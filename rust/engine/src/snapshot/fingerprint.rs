@@ -121,7 +121,7 @@ impl Unread {
         let mut parts = self.vectors.clone();
         for (label, extent) in &self.matrices {
             let file = extent.identity()?.ok_or_else(|| {
-                io::Error::other("its file was overwritten after the load; load the model again")
+                io::Error::other("its file was modified after the load; load the model again")
             })?;
             let place = format!("{label} {}", extent.range.start);
             parts.push((place, xxh3_128(bytemuck::cast_slice(&file))));
