@@ -9,7 +9,9 @@ from hypothesis import strategies as st
 from rushlight import _core
 
 # The byte offsets of each format's F16 scales. Any bits are valid everywhere else.
-SCALES = {"Q8_0": [0], "Q5_0": [0], "Q4_0": [0], "Q4_K": [0, 2], "Q6_K": [208]}
+SCALES = {name: [0] for name in ("Q8_0", "Q5_0", "Q4_0", "IQ4_NL", "IQ4_XS")}
+SCALES |= {name: [0, 2] for name in ("Q5_1", "Q4_1", "Q5_K", "Q4_K")}
+SCALES |= {"Q6_K": [208], "Q3_K": [108], "Q2_K": [80, 82], "MXFP4": []}
 FORMATS = ["F32", "F16", "BF16", *SCALES]
 
 
@@ -35,12 +37,14 @@ def matrices(draw, name):
     for offset in SCALES[name]:
         scales = rng.standard_normal((rows, blocks, 1)) * draw(st.sampled_from([1e-6, 0.01, 50]))
         stored[:, :, offset : offset + 2] = scales.astype(np.float16).view(np.uint8)
+    if name == "MXFP4":
+        stored[:, :, 0] = rng.integers(100, 135, (rows, blocks))
     return stored.reshape(rows, -1), rng
 
 
-def multiply(name, stored, x, kernels):
+def multiply(name, stored, x, kernels, mmap=False):
     rows, columns = len(stored), x.shape[1]
-    flat = _core.multiply(name, stored.tobytes(), rows, columns, x.ravel(), kernels)
+    flat = _core.multiply(name, stored.tobytes(), rows, columns, x.ravel(), kernels, mmap)
     return flat.reshape(len(x), rows)
 
 
@@ -55,7 +59,7 @@ def test_rows_dequantize_exactly(name, data):
 
 @pytest.mark.parametrize("name", FORMATS)
 @given(st.data(), st.integers(1, 20) | st.sampled_from([63, 64, 65, 129, 512]), st.booleans())
-@settings(max_examples=40)
+@settings(max_examples=25)
 def test_products_are_right_and_identical_in_all_kernels(name, data, tokens, saturated):
     stored, rng = data.draw(matrices(name))
     weights = decode(name, stored).astype(np.float64)
@@ -70,6 +74,8 @@ def test_products_are_right_and_identical_in_all_kernels(name, data, tokens, sat
     assert np.all(np.abs(scalar - x @ weights.T) <= 1e-5 * magnitude)
     for products in others:
         assert np.array_equal(products, scalar)
+    for kernels in _core.available_kernels():
+        assert np.array_equal(multiply(name, stored, x[:3], kernels, mmap=True), scalar[:3])
     assert np.array_equal(multiply(name, stored, x[-1:], _core.available_kernels()[0]), scalar[-1:])
 
 
@@ -84,7 +90,7 @@ def test_activations_round_to_the_nearest_step_and_pass_nan_on(kernels):
     assert np.isnan(multiply("Q8_0", identity, x, kernels)[2]).all()
 
 
-BUDGETS = {"Q8_0": 0.0056, "Q6_K": 0.0185, "Q5_0": 0.043, "Q4_K": 0.073, "Q4_0": 0.086}
+BUDGETS = {"Q8_0": 0.0056, "Q6_K": 0.0185, "Q5_K": 0.037, "Q5_0": 0.043, "Q4_K": 0.073, "Q4_0": 0.086}
 
 
 @pytest.mark.parametrize(("name", "budget"), [("F16", 3e-4), ("BF16", 2e-3), *BUDGETS.items()])

@@ -305,3 +305,16 @@ def test_threads_follow_the_cgroups_quota(tmp_path, monkeypatch, line, files, th
     files = {"cpu,cpuacct/cpu.cfs_period_us": "100000\n", **files}
     write_cgroups(tmp_path, line, files)
     assert _system.cpu_limit(tmp_path) == threads
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="uses /proc")
+def test_weights_that_would_crowd_memory_stay_in_their_file(model, model_file, tmp_path, monkeypatch):
+    (path := tmp_path / "mapped.gguf").write_bytes(model_file.read_bytes())
+    monkeypatch.setattr(_system, "memory_limit", lambda: model.info.weight_bytes - 1)
+    with pytest.raises(ModelLoadError, match="mmap=True"):
+        Model.load(path, mmap=False)
+    with Model.load(path) as mapped:
+        assert (mapped.info.mmap, model.info.mmap) == (True, False)
+        assert mapped.logits([5, 6]).tolist() == model.logits([5, 6]).tolist()
+        assert str(path) in Path("/proc/self/maps").read_text()
+    assert str(path) not in Path("/proc/self/maps").read_text()

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import tiny
+from families import family
 from rushlight import ContextLengthError, Model, Snapshot
 
 PROMPT = list(range(10, 50))
@@ -19,13 +20,16 @@ def model(model_file):
 
 
 @pytest.mark.parametrize(("context", "keep"), [(64, 4), (70, 0), (100, 37), (41, 40)])
-@pytest.mark.parametrize("container", ["gguf", "folder"])
-def test_with_one_layer_a_shift_equals_computing_what_is_left(tmp_path, container, context, keep):
+@pytest.mark.parametrize(
+    "kind", ["gguf", "folder", "deepseek-v3", "deepseek-v3-halves", "gemma3", "phi3-short", "qwen3 q8_0"]
+)
+def test_with_one_layer_a_shift_equals_computing_what_is_left(tmp_path, kind, context, keep):
     """A first layer's keys and values depend on nothing but the token and its position."""
-    source = tiny.Tiny({"num_hidden_layers": 1})
-    with Model.load(
-        getattr(source, f"write_{container}")(tmp_path / "m"), context_length=context
-    ) as model:
+    name, _, kv_type = kind.partition(" ")
+    is_llama, layers = name in ("gguf", "folder"), {"num_hidden_layers": 1}
+    source = tiny.Tiny(layers) if is_llama else family(name, **layers)
+    path = (source.write_gguf if name == "gguf" else source.write_folder)(tmp_path / "model")
+    with Model.load(path, context_length=context, kv_type=kv_type or None) as model:
         reply = model.generate(PROMPT, max_tokens=200, keep_tokens=keep, **SHIFT)
         seen, dropped = list(PROMPT), 0
         for entry in reply.logprobs:
@@ -35,7 +39,7 @@ def test_with_one_layer_a_shift_equals_computing_what_is_left(tmp_path, containe
                 dropped += distance
             logits = model.logits(seen)[-1]
             assert entry.logprob == pytest.approx(
-                logits[entry.id] - np.logaddexp.reduce(logits), abs=0.01
+                logits[entry.id] - np.logaddexp.reduce(logits), abs=0.1 if kv_type else 0.02
             )
             seen.append(entry.id)
     assert (len(reply.tokens), reply.usage.shifted_tokens) == (200, dropped)

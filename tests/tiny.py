@@ -179,13 +179,10 @@ class Tiny:
     def write_gguf(self, path, kind="F32", metadata=None, architecture="llama", **writer_options):
         """`metadata` overrides entries, and removes those that it sets to `None`."""
         writer = gguf.GGUFWriter(path, architecture, **writer_options)
-        for key, value in (self._metadata() | (metadata or {})).items():
-            if type(value) is int:
-                writer.add_uint32(key, value)
-            elif value is not None:
-                writer.add_key_value(key, value, gguf.GGUFValueType.get_type(value))
+        add_metadata(writer, self._metadata() | (metadata or {}))
         for name, values in self._gguf_tensors():
-            stored = gguf.GGMLQuantizationType[kind if values.ndim == 2 else "F32"]
+            is_matrix = values.ndim > 1 and "ffn_gate_inp" not in name
+            stored = gguf.GGMLQuantizationType[kind if is_matrix else "F32"]
             writer.add_tensor(name, gguf.quants.quantize(values, stored), raw_dtype=stored)
         writer.write_header_to_file()
         writer.write_kv_data_to_file()
@@ -228,18 +225,30 @@ class Tiny:
     def _base(self):
         return self.config.get("rope_parameters", self.config)["rope_theta"]
 
+    def paired(self, rows):
+        """In the order of a Llama's queries and keys in GGUF."""
+        halves = rows.reshape(-1, 2, self.head_size // 2, *rows.shape[1:])
+        return halves.swapaxes(1, 2).reshape(rows.shape)
+
     def _gguf_tensors(self):
         names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, self.config["num_hidden_layers"])
         for name, values in self.weights.items():
             if "q_proj" in name or "k_proj" in name:
-                halves = values.reshape(-1, 2, self.head_size // 2, *values.shape[1:])
-                values = halves.swapaxes(1, 2).reshape(values.shape)
+                values = self.paired(values)
             yield names.get_name(name, try_suffixes=(".weight", ".bias")) or name, values
         if s := self._scaling("llama3"):
             frequencies = self._base() ** -(np.arange(0, self.head_size, 2) / self.head_size)
             turns = s["original_max_position_embeddings"] * frequencies / (2 * np.pi)
             kept = np.interp(turns, [s["low_freq_factor"], s["high_freq_factor"]], [0, 1])
             yield "rope_freqs.weight", (1 / (kept + (1 - kept) / s["factor"])).astype(np.float32)
+
+
+def add_metadata(writer, metadata):
+    for key, value in metadata.items():
+        if type(value) is int:
+            writer.add_uint32(key, value)
+        elif value is not None:
+            writer.add_key_value(key, value, gguf.GGUFValueType.get_type(value))
 
 
 def scripted(vocabulary, *chains):

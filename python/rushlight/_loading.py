@@ -21,7 +21,7 @@ class LoadOptions(TypedDict, total=False):
     revision: str | None
     """Of a hub repository."""
     quantize: str | None
-    """`"q8_0"`, `"q6_k"`, `"q5_0"`, `"q4_k_m"`, `"q4_0"` or `"f16"`. The result is cached."""
+    """`"q8_0"`, `"q4_k_m"` or another recipe of the manual. The result is cached."""
     context_length: int | None
     """Tokens per request: by default the model's, up to 32,768."""
     device: str
@@ -29,6 +29,10 @@ class LoadOptions(TypedDict, total=False):
     """By default, as many as the affinity mask and the cgroup's quota allow."""
     kernels: str | None
     """`"avx512"`, `"avx2"` or `"scalar"`: by default the fastest. All give the same bits."""
+    mmap: bool | None
+    """Runs from the file's own pages, which processes share: by default if they crowd memory."""
+    kv_type: str | None
+    """`"f16"`, or `"q8_0"` for a cache of half the size."""
     kv_memory: int | None
     """Bytes for requests and the prefix cache: by default an eighth of what the weights leave, or
     up to half if one context needs that."""
@@ -53,9 +57,11 @@ class Loaded:
 
 def load(source: str | os.PathLike[str], options: LoadOptions, progress: Progress) -> Loaded:
     _checks.known_options(options, LoadOptions.__annotations__)
-    for name in ("revision", "quantize", "kernels", "chat_template"):
+    for name in ("revision", "quantize", "kernels", "kv_type", "chat_template"):
         if (text := options.get(name)) is not None:
             _checks.instance(name, text, str)
+    if (mmap := options.get("mmap")) is not None:
+        _checks.instance("mmap", mmap, bool)
     device = _device(options.get("device", "cpu"))
     settings = _core_settings(options)
 
@@ -66,6 +72,8 @@ def load(source: str | os.PathLike[str], options: LoadOptions, progress: Progres
     info = ModelInfo(**core.info(), device=device, max_concurrency=concurrency)
 
     _log.info("loaded %s: %s kernels, %d threads", source, info.kernels, info.threads)
+    if info.mmap and mmap is None:
+        _log.info("the weights would crowd memory, so they are read from their file")
     if info.kernels == "scalar" and options.get("kernels") is None:
         _log.warning("there are no vector kernels for this CPU; the scalar ones are much slower")
     if info.context_length > info.trained_context_length:
@@ -93,6 +101,8 @@ def _core_settings(options: LoadOptions) -> dict[str, object]:
         "context_length": optional("context_length"),
         "threads": _system.cpu_limit() if (threads := optional("threads")) is None else threads,
         "kernels": options.get("kernels"),
+        "mmap": options.get("mmap"),
+        "kv_type": options.get("kv_type") or "f16",
         "kv_memory": optional("kv_memory"),
         "memory_limit": _system.memory_limit(),
         "max_concurrency": _checks.integer("max_concurrency", options.get("max_concurrency", 16)),

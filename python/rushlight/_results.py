@@ -132,6 +132,8 @@ class ModelInfo:
     threads: int
     device: str
     kernels: str
+    mmap: bool
+    """Whether it runs from its file's own pages."""
     kv_bytes_per_token: int
     kv_memory: int
 

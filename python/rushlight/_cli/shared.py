@@ -22,10 +22,12 @@ def add_source(parser: argparse.ArgumentParser) -> None:
 def add_loading(parser: argparse.ArgumentParser) -> None:
     add_source(parser)
     add = parser.add_argument_group("loading").add_argument
-    add("-q", "--quantize", metavar="KIND", help="q8_0, q6_k, q5_0, q4_k_m, q4_0 or f16")
+    add("-q", "--quantize", metavar="KIND", help="q8_0, q6_k, q5_k_m, q5_0, q4_k_m, q4_0 or f16")
     add("-c", "--context-length", "--ctx-size", type=int, metavar="N", help="0 is the default")
     add("-t", "--threads", type=int, metavar="N")
     add("-b", "--batch-tokens", "--batch-size", type=int, metavar="N", help="in a forward pass")
+    add("--mmap", action=argparse.BooleanOptionalAction, help="run from the file's own pages")
+    add("-ctk", "--kv-type", "--cache-type-k", metavar="KIND", help="f16, or q8_0 for half the size")
     add("--kernels", metavar="NAME", help="avx512, avx2 or scalar; by default the fastest")
 
 

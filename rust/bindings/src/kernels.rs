@@ -1,11 +1,12 @@
 //! The bare kernels, for tests against other implementations and for benchmarks.
 
 use std::io;
+use std::sync::Arc;
 
 use numpy::{IntoPyArray, PyArray1, PyArrayMethods, PyReadonlyArray1};
 use pyo3::prelude::*;
 use rushlight_engine::Error;
-use rushlight_kernels::{Cpu, Format, Isa, Linear, Packer, Pool, Shape, Write};
+use rushlight_kernels::{Cpu, Format, Isa, Linear, Matrix, Packer, Pool, Room, Shape, Write};
 
 use crate::error::{brief, detached};
 
@@ -46,7 +47,7 @@ pub fn dequantize<'py>(
 ) -> PyResult<Bound<'py, PyArray1<f32>>> {
     let weights = detached(py, || {
         let shape = Shape { format: format_named(format)?, rows, columns };
-        let matrices = pack(shape, bytes, &mut Pool::new(1).map_err(failed)?)?;
+        let matrices = load(shape, bytes, false, &mut cpu(Isa::best())?)?;
         let mut weights = vec![0.0; rows * columns];
         weights
             .chunks_mut(columns)
@@ -66,35 +67,35 @@ pub fn multiply<'py>(
     columns: usize,
     x: PyReadonlyArray1<'py, f32>,
     kernels: &str,
+    mmap: bool,
 ) -> PyResult<Bound<'py, PyArray1<f32>>> {
     let (py, x) = (x.py(), x.to_vec()?);
     let products = detached(py, || {
         let isa = Isa::named(kernels)
             .ok_or_else(|| Error::Invalid(format!("this CPU lacks {kernels}")))?;
-        let mut cpu = Cpu { isa, pool: Pool::new(2).map_err(failed)? };
+        let mut cpu = cpu(isa)?;
         let matrices =
-            pack(Shape { format: format_named(format)?, rows, columns }, bytes, &mut cpu.pool)?;
+            load(Shape { format: format_named(format)?, rows, columns }, bytes, mmap, &mut cpu)?;
         let tokens = x.len() / columns;
         let mut out = vec![0.0; tokens * rows];
-        Linear::new(tokens, columns).map_err(failed)?.apply(
-            &mut cpu,
-            &x,
-            &matrices,
-            &mut out,
-            Write::Replace,
-        );
+        Linear::new(Room::default().and(tokens, &matrices), cpu.pool.threads())
+            .map_err(failed)?
+            .apply(&mut cpu, &x, &matrices, &mut out, Write::Replace);
         Ok(out)
     })?;
     Ok(products.into_pyarray(py))
 }
 
-fn pack(
-    shape: Shape,
-    bytes: &[u8],
-    pool: &mut Pool,
-) -> Result<Vec<rushlight_kernels::Matrix>, Error> {
+fn cpu(isa: Isa) -> Result<Cpu, Error> {
+    Ok(Cpu { isa, pool: Pool::new(2).map_err(failed)? })
+}
+
+fn load(shape: Shape, bytes: &[u8], mmap: bool, cpu: &mut Cpu) -> Result<Vec<Matrix>, Error> {
+    if mmap {
+        return Ok(vec![Matrix::borrowed(shape, Arc::new(bytes.to_vec()))]);
+    }
     let mut packer = Packer::new([shape]).map_err(failed)?;
-    packer.write(pool, 0, 0, bytes);
+    packer.write(cpu, 0, 0, bytes);
     Ok(packer.finish())
 }
 

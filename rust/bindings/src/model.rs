@@ -5,12 +5,13 @@ use std::path::PathBuf;
 use std::sync::{Arc, Mutex, PoisonError};
 use std::time::{Duration, Instant};
 
+use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
 use pyo3::types::PyDict;
 use rushlight_engine::{
     self as engine, Checkpoint, Error, Generation, LoadOptions, Prompt, Resumption, Sampling, Token,
 };
-use rushlight_kernels::PAGE_TOKENS;
+use rushlight_kernels::{KvType, PAGE_TOKENS};
 
 use crate::error::{brief, detached};
 use crate::matcher::Matcher;
@@ -52,9 +53,18 @@ impl Model {
     ) -> PyResult<Self> {
         let quantize: Option<String> = options.get_item("quantize")?.extract()?;
         let quantize = brief(|| quantize.map(|name| name.parse()).transpose())?;
+        let kv_type = match &*options.get_item("kv_type")?.extract::<String>()?.to_lowercase() {
+            "f16" => KvType::F16,
+            "q8_0" => KvType::Q8_0,
+            other => {
+                return Err(PyValueError::new_err(format!(
+                    r#"kv_type is {other:?}, but must be "f16" or "q8_0""#
+                )));
+            }
+        };
         let options = from_items!(options, LoadOptions {
-            cache, context_length, threads, kernels, kv_memory, memory_limit, max_concurrency, max_queue, batch_tokens;
-            quantize: quantize
+            cache, context_length, threads, kernels, mmap, kv_memory, memory_limit, max_concurrency, max_queue, batch_tokens;
+            quantize: quantize, kv_type: kv_type
         });
 
         let (mut interruption, mut due) = (None, Instant::now());
@@ -80,7 +90,7 @@ impl Model {
             py, info,
             [
                 architecture, parameters, layers, hidden_size, vocab_size, context_length, trained_context_length,
-                threads, kernels, kv_bytes_per_token, kv_memory
+                threads, kernels, mmap, kv_bytes_per_token, kv_memory
             ],
             heads: info.heads.queries, kv_heads: info.heads.kv, head_size: info.heads.dim, formats: formats
         )

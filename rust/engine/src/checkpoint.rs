@@ -43,7 +43,7 @@ impl Checkpoint {
         let (dialect, values, tensors, files, source) = match model_folder(path)? {
             None => {
                 let Gguf { metadata, tensors, files } = Gguf::open(path)?;
-                (Dialect::Gguf, metadata.values.clone(), tensors, files, Source::Gguf(metadata))
+                (Dialect::Gguf, metadata.settings(), tensors, files, Source::Gguf(metadata))
             }
             Some(folder) => {
                 let Some(values) = read_json(&folder.join("config.json"))? else {

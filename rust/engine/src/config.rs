@@ -20,6 +20,7 @@ pub(crate) enum Dialect {
 #[derive(Clone, Copy)]
 pub(crate) struct Key<'a>(pub &'a str, pub &'a str);
 
+#[derive(Clone)]
 pub(crate) struct Config {
     pub dialect: Dialect,
     pub architecture: String,
@@ -53,6 +54,49 @@ impl Config {
             _ => self.values.get(&self.name(key)),
         };
         value.filter(|value| !value.is_null())
+    }
+
+    /// The same with no settings.
+    pub fn emptied(&self) -> Self {
+        Self { values: Map::new(), architecture: self.architecture.clone(), ..*self }
+    }
+
+    /// The same with the fields of an object in `config.json` at the top level too.
+    pub fn within(mut self, object: &str) -> Self {
+        let fields = self.values.get(object).and_then(Value::as_object).cloned();
+        self.values.extend(fields.unwrap_or_default());
+        self
+    }
+
+    pub fn set(&mut self, key: Key<'_>, value: Option<Value>) {
+        self.values.insert(self.name(key), value.unwrap_or_default());
+    }
+
+    /// Gives a setting that `config.json` leaves out the default that transformers has for it.
+    pub fn assume(&mut self, key: Key<'_>, value: impl Into<Value>) {
+        if self.dialect == Dialect::Transformers {
+            self.values.entry(key.1).or_insert(value.into());
+        }
+    }
+
+    /// A size, or 0.
+    pub fn count(&self, key: Key<'_>) -> Result<Option<usize>> {
+        if self.get(key).is_some_and(|value| *value == 0) { Ok(Some(0)) } else { self.size(key) }
+    }
+
+    /// A size, for which 0 means none.
+    pub fn size_or_zero(&self, key: Key<'_>) -> Result<Option<usize>> {
+        Ok(self.count(key)?.filter(|&size| size > 0))
+    }
+
+    pub fn list<'a, T>(
+        &'a self,
+        key: Key<'_>,
+        convert: impl Fn(&'a Value) -> Option<T>,
+    ) -> Result<Option<Vec<T>>> {
+        self.typed(key, "a list of the right kind", |value| {
+            value.as_array()?.iter().map(&convert).collect()
+        })
     }
 
     pub fn size(&self, key: Key<'_>) -> Result<Option<usize>> {
@@ -99,6 +143,14 @@ impl Config {
             }
             _ => Ok(()),
         }
+    }
+
+    /// Refuses a setting that is present at all.
+    pub fn absent(&self, key: Key<'_>) -> Result<()> {
+        if self.get(key).is_some() {
+            refuse!("the setting {} is not supported", self.name(key));
+        }
+        Ok(())
     }
 
     fn typed<'a, T>(

@@ -20,17 +20,19 @@ mod serve;
 mod snapshot;
 mod text;
 mod tokenizer;
+mod weight;
 
 pub use checkpoint::Checkpoint;
 pub use cpu::CpuExecutor;
 pub use error::{Error, Result, catch_panic};
 pub use executor::{BatchLimits, Executor, Segment};
 pub use file::Tensor;
-pub use kv::{KvPool, Page, Shared};
+pub use kv::{KvPool, Page};
 pub use loading::{Info, LoadOptions};
 pub use model::Model;
 pub use plan::Plan;
 pub use quantize::Recipe;
+pub use rushlight_kernels::Shared;
 pub use sampler::{Logprob, Recommended, Sampling};
 pub use serve::{
     Finish, Generation, Handle, Order, Output, Product, Prompt, Resumption, Stats, Summary,

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use rushlight_kernels::{Cpu, Format, Heads, Isa, PAGE_TOKENS, Pool};
+use rushlight_kernels::{Cpu, Format, Heads, Isa, KvType, PAGE_TOKENS, Pool};
 
 use crate::error::{Context, refuse};
 use crate::serve::{Engine, Scheduler};
@@ -36,6 +36,10 @@ pub struct LoadOptions {
     pub threads: usize,
     /// The name of an instruction set.
     pub kernels: Option<String>,
+    /// Whether to run from the file's own pages.
+    pub mmap: Option<bool>,
+    /// How the KV cache stores its values.
+    pub kv_type: KvType,
     /// Bytes for the KV cache.
     pub kv_memory: Option<usize>,
     /// Bytes that the process may use, from which the default `kv_memory` follows.
@@ -64,6 +68,7 @@ pub struct Info {
     pub trained_context_length: usize,
     pub threads: usize,
     pub kernels: &'static str,
+    pub mmap: bool,
     pub kv_bytes_per_token: usize,
     pub kv_memory: usize,
     pub recommended: Recommended,
@@ -76,12 +81,14 @@ impl Model {
         let mut cpu = options.cpu()?;
         let checkpoint = Checkpoint::open(path)?;
         let mut plan = checkpoint.plan()?;
+        plan.set_kv_type(options.kv_type)?;
         // The tokenizer's scratch is gone before the weights arrive, which keeps the peak low.
         let tokenizer = Arc::new(checkpoint.tokenizer()?);
-        if let Some(recipe) = options.quantize {
+        if let Some(recipe) = options.quantize.or(plan.needs_converting.then_some(Recipe::F16)) {
             recipe.apply(&mut plan, &checkpoint.files, &options.cache, &mut cpu.pool, progress)?;
         }
         let info = describe(&checkpoint, &plan, &cpu, options)?;
+        plan.set_context(info.context_length);
         let identity = Identity::new(&info.architecture, &plan, info.kernels, &options.cache);
         drop(checkpoint);
 
@@ -90,7 +97,7 @@ impl Model {
             BatchLimits { tokens, outputs: options.max_concurrency.max(MIN_OUTPUTS).min(tokens) };
         let pool = KvPool::new(plan.layout(), info.kv_memory / plan.layout().bytes());
         let isa = cpu.isa;
-        let executor = Box::new(CpuExecutor::new(plan, cpu, limits, progress)?);
+        let executor = Box::new(CpuExecutor::new(plan, cpu, limits, info.mmap, progress)?);
         let scheduler = Scheduler::new(
             executor,
             pool,
@@ -150,15 +157,18 @@ fn describe(
     options: &LoadOptions,
 ) -> Result<Info> {
     let (sizes, weights, limit) = (plan.sizes, plan.weight_bytes(), options.memory_limit);
-    if weights > limit {
+    let mmap = options.mmap.unwrap_or(weights > limit / 2);
+    if weights > limit && !mmap {
         refuse!(
-            "the weights take {weights} bytes, but this process may use {limit}; try a smaller quantization"
+            "the weights take {weights} bytes, but this process may use {limit}; try mmap=True, or a smaller quantization"
         );
     }
     let page_bytes = plan.layout().bytes();
     // The prefix cache comes to fill this, and several workers may share a machine.
-    let (left, wanted) =
-        (limit - weights, options.context_length.unwrap_or(sizes.context.min(DEFAULT_CONTEXT)));
+    let (left, wanted) = (
+        limit - if mmap { weights.min(limit / 2) } else { weights },
+        options.context_length.unwrap_or(sizes.context.min(DEFAULT_CONTEXT)),
+    );
     let one_context = wanted.div_ceil(PAGE_TOKENS).saturating_mul(page_bytes);
     let kv_memory = options.kv_memory.unwrap_or(one_context.clamp(left / 8, left / 2));
     let kv_tokens = kv_memory / page_bytes * PAGE_TOKENS;
@@ -172,7 +182,7 @@ fn describe(
 
     let mut formats = BTreeMap::new();
     for weight in &plan.weights {
-        *formats.entry(weight.shape.format).or_default() += weight.data.len();
+        *formats.entry(weight.shape.format).or_default() += weight.shape.bytes();
     }
     Ok(Info {
         architecture: checkpoint.architecture().to_owned(),
@@ -186,6 +196,7 @@ fn describe(
         trained_context_length: sizes.context,
         threads: cpu.pool.threads(),
         kernels: cpu.isa.name(),
+        mmap,
         kv_bytes_per_token: page_bytes / PAGE_TOKENS,
         kv_memory,
         recommended: checkpoint.recommended()?,

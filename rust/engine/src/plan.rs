@@ -4,21 +4,25 @@
 
 use std::ops::Range;
 
-use rushlight_kernels::{Heads, PageLayout, Pairing, Shape, Write};
+use rushlight_kernels::{
+    Activation, Heads, KvType, Layer, PageLayout, Pairing, Rotated, Routing, Write,
+};
 
-use crate::file::Bytes;
+use crate::weight::Weight;
+use crate::{Error, Result};
 
 /// An index into [`Plan::slots`].
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub(crate) struct Slot(pub usize);
 
 /// An index into [`Plan::weights`].
 pub(crate) type WeightId = usize;
 
 pub(crate) enum Op {
-    /// Looks up each token's row.
+    /// Looks up each token's row, and scales it.
     Embed {
         table: WeightId,
+        scale: f32,
         out: Slot,
     },
     RmsNorm {
@@ -26,6 +30,14 @@ pub(crate) enum Op {
         weight: Vec<f32>,
         epsilon: f32,
         out: Slot,
+        write: Write,
+    },
+    /// The same in place, for each head among some columns.
+    HeadNorm {
+        slot: Slot,
+        columns: Range<usize>,
+        weight: Vec<f32>,
+        epsilon: f32,
     },
     /// Products with consecutive weights, side by side.
     Linear {
@@ -34,22 +46,45 @@ pub(crate) enum Op {
         out: Slot,
         write: Write,
     },
-    /// `silu(gate * x) * (up * x)`, where `up` is the weight after `gate`.
+    /// `activation(gate * x) * (up * x)`, where `up` is the weight after `gate`.
     Gated {
         input: Slot,
         gate: WeightId,
+        activation: Activation,
         out: Slot,
     },
-    /// Rotates the queries and keys by their positions.
+    /// Multiplies the start of each head by its own weight. The rest of the head is carried over.
+    PerHead {
+        input: Slot,
+        heads: Range<WeightId>,
+        out: Slot,
+    },
+    /// Rotates parts of each row by its position, with one of [`Plan::ropes`].
     Rope {
-        qkv: Slot,
+        slot: Slot,
+        parts: Rotated,
+        rope: usize,
     },
-    /// Adds the keys and values to the cache, and attends to it.
+    /// Adds the keys and values at the end of `kv` to the cache, and attends to it with the
+    /// queries at the start of `queries`.
     Attention {
-        qkv: Slot,
-        layer: usize,
-        scale: f32,
+        queries: Slot,
+        kv: Slot,
+        layer: Layer,
         out: Slot,
+    },
+    /// Adds the work of the experts that `scores` choose. Each has a gate, up and down weight.
+    Experts {
+        input: Slot,
+        scores: Slot,
+        routing: Routing,
+        weights: Range<WeightId>,
+        out: Slot,
+    },
+    /// `cap * tanh(x / cap)`
+    SoftCap {
+        slot: Slot,
+        cap: f32,
     },
     /// From here on only the tokens that want logits go on, so these slots keep only their rows.
     KeepOutputs {
@@ -57,54 +92,19 @@ pub(crate) enum Op {
     },
 }
 
-/// What a matrix does, as far as its quantization cares.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Role {
-    Classifier,
-    /// The value or down projection of a layer.
-    Sensitive {
-        layer: usize,
-    },
-    Ordinary,
-}
-
-/// A matrix, still in its file.
-pub(crate) struct Weight {
-    pub name: String,
-    pub role: Role,
-    pub shape: Shape,
-    pub data: Bytes,
-    pub bias: Option<Vec<f32>>,
-}
-
-impl Weight {
-    /// Cuts the rows into strips of a few megabytes, in multiples of `step` rows, and lets each
-    /// leave memory after its visit. Reading a model thus never holds much of the file.
-    pub fn for_strips(
-        &self,
-        step: usize,
-        mut visit: impl FnMut(usize, &[u8]) -> crate::Result<()>,
-    ) -> crate::Result<()> {
-        let row_bytes = self.shape.row_bytes();
-        let rows = (8_usize << 20).div_ceil(row_bytes).next_multiple_of(step);
-        for (index, strip) in self.data.chunks(rows * row_bytes).enumerate() {
-            visit(index * rows, strip)?;
-            let start = index * rows * row_bytes;
-            self.data.release(start..start + strip.len());
-        }
-        Ok(())
-    }
-}
-
 /// Rotary position embedding.
 pub(crate) struct Rope {
-    /// Radians per position, for each pair of a head's values.
+    /// Radians per position, for each pair of values that rotates.
     pub frequencies: Vec<f32>,
+    /// Those to take instead if the context is longer than this.
+    pub long: Option<(usize, Vec<f32>)>,
     pub pairing: Pairing,
+    /// Multiplies what it rotates.
+    pub magnitude: f32,
 }
 
 /// The sizes that the rest of the engine needs to know.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, Default)]
 pub(crate) struct Sizes {
     pub layers: usize,
     pub hidden: usize,
@@ -114,35 +114,54 @@ pub(crate) struct Sizes {
     pub context: usize,
 }
 
-impl Sizes {
-    pub fn layout(self) -> PageLayout {
-        self.heads.layout(self.layers)
-    }
-}
-
 /// A model's forward pass, with the weights that it needs.
+#[derive(Default)]
 pub struct Plan {
     pub(crate) sizes: Sizes,
-    pub(crate) rope: Rope,
+    pub(crate) ropes: Vec<Rope>,
+    /// Which of them each layer's keys have.
+    pub(crate) layer_ropes: Vec<usize>,
     pub(crate) ops: Vec<Op>,
     /// The width of each slot.
     pub(crate) slots: Vec<usize>,
     pub(crate) logits: Slot,
     pub(crate) weights: Vec<Weight>,
     pub(crate) parameters: usize,
+    /// Whether the weights are in a form that is too slow to convert at every load.
+    pub(crate) needs_converting: bool,
     /// The norms' weights and the biases, by their names in the file, for the fingerprint.
     pub(crate) vectors: Vec<(String, Vec<f32>)>,
-    /// Every number that shapes the cache and is neither a weight nor a size, likewise.
+    /// Likewise every number that shapes the cache, and is no weight, size or part of a [`Rope`].
     pub(crate) settings: Vec<(&'static str, Vec<f32>)>,
 }
 
 impl Plan {
     /// The shape of one page of this model's cache.
     pub fn layout(&self) -> PageLayout {
-        self.sizes.layout()
+        self.sizes.heads.layout(self.sizes.layers)
     }
 
     pub(crate) fn weight_bytes(&self) -> usize {
-        self.weights.iter().map(|weight| weight.data.len()).sum()
+        self.weights.iter().map(|weight| weight.shape.bytes()).sum()
+    }
+
+    pub(crate) fn set_kv_type(&mut self, storage: KvType) -> Result<()> {
+        let dim = self.sizes.heads.dim;
+        if storage == KvType::Q8_0 && !dim.is_multiple_of(32) {
+            return Err(Error::Invalid(format!(
+                "a kv_type of q8_0 needs heads of a multiple of 32 values, but this model's have {dim}"
+            )));
+        }
+        self.sizes.heads.storage = storage;
+        Ok(())
+    }
+
+    /// Settles what depends on the context, so that nothing depends on a request's length.
+    pub(crate) fn set_context(&mut self, context: usize) {
+        for rope in &mut self.ropes {
+            if let Some((_, long)) = rope.long.take().filter(|(original, _)| context > *original) {
+                rope.frequencies = long;
+            }
+        }
     }
 }

@@ -4,8 +4,6 @@ use std::fs::{self, File, TryLockError};
 use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 use std::str::FromStr;
-use std::sync::atomic::AtomicBool;
-use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, UNIX_EPOCH};
 
 use rushlight_kernels::{Format, Pool, Shape};
@@ -14,8 +12,8 @@ use xxhash_rust::xxh3::Xxh3;
 use crate::error::{Context, refuse};
 use crate::file::gguf::Gguf;
 use crate::file::gguf_writer::{padding, write_header};
-use crate::plan::{Plan, Role, Weight};
-use crate::{Error, Progress, Result};
+use crate::weight::{Role, Source, Weight};
+use crate::{Error, Plan, Progress, Result};
 
 /// Part of every cache key. Raise it when a quantizer's output changes.
 const QUANTIZER_VERSION: u8 = 1;
@@ -33,11 +31,12 @@ pub struct Recipe {
 }
 
 const RECIPES: &[Recipe] = {
-    use Format::{F16, Q4_0, Q4_K, Q5_0, Q6_K, Q8_0};
+    use Format::{F16, Q4_0, Q4_K, Q5_0, Q5_K, Q6_K, Q8_0};
     &[
         Recipe { name: "f16", ordinary: F16, sensitive: F16, classifier: F16 },
         Recipe { name: "q8_0", ordinary: Q8_0, sensitive: Q8_0, classifier: Q8_0 },
         Recipe { name: "q6_k", ordinary: Q6_K, sensitive: Q6_K, classifier: Q6_K },
+        Recipe { name: "q5_k_m", ordinary: Q5_K, sensitive: Q6_K, classifier: Q6_K },
         Recipe { name: "q5_0", ordinary: Q5_0, sensitive: Q5_0, classifier: Q6_K },
         Recipe { name: "q4_k_m", ordinary: Q4_K, sensitive: Q6_K, classifier: Q6_K },
         Recipe { name: "q4_0", ordinary: Q4_0, sensitive: Q4_0, classifier: Q6_K },
@@ -61,11 +60,15 @@ impl FromStr for Recipe {
 }
 
 impl Recipe {
+    /// For weights that have to be converted though nobody asked: it loses next to nothing.
+    pub(crate) const F16: Self = RECIPES[0];
+
     fn shape(self, weight: &Weight, layers: usize) -> Shape {
         let eighth = layers / 8;
         let favoured =
             |layer| layer < eighth || layer >= 7 * layers / 8 || (layer - eighth) % 3 == 2;
         let wanted = match weight.role {
+            Role::Router => return weight.shape,
             Role::Classifier => self.classifier,
             Role::Sensitive { layer } if favoured(layer) => self.sensitive,
             _ => self.ordinary,
@@ -90,7 +93,7 @@ impl Recipe {
     ) -> Result<()> {
         let shapes: Vec<_> =
             plan.weights.iter().map(|weight| self.shape(weight, plan.sizes.layers)).collect();
-        if plan.weights.iter().map(|weight| &weight.shape).eq(&shapes) {
+        if !plan.needs_converting && plan.weights.iter().map(|weight| &weight.shape).eq(&shapes) {
             return Ok(());
         }
         let key = identity(sources).context("can't identify the model's files")?;
@@ -146,7 +149,7 @@ fn adopt(path: &Path, weights: &mut [Weight], shapes: &[Shape]) -> Result<()> {
         refuse!("{} doesn't hold this model's tensors", path.display());
     }
     for ((weight, &shape), tensor) in weights.iter_mut().zip(shapes).zip(tensors) {
-        (weight.shape, weight.data) = (shape, tensor.data);
+        (weight.shape, weight.source) = (shape, Source::Stored(tensor.data));
     }
     Ok(())
 }
@@ -181,33 +184,12 @@ fn write(
 
     let (mut done, total) = (0, plan.weight_bytes());
     for (weight, &shape) in plan.weights.iter().zip(shapes) {
-        weight.for_strips(1, |_, strip| {
-            file.write_all(&convert(weight, strip, shape, pool)?).context(failure)?;
-            done += strip.len();
+        weight.for_strips(1, |strip| {
+            file.write_all(&strip.encoded(shape.format, pool)?).context(failure)?;
+            done += strip.rows.len() * weight.shape.row_bytes();
             progress("quantizing", done, total)
         })?;
         file.write_all(padding(shape.bytes())).context(failure)?;
     }
     file.sync_all().context(failure)
-}
-
-fn convert(weight: &Weight, rows: &[u8], to: Shape, pool: &mut Pool) -> Result<Vec<u8>> {
-    let from = weight.shape;
-    if from == to {
-        return Ok(rows.to_vec());
-    }
-    let mut out = vec![0; rows.len() / from.row_bytes() * to.row_bytes()];
-    let damaged = AtomicBool::new(false);
-    pool.for_chunks(&mut out, to.row_bytes(), |row, out| {
-        let mut values = vec![0.0; from.columns];
-        from.format.dequantize(&rows[row * from.row_bytes()..][..from.row_bytes()], &mut values);
-        if !values.iter().all(|value| value.is_finite()) {
-            damaged.store(true, Relaxed);
-        }
-        to.format.quantize(&values, out);
-    });
-    if damaged.into_inner() {
-        refuse!("tensor {} holds NaN or infinity; the file is damaged", weight.name);
-    }
-    Ok(out)
 }

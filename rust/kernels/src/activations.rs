@@ -15,6 +15,8 @@ pub(crate) struct Activations {
     pub scale: f32,
     /// `scale * sum(codes)`, for formats that add an offset to their weights.
     pub total: f32,
+    /// The same for the first and the second 16 codes.
+    pub half_totals: [f32; 2],
     /// `-128 * sum(codes)`: shifted right, it cancels the zero point of unsigned weights.
     pub bias: i32,
     /// The same for the first 16 codes.
@@ -45,6 +47,7 @@ impl Activations {
             codes: bytemuck::cast(codes),
             scale,
             total: scale * (first + second) as f32,
+            half_totals: [scale * first as f32, scale * second as f32],
             bias: -128 * (first + second),
             first_half_bias: -128 * first,
         }

@@ -5,7 +5,7 @@
 //! speed.
 
 use crate::format::Block;
-use crate::simd::{Simd, prefetch};
+use crate::simd::{Isa, Simd, dispatch, prefetch};
 
 /// A format that stores each weight by itself.
 pub(crate) trait Dense: Block {
@@ -14,10 +14,11 @@ pub(crate) trait Dense: Block {
 
 /// `sums[t][lane] += x[t][k] * weights[k][lane]`, for each `k` in order.
 pub(crate) struct Product<'a> {
-    /// `[depth][lanes]`
+    /// `[depth][weights_stride]`
     pub weights: &'a [u8],
     /// A multiple of 16.
     pub lanes: usize,
+    pub weights_stride: usize,
     /// `[tokens][x_stride]`
     pub x: &'a [f32],
     pub x_stride: usize,
@@ -30,8 +31,12 @@ pub(crate) struct Product<'a> {
 }
 
 impl Product<'_> {
+    pub fn run<D: Dense>(self, isa: Isa) {
+        dispatch!(isa, |simd| self.tiles::<_, D>(simd));
+    }
+
     #[inline(always)]
-    pub fn run<S: Simd, D: Dense>(mut self, simd: S) {
+    fn tiles<S: Simd, D: Dense>(mut self, simd: S) {
         let mut token = 0;
         while token < self.tokens {
             // Two vectors for each of 8 tokens take 16 of 32 registers; for 6 tokens, 12 of 16.
@@ -68,7 +73,7 @@ impl Product<'_> {
         token: usize,
         lane: usize,
     ) {
-        let row_bytes = self.lanes * D::BYTES;
+        let row_bytes = self.weights_stride * D::BYTES;
         let depth = self.weights.len() / row_bytes;
         let sums_at = token * self.sums_stride + lane;
         let mut x = [&self.x[..0]; TOKENS];

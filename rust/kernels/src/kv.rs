@@ -1,95 +1,172 @@
 //! The layout of keys and values in a page of the cache. It is the same on every machine.
 //!
-//! One layer of a page is `[kv head][keys, values]` in F16. Keys are transposed, `[dim][token]`,
-//! so that a lane is a position; values are `[token][dim]`, with `dim` padded to a multiple of 16.
+//! One layer of a page is `[kv head][keys, values]`, in cells of 16 bits. Keys are transposed,
+//! `[cell][token]`, so that a lane is a position. Values are `[token][cell]`, padded to a multiple
+//! of 16 values. A latent cache has only such rows, which are its keys and its values both.
 
 use std::ops::Range;
 
 use half::f16;
 use half::slice::HalfFloatSliceExt;
 
-use crate::{Cpu, Pairing};
+use crate::{Cpu, Format, Pairing};
 
 /// Positions in a page.
 pub const PAGE_TOKENS: usize = 32;
 
 const F16_BYTES: usize = size_of::<f16>();
-/// One dimension of a head's keys, at all positions of a page.
-const ROW_BYTES: usize = PAGE_TOKENS * F16_BYTES;
+/// Values that are encoded together.
+pub(crate) const BLOCK: usize = 32;
 
-/// The shape of grouped-query attention.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+/// How the cache stores its values.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum KvType {
+    /// A cell each.
+    #[default]
+    F16,
+    /// A block of Q8_0, which is 17 cells, for each 32. A head's size must be a multiple of that.
+    Q8_0,
+}
+
+impl KvType {
+    pub(crate) fn cells(self, values: usize) -> usize {
+        match self {
+            Self::F16 => values,
+            Self::Q8_0 => values / BLOCK * Format::Q8_0.block_bytes() / F16_BYTES,
+        }
+    }
+
+    /// Writes `values` to every `step`th of `cells`.
+    fn write(self, values: &[f32], cells: &mut [f16], step: usize) {
+        let mut cells = cells.iter_mut().step_by(step);
+        for block in values.chunks(BLOCK) {
+            let encoded = &mut [f16::ZERO; BLOCK][..self.cells(block.len())];
+            match self {
+                Self::F16 => narrow(block, encoded),
+                Self::Q8_0 => Format::Q8_0.quantize(block, bytemuck::cast_slice_mut(encoded)),
+            }
+            encoded.iter().zip(&mut cells).for_each(|(encoded, cell)| *cell = *encoded);
+        }
+    }
+
+    fn read(self, cells: &[f16], step: usize, values: &mut [f32]) {
+        let mut cells = cells.iter().step_by(step);
+        for block in values.chunks_mut(BLOCK) {
+            let encoded = &mut [f16::ZERO; BLOCK][..self.cells(block.len())];
+            encoded.iter_mut().zip(&mut cells).for_each(|(encoded, cell)| *encoded = *cell);
+            match self {
+                Self::F16 => encoded.convert_to_f32_slice(block),
+                Self::Q8_0 => Format::Q8_0.dequantize(bytemuck::cast_slice(encoded), block),
+            }
+        }
+    }
+}
+
+/// The shape of grouped-query attention, and of its cache.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Heads {
     /// Query heads: a multiple of `kv`.
     pub queries: usize,
     /// Key and value heads.
     pub kv: usize,
-    /// Values in a head.
+    /// Values in a query or a key.
     pub dim: usize,
+    /// In latent attention, the first so many of a key are also its value, and the rest rotate.
+    pub latent: Option<usize>,
+    /// How the cache stores them.
+    pub storage: KvType,
 }
 
 impl Heads {
-    /// The width of a token's queries, keys and values, side by side.
-    pub fn qkv_width(self) -> usize {
-        (self.queries + 2 * self.kv) * self.dim
+    /// Values in a head's result.
+    pub fn value_dim(self) -> usize {
+        self.latent.unwrap_or(self.dim)
     }
 
-    /// The number of F16 values in one layer of a page.
+    /// The width of a token's keys and then its values, as [`Self::store`] takes them.
+    pub fn kv_width(self) -> usize {
+        self.kv * self.dim * if self.latent.is_some() { 1 } else { 2 }
+    }
+
+    /// The width of a token's queries, keys and values, side by side.
+    pub fn qkv_width(self) -> usize {
+        self.queries * self.dim + self.kv_width()
+    }
+
+    /// The number of cells in one layer of a page.
     pub fn layer_len(self) -> usize {
         self.kv * self.head_len()
     }
 
-    /// Stores the keys and values of one `qkv` row at `slot` of one layer of a page.
-    pub fn store(self, qkv: &[f32], layer: &mut [f16], slot: usize) {
-        const PIECE: usize = 64;
-        let (keys, values) = qkv[self.queries * self.dim..].split_at(self.kv * self.dim);
-        let heads = keys.chunks_exact(self.dim).zip(values.chunks_exact(self.dim));
-        for ((key, value), head) in heads.zip(layer.chunks_exact_mut(self.head_len())) {
-            let (keys, values) = head.split_at_mut(self.dim * PAGE_TOKENS);
-            narrow(value, &mut values[slot * self.padded_dim()..][..self.dim]);
-            for (key, keys) in
-                key.chunks(PIECE).zip(keys.as_chunks_mut::<PAGE_TOKENS>().0.chunks_mut(PIECE))
-            {
-                let narrowed = &mut [f16::ZERO; PIECE][..key.len()];
-                narrow(key, narrowed);
-                keys.iter_mut().zip(narrowed).for_each(|(keys, key)| keys[slot] = *key);
+    /// The layout of a page with this many layers.
+    pub fn layout(self, layers: usize) -> PageLayout {
+        let key_size = if self.latent.is_some() { 0 } else { self.storage.cells(self.dim) };
+        PageLayout {
+            layers,
+            heads: self.kv,
+            key_size,
+            value_size: self.storage.cells(self.row_len()),
+        }
+    }
+
+    /// Stores one token's keys and values at `slot` of one layer of a page.
+    pub fn store(self, kv: &[f32], layer: &mut [f16], slot: usize) {
+        let PageLayout { key_size, value_size, .. } = self.layout(1);
+        let (keys, values) = kv.split_at(self.kv * self.dim);
+        let mut values = values.chunks_exact(self.dim);
+        for (key, head) in keys.chunks_exact(self.dim).zip(layer.chunks_exact_mut(self.head_len()))
+        {
+            let (start, step) = self.key_cells(slot);
+            self.storage.write(key, &mut head[start..], step);
+            if let Some(value) = values.next() {
+                self.storage.write(
+                    value,
+                    &mut head[key_size * PAGE_TOKENS + slot * value_size..],
+                    1,
+                );
             }
         }
     }
 
-    /// The layout of a page with this many layers.
-    pub fn layout(self, layers: usize) -> PageLayout {
-        PageLayout { layers, heads: self.kv, key_size: self.dim, value_size: self.padded_dim() }
+    /// Where a key starts in its head, and the step from one of its cells to the next.
+    fn key_cells(self, slot: usize) -> (usize, usize) {
+        if self.latent.is_some() {
+            (slot * self.layout(1).value_size, 1)
+        } else {
+            (slot, PAGE_TOKENS)
+        }
     }
 
-    /// One head's keys and values in one layer of a page.
+    /// One head's keys and rows in one layer of a page.
     pub(crate) fn head(self, page: &[u8], layer: usize, head: usize) -> (&[u8], &[u8]) {
         let bytes = self.head_len() * F16_BYTES;
-        page[(layer * self.kv + head) * bytes..][..bytes].split_at(self.dim * ROW_BYTES)
+        page[(layer * self.kv + head) * bytes..][..bytes]
+            .split_at(self.layout(1).key_size * PAGE_TOKENS * F16_BYTES)
     }
 
-    /// Query heads that share a key and value head.
-    pub(crate) fn group(self) -> usize {
-        self.queries / self.kv
+    /// The values of a result, with their padding.
+    pub(crate) fn lanes(self) -> usize {
+        self.value_dim().next_multiple_of(16)
     }
 
-    pub(crate) fn padded_dim(self) -> usize {
-        self.dim.next_multiple_of(16)
+    /// The values in a row of the cache.
+    pub(crate) fn row_len(self) -> usize {
+        self.lanes().max(self.dim)
     }
 
     fn head_len(self) -> usize {
-        (self.dim + self.padded_dim()) * PAGE_TOKENS
+        let PageLayout { key_size, value_size, .. } = self.layout(1);
+        (key_size + value_size) * PAGE_TOKENS
     }
 }
 
-/// The shape of a page: `[layer][head][keys, values]`.
+/// The shape of a page: `[layer][head][keys, values]`, with sizes in cells.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[allow(missing_docs)]
 pub struct PageLayout {
     pub layers: usize,
     pub heads: usize,
     pub key_size: usize,
-    /// With its padding.
     pub value_size: usize,
 }
 
@@ -127,24 +204,21 @@ impl PageLayout {
 }
 
 impl Cpu {
-    /// Rotates every key in a page by the same angles. `turns` holds their cosines, then sines.
-    pub fn rotate_keys(&mut self, page: &mut [f16], heads: Heads, turns: &[f32], pairing: Pairing) {
-        let (cos, sin) = turns.split_at(heads.dim / 2);
-        self.pool.for_chunks(page, heads.head_len(), |_, head| {
-            let rows = head.as_chunks_mut::<PAGE_TOKENS>().0;
-            for (pair, (cos, sin)) in cos.iter().zip(sin).enumerate() {
-                let places = match pairing {
-                    Pairing::Adjacent => [2 * pair, 2 * pair + 1],
-                    Pairing::Halves => [pair, pair + heads.dim / 2],
-                };
-                let [mut a, mut b] = [[0.0; PAGE_TOKENS]; 2];
-                rows[places[0]].convert_to_f32_slice(&mut a);
-                rows[places[1]].convert_to_f32_slice(&mut b);
-                for (a, b) in a.iter_mut().zip(&mut b) {
-                    (*a, *b) = (*a * cos - *b * sin, *a * sin + *b * cos);
-                }
-                narrow(&a, &mut rows[places[0]]);
-                narrow(&b, &mut rows[places[1]]);
+    /// Rotates the keys at some slots of a page. `turns(layer)` has the cosines of a layer's
+    /// angles and then their sines.
+    pub fn rotate_keys<'a>(
+        &mut self,
+        page: &mut [f16],
+        heads: Heads,
+        slots: Range<usize>,
+        turns: impl Fn(usize) -> (&'a [f32], Pairing) + Sync,
+    ) {
+        self.pool.for_chunks(page, heads.head_len(), |index, head| {
+            let ((turns, pairing), mut key) = (turns(index / heads.kv), vec![0.0; heads.dim]);
+            for (start, step) in slots.clone().map(|slot| heads.key_cells(slot)) {
+                heads.storage.read(&head[start..], step, &mut key);
+                pairing.rotate(&mut key[heads.latent.unwrap_or(0)..], turns);
+                heads.storage.write(&key, &mut head[start..], step);
             }
         });
     }

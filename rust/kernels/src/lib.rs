@@ -10,7 +10,9 @@ mod attention;
 mod bandwidth;
 mod buffer;
 mod dense;
+mod experts;
 mod format;
+mod interleave;
 mod kv;
 mod linear;
 mod math;
@@ -20,15 +22,16 @@ mod quantized;
 mod rows;
 mod simd;
 
-pub use attention::{Attention, History};
+pub use attention::{Attention, History, Layer};
 pub use buffer::Buffer;
+pub use experts::{Experts, Routing};
 pub use format::Format;
 pub use half::f16;
-pub use kv::{Heads, PAGE_TOKENS, PageLayout};
-pub use linear::{Linear, Write};
-pub use matrix::{Matrix, Packer, Shape};
+pub use kv::{Heads, KvType, PAGE_TOKENS, PageLayout};
+pub use linear::{Activation, Linear, Room, Write};
+pub use matrix::{Matrix, Packer, Shape, Shared};
 pub use pool::Pool;
-pub use rows::Pairing;
+pub use rows::{Pairing, Rotated};
 pub use simd::Isa;
 
 /// An instruction set and the threads that run it.

@@ -34,6 +34,17 @@ pub(crate) fn silu(x: f32) -> f32 {
     x / (1.0 + exp(-x))
 }
 
+/// `x * (1 + tanh(y)) / 2`, which is `x * sigmoid(2 * y)`, with `y = sqrt(2 / pi) * (x + 0.044715 * x^3)`.
+#[inline(always)]
+pub(crate) fn gelu(x: f32) -> f32 {
+    x / (1.0 + exp(-1.595_769_2 * x * (x * x).mul_add(0.044_715, 1.0)))
+}
+
+#[inline(always)]
+pub(crate) fn tanh(x: f32) -> f32 {
+    1.0 - 2.0 / (1.0 + exp(2.0 * x))
+}
+
 #[inline(always)]
 fn reduce(
     values: &[f32],

@@ -1,14 +1,14 @@
 //! Weight matrices, rearranged so that a vector load reads the same field of many rows.
 //!
-//! Rows are grouped in panels of 32. Within a panel, each 4-byte word of a row (2 bytes for a
-//! half-precision number) is followed by the same word of the other 31 rows. This is a pure
-//! transposition: it takes the memory that the file does, and is the same on every machine.
+//! Rows are grouped in panels of 32, which are [interleaved](crate::interleave). This is a pure
+//! transposition: it takes the memory that the file does, and is the same on every machine. It is
+//! done once at load, or for a matrix that stays in its file, each time a panel is used.
 
 use std::io;
 use std::ops::Range;
 use std::sync::Arc;
 
-use crate::{Buffer, Format, Pool};
+use crate::{Buffer, Cpu, Format, Isa};
 
 /// Rows in a panel.
 pub(crate) const PANEL: usize = 32;
@@ -50,12 +50,27 @@ impl Shape {
 #[derive(Clone)]
 pub struct Matrix {
     shape: Shape,
-    arena: Arc<Buffer<u8>>,
-    start: usize,
+    storage: Storage,
     bias: Option<Arc<[f32]>>,
 }
 
+/// Memory that belongs to someone else, such as a mapped file.
+pub type Shared = Arc<dyn AsRef<[u8]> + Send + Sync>;
+
+#[derive(Clone)]
+enum Storage {
+    /// From this offset of an arena on.
+    Panels(Arc<Buffer<u8>>, usize),
+    Rows(Shared),
+}
+
 impl Matrix {
+    /// One that reads `rows` where they lie, as a file stores them.
+    pub fn borrowed(shape: Shape, rows: Shared) -> Self {
+        assert_eq!((*rows).as_ref().len(), shape.bytes());
+        Self { shape, storage: Storage::Rows(rows), bias: None }
+    }
+
     /// Its format and size.
     pub fn shape(&self) -> Shape {
         self.shape
@@ -73,10 +88,19 @@ impl Matrix {
     pub fn read_row(&self, row: usize, out: &mut [f32]) {
         let Shape { format, rows, columns } = self.shape;
         assert!(row < rows && out.len() == columns);
+        let panel = match &self.storage {
+            Storage::Panels(arena, start) => {
+                &arena[start + row / PANEL * self.shape.panel_bytes()..][..self.shape.panel_bytes()]
+            }
+            Storage::Rows(bytes) => {
+                let size = self.shape.row_bytes();
+                return format.dequantize(&(**bytes).as_ref()[row * size..][..size], out);
+            }
+        };
         // Whole blocks go through a buffer on the stack, as many at a time as fit.
         let mut buffer = [0; 1024];
         let blocks = buffer.len() / format.block_bytes();
-        let pieces = self.panel(row / PANEL).chunks(blocks * format.block_bytes() * PANEL);
+        let pieces = panel.chunks(blocks * format.block_bytes() * PANEL);
         for (piece, out) in pieces.zip(out.chunks_mut(blocks * format.block_weights())) {
             let bytes = &mut buffer[..piece.len() / PANEL];
             format.gather(piece, row % PANEL, bytes);
@@ -84,9 +108,25 @@ impl Matrix {
         }
     }
 
-    pub(crate) fn panel(&self, index: usize) -> &[u8] {
+    /// The scratch that [`Self::panel`] needs.
+    pub(crate) fn scratch_bytes(&self) -> usize {
+        if matches!(self.storage, Storage::Rows(_)) { self.shape.panel_bytes() } else { 0 }
+    }
+
+    pub(crate) fn panel<'a>(&'a self, isa: Isa, index: usize, scratch: &'a mut [u8]) -> &'a [u8] {
         let bytes = self.shape.panel_bytes();
-        &self.arena[self.start + index * bytes..][..bytes]
+        match &self.storage {
+            Storage::Panels(arena, start) => &arena[start + index * bytes..][..bytes],
+            Storage::Rows(rows) => {
+                let rows = &(**rows).as_ref()[index * bytes..];
+                self.shape.format.interleave(
+                    isa,
+                    &rows[..bytes.min(rows.len())],
+                    &mut scratch[..bytes],
+                );
+                &scratch[..bytes]
+            }
+        }
     }
 
     pub(crate) fn bias(&self, panel: usize) -> [f32; PANEL] {
@@ -112,7 +152,7 @@ impl Packer {
                 shape.columns > 0 && shape.columns.is_multiple_of(shape.format.block_weights())
             );
             let start = end;
-            end += shape.panels() * shape.panel_bytes();
+            end = (end + shape.panels() * shape.panel_bytes()).next_multiple_of(64);
             (shape, start..end)
         };
         let slots = shapes.into_iter().map(place).collect();
@@ -120,14 +160,23 @@ impl Packer {
     }
 
     /// Copies in whole `rows`, as a file stores them, starting at `first_row` of a matrix.
-    pub fn write(&mut self, pool: &mut Pool, matrix: usize, first_row: usize, rows: &[u8]) {
+    pub fn write(&mut self, cpu: &mut Cpu, matrix: usize, first_row: usize, rows: &[u8]) {
         let (shape, range) = self.slots[matrix].clone();
         assert!(first_row.is_multiple_of(PANEL) && rows.len().is_multiple_of(shape.row_bytes()));
         let size = shape.panel_bytes();
         let panels = &mut self.arena[range][first_row * shape.row_bytes()..];
-        pool.for_chunks(&mut panels[..rows.len().next_multiple_of(size)], size, |index, panel| {
-            shape.format.interleave(&rows[index * size..rows.len().min((index + 1) * size)], panel);
-        });
+        let isa = cpu.isa;
+        cpu.pool.for_chunks(
+            &mut panels[..rows.len().next_multiple_of(size)],
+            size,
+            |index, panel| {
+                shape.format.interleave(
+                    isa,
+                    &rows[index * size..rows.len().min((index + 1) * size)],
+                    panel,
+                );
+            },
+        );
     }
 
     /// The matrices, in the order of their shapes.
@@ -135,8 +184,7 @@ impl Packer {
         let arena = Arc::new(self.arena);
         let matrix = |(shape, range): (Shape, Range<usize>)| Matrix {
             shape,
-            arena: Arc::clone(&arena),
-            start: range.start,
+            storage: Storage::Panels(Arc::clone(&arena), range.start),
             bias: None,
         };
         self.slots.into_iter().map(matrix).collect()

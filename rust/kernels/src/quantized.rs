@@ -14,9 +14,9 @@ pub(crate) trait Quantized: Block {
     const BITS: usize;
     /// 0 or a power of two. It must be 128 for 8-bit codes.
     const ZERO: u32;
-    /// Whether each half of a run has its own scale.
-    const SPLIT_SCALE: bool = false;
-    /// Whether [`Run::offset`] is used.
+    /// Whether each half of a run has its own scale and offset.
+    const SPLIT: bool = false;
+    /// Whether [`Run::offsets`] are used.
     const OFFSET: bool = false;
 
     /// Unpacks the `run`th 32 weights of a block.
@@ -30,7 +30,7 @@ pub(crate) struct Run<S: Simd> {
     pub codes: [S::I; RUN / 4],
     /// For the first and second 16 weights.
     pub scales: [S::F; 2],
-    pub offset: S::F,
+    pub offsets: [S::F; 2],
 }
 
 impl<S: Simd> Run<S> {
@@ -39,7 +39,7 @@ impl<S: Simd> Run<S> {
     pub fn new(simd: S, scale: S::F, codes: impl Fn(usize) -> S::I) -> Self {
         let codes =
             [codes(0), codes(1), codes(2), codes(3), codes(4), codes(5), codes(6), codes(7)];
-        Self { codes, scales: [scale; 2], offset: simd.splat(0.0) }
+        Self { codes, scales: [scale; 2], offsets: [simd.splat(0.0); 2] }
     }
 }
 
@@ -62,6 +62,17 @@ impl<S: Simd> Lanes<'_, S> {
         self.simd.load_f16(&self.interleaved[offset * PANEL + 2 * self.first_row..])
     }
 
+    #[inline(always)]
+    pub fn byte(self, offset: usize) -> S::I {
+        self.simd.load_u8(&self.interleaved[offset * PANEL + self.first_row..])
+    }
+
+    /// The `i`th four of 32 codes in the 16 bytes at `offset`, whose low nibbles come first.
+    #[inline(always)]
+    pub fn halved(self, offset: usize, i: usize) -> S::I {
+        self.nibbles(offset + i % 4 * 4, i / 4)
+    }
+
     /// The low (0) or high (1) nibble of each byte of a word.
     #[inline(always)]
     pub fn nibbles(self, offset: usize, which: usize) -> S::I {
@@ -69,13 +80,12 @@ impl<S: Simd> Lanes<'_, S> {
     }
 }
 
-/// Adds `panel * x` to `sums`, where token `t`'s run `r` is `x[r * stride + t]`.
+/// Adds `panel * x` to `sums`, where token `t`'s run `r` is `x[r * sums.len() + t]`.
 #[inline(always)]
 pub(crate) fn multiply<S: Simd, Q: Quantized>(
     simd: S,
     panel: &[u8],
     x: &[Activations],
-    stride: usize,
     sums: &mut [[f32; PANEL]],
 ) {
     let runs = Q::WEIGHTS / RUN;
@@ -87,7 +97,7 @@ pub(crate) fn multiply<S: Simd, Q: Quantized>(
                     interleaved.as_ptr().wrapping_add(PREFETCH_BYTES + run * run_bytes + 64 * line),
                 );
             }
-            let x = &x[(index * runs + run) * stride..][..sums.len()];
+            let x = &x[(index * runs + run) * sums.len()..][..sums.len()];
             let vectors = if S::ROOMY { 2 } else { 1 };
             for strip in 0..PANEL / (vectors * S::LANES) {
                 let first_row = strip * vectors * S::LANES;
@@ -114,7 +124,7 @@ fn accumulate<S: Simd, Q: Quantized>(simd: S, run: &Run<S>, x: &Activations, sum
     let scale = simd.splat(x.scale);
     let bias = zero_point::<S, Q>(simd, x.bias);
     let mut sum = simd.load(sums);
-    if Q::SPLIT_SCALE {
+    if Q::SPLIT {
         let first_bias = zero_point::<S, Q>(simd, x.first_half_bias);
         let first = simd.dot(Q::BITS, &run.codes[..4], &x.codes[..4], first_bias);
         let second_bias = simd.sub_int(bias, first_bias);
@@ -125,8 +135,11 @@ fn accumulate<S: Simd, Q: Quantized>(simd: S, run: &Run<S>, x: &Activations, sum
         let dot = simd.dot(Q::BITS, &run.codes, &x.codes, bias);
         sum = simd.mul_add(simd.mul(simd.to_float(dot), scale), run.scales[0], sum);
     }
-    if Q::OFFSET {
-        sum = simd.mul_add(simd.splat(x.total), run.offset, sum);
+    if Q::OFFSET && Q::SPLIT {
+        sum = simd.mul_add(simd.splat(x.half_totals[0]), run.offsets[0], sum);
+        sum = simd.mul_add(simd.splat(x.half_totals[1]), run.offsets[1], sum);
+    } else if Q::OFFSET {
+        sum = simd.mul_add(simd.splat(x.total), run.offsets[0], sum);
     }
     simd.store(sum, sums);
 }

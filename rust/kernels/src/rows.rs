@@ -1,8 +1,10 @@
-//! Operations on each token's row by itself: normalization and rotary positions.
+//! Operations on each token's row by itself: normalization, rotary positions and scaling.
 
-use crate::math::sum_of_squares;
+use std::ops::Range;
+
+use crate::math::{sum_of_squares, tanh};
 use crate::simd::dispatch;
-use crate::{Cpu, Heads};
+use crate::{Cpu, Write};
 
 /// Values worth handing to another thread.
 const VALUES_PER_TASK: usize = 8192;
@@ -16,54 +18,128 @@ pub enum Pairing {
     Halves,
 }
 
+/// The parts of a row that rotate: `count` of them, `stride` apart, from `start` on.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[allow(missing_docs)]
+pub struct Rotated {
+    pub start: usize,
+    pub count: usize,
+    pub stride: usize,
+}
+
+impl Pairing {
+    /// Rotates the start of `x`. `turns` holds the cosines of the angles, and then their sines.
+    #[inline(always)]
+    pub(crate) fn rotate(self, x: &mut [f32], turns: &[f32]) {
+        let pairs = turns.len() / 2;
+        let (cos, sin, x) = (&turns[..pairs], &turns[pairs..][..pairs], &mut x[..2 * pairs]);
+        let turn = |i: usize, a: f32, b: f32| (a * cos[i] - b * sin[i], a * sin[i] + b * cos[i]);
+        match self {
+            Self::Adjacent => {
+                for (i, [a, b]) in x.as_chunks_mut().0[..pairs].iter_mut().enumerate() {
+                    (*a, *b) = turn(i, *a, *b);
+                }
+            }
+            Self::Halves => {
+                let (first, second) = x.split_at_mut(pairs);
+                for (i, (a, b)) in first.iter_mut().zip(second).enumerate() {
+                    (*a, *b) = turn(i, *a, *b);
+                }
+            }
+        }
+    }
+}
+
+#[inline(always)]
+fn inverse_rms(x: &[f32], epsilon: f32) -> f32 {
+    1.0 / (sum_of_squares(x) / x.len() as f32 + epsilon).sqrt()
+}
+
 impl Cpu {
     /// Scales each row of `x` to a root mean square of 1, then by `weight`.
-    pub fn rms_norm(&mut self, x: &[f32], weight: &[f32], epsilon: f32, out: &mut [f32]) {
+    pub fn rms_norm(
+        &mut self,
+        x: &[f32],
+        weight: &[f32],
+        epsilon: f32,
+        out: &mut [f32],
+        write: Write,
+    ) {
         let (isa, width) = (self.isa, weight.len());
         assert!(x.len() == out.len() && x.len().is_multiple_of(width));
         self.for_rows(out, width, |row, out| {
             let x = &x[row * width..][..width];
             dispatch!(isa, |_| {
-                let scale = 1.0 / (sum_of_squares(x) / width as f32 + epsilon).sqrt();
+                let scale = inverse_rms(x, epsilon);
                 for ((out, x), weight) in out.iter_mut().zip(x).zip(weight) {
-                    *out = x * scale * weight;
+                    *out = if write == Write::Add {
+                        *out + x * scale * weight
+                    } else {
+                        x * scale * weight
+                    };
                 }
             });
         });
     }
 
-    /// Rotates the queries and keys in every row of `qkv`.
-    ///
-    /// `turns` holds a row for each row of `qkv`: the cosines of its angles, then their sines.
-    pub fn rotate(&mut self, qkv: &mut [f32], heads: Heads, turns: &[f32], pairing: Pairing) {
-        let (isa, width, dim, pairs) = (self.isa, heads.qkv_width(), heads.dim, heads.dim / 2);
-        assert_eq!(turns.len(), qkv.len() / width * dim);
-        self.for_rows(qkv, width, |row, x| {
-            let (cos, sin) = (&turns[row * dim..][..pairs], &turns[row * dim + pairs..][..pairs]);
-            let turn =
-                |i: usize, a: f32, b: f32| (a * cos[i] - b * sin[i], a * sin[i] + b * cos[i]);
-            dispatch!(isa, |_| for head in
-                x[..(heads.queries + heads.kv) * dim].chunks_exact_mut(dim)
-            {
-                match pairing {
-                    Pairing::Adjacent => {
-                        let head = &mut head.as_chunks_mut().0[..pairs];
-                        for (i, [a, b]) in head.iter_mut().enumerate() {
-                            (*a, *b) = turn(i, *a, *b);
-                        }
-                    }
-                    Pairing::Halves => {
-                        let (first, second) = head.split_at_mut(pairs);
-                        for (i, (a, b)) in first.iter_mut().zip(second).enumerate() {
-                            (*a, *b) = turn(i, *a, *b);
-                        }
-                    }
+    /// The same in place, for each `weight.len()` values among these `columns` of rows of `width`.
+    pub fn norm_heads(
+        &mut self,
+        x: &mut [f32],
+        width: usize,
+        columns: Range<usize>,
+        weight: &[f32],
+        epsilon: f32,
+    ) {
+        let isa = self.isa;
+        self.for_rows(x, width, |_, row| {
+            dispatch!(isa, |_| for head in row[columns.clone()].chunks_exact_mut(weight.len()) {
+                let scale = inverse_rms(head, epsilon);
+                for (x, weight) in head.iter_mut().zip(weight) {
+                    *x = *x * scale * weight;
                 }
             });
         });
     }
 
-    fn for_rows(&mut self, x: &mut [f32], width: usize, work: impl Fn(usize, &mut [f32]) + Sync) {
+    /// Rotates the same parts of every row of `x`, each by its row of `turns`: the cosines of its
+    /// angles, then their sines.
+    pub fn rotate(
+        &mut self,
+        x: &mut [f32],
+        width: usize,
+        parts: Rotated,
+        turns: &[f32],
+        pairing: Pairing,
+    ) {
+        let (isa, len) = (self.isa, turns.len() * width / x.len());
+        self.for_rows(x, width, |row, x| {
+            dispatch!(isa, |_| for part in 0..parts.count {
+                pairing.rotate(
+                    &mut x[parts.start + part * parts.stride..],
+                    &turns[row * len..][..len],
+                );
+            });
+        });
+    }
+
+    /// Squeezes every value smoothly into the range from `-cap` to `cap`.
+    pub fn soft_cap(&mut self, x: &mut [f32], cap: f32) {
+        let isa = self.isa;
+        self.pool.for_chunks(x, VALUES_PER_TASK, |_, x| {
+            dispatch!(isa, |_| for x in x {
+                *x = cap * tanh(*x / cap)
+            });
+        });
+    }
+
+    /// Calls `work(index, row)` for each row of `x`, on as many threads as that is worth.
+    pub(crate) fn for_rows(
+        &mut self,
+        x: &mut [f32],
+        width: usize,
+        work: impl Fn(usize, &mut [f32]) + Sync,
+    ) {
         let rows = VALUES_PER_TASK.div_ceil(width);
         self.pool.for_chunks(x, rows * width, |task, x| {
             for (row, x) in x.chunks_exact_mut(width).enumerate() {

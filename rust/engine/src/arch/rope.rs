@@ -1,76 +1,225 @@
-//! The frequencies of rotary embedding, with linear or Llama 3 scaling.
+//! The frequencies of rotary embedding, with linear, Llama 3, YaRN or LongRoPE scaling.
 
 use std::f32::consts::TAU;
 
-use super::builder::{Builder, Name};
+use rushlight_kernels::Pairing;
+
+use super::builder::Builder;
+use super::decoder::CONTEXT;
+use super::names::Name;
 use crate::Result;
-use crate::config::{Config, Key};
+use crate::config::{Config, Dialect, Key};
 use crate::error::refuse;
+use crate::plan::Rope;
 
-/// GGUF stores Llama 3's scaling as a divisor for each frequency.
+pub(super) const BASE: Key = Key("rope.freq_base", "rope_theta");
+const DIMENSIONS: Key = Key("rope.dimension_count", "");
+/// GGUF stores Llama 3's scaling and LongRoPE's as a divisor for each frequency.
 const DIVISORS: Name = Name::new("rope_freqs", "");
+const LONG: Name = Name::new("rope_factors_long", "");
+const SHORT: Name = Name::new("rope_factors_short", "");
 
-pub(super) fn frequencies(config: &Config, b: &mut Builder<'_>, dim: usize) -> Result<Vec<f32>> {
-    // transformers 5 moved everything from `rope_scaling` and the top level to `rope_parameters`.
-    let object = if config.get(Key("", "rope_scaling")).is_some() {
-        "rope_scaling"
-    } else {
-        "rope_parameters"
-    };
-    let inside = |field: &str| format!("{object}.{field}");
-    let required =
-        |gguf: &str, field: &str| config.require(Key(gguf, &inside(field)), Config::positive);
+/// For a model that rotates all `dim` values.
+pub(super) fn whole(
+    config: &Config,
+    b: &mut Builder<'_>,
+    dim: usize,
+    pairing: Pairing,
+) -> Result<Rope> {
+    let settings = Settings::of(config);
+    settings.0.only(DIMENSIONS, dim)?;
+    settings.0.only(Key("", "partial_rotary_factor"), 1)?;
+    settings.rope(b, dim, pairing)
+}
 
-    config.only(Key("rope.dimension_count", ""), dim)?;
-    config.only(Key("rope.scaling.attn_factor", "partial_rotary_factor"), 1)?;
-    config.only(Key("", &inside("partial_rotary_factor")), 1)?;
-    let base = config.positive(Key("rope.freq_base", "rope_parameters.rope_theta"))?;
-    let base = config.positive(Key("", &inside("rope_theta")))?.or(base);
-    let base = base.or(config.positive(Key("", "rope_theta"))?).unwrap_or(10_000.0);
-    let plain =
-        (0..dim / 2).map(|pair| 1.0 / f64::from(base).powf(2.0 * pair as f64 / dim as f64) as f32);
+/// For one whose settings may say that only the start of `dim` values rotates.
+pub(super) fn partial(
+    config: &Config,
+    b: &mut Builder<'_>,
+    dim: usize,
+    pairing: Pairing,
+) -> Result<Rope> {
+    let settings = Settings::of(config);
+    let share = settings.0.positive(Key("", "partial_rotary_factor"))?.unwrap_or(1.0);
+    let rotated = config.size(DIMENSIONS)?.unwrap_or((dim as f32 * share) as usize);
+    if !(2..=dim).contains(&rotated) || rotated % 2 != 0 {
+        refuse!("{rotated} of a head's {dim} values can't rotate in pairs");
+    }
+    settings.rope(b, rotated, pairing)
+}
 
-    let kind = config.text(Key("rope.scaling.type", &inside("rope_type")))?;
-    let mut frequencies: Vec<f32> = match kind.or(config.text(Key("", &inside("type")))?) {
-        Some("default" | "none") => plain.collect(),
-        // In GGUF, a factor with no type means linear scaling, and a factor of 0 means none.
-        None => {
-            let keys =
-                [Key("rope.scaling.factor", &inside("factor")), Key("rope.scale_linear", "")];
-            let key =
-                keys.into_iter().find(|&key| config.get(key).is_some_and(|factor| *factor != 0.0));
-            let factor = key.map_or(Ok(1.0), |key| config.require(key, Config::positive))?;
-            plain.map(|frequency| frequency / factor).collect()
+/// What DeepSeek's YaRN multiplies the scores of attention by.
+pub(super) fn softmax_correction(config: &Config) -> Result<f32> {
+    let settings = Settings::of(config);
+    let stated = settings.strength_for_all()?.filter(|_| settings.kind() == Ok(Some("yarn")));
+    stated.map_or(Ok(1.0), |strength| Ok(warmth(settings.yarn_factor()?, strength).powi(2)))
+}
+
+/// How much YaRN scales queries and keys up, to make up for its flatter scores.
+fn warmth(factor: f32, strength: f32) -> f32 {
+    1.0 + 0.1 * strength * factor.max(1.0).ln()
+}
+
+/// The settings, with those of RoPE moved to the top level.
+struct Settings(Config);
+
+const FACTOR: Key = Key("rope.scaling.factor", "factor");
+const ORIGINAL: Key =
+    Key("rope.scaling.original_context_length", "original_max_position_embeddings");
+
+impl Settings {
+    fn of(config: &Config) -> Self {
+        // transformers 5 moved everything from `rope_scaling` and the top level to `rope_parameters`.
+        let mut flat = config.clone().within("rope_parameters").within("rope_scaling");
+        if let Some(original) = config.get(ORIGINAL) {
+            flat.set(ORIGINAL, Some(original.clone()));
         }
-        Some("linear") => {
-            let factor = required("rope.scaling.factor", "factor")?;
-            plain.map(|frequency| frequency / factor).collect()
-        }
-        Some("llama3") => {
-            let (factor, context) =
-                (required("", "factor")?, required("", "original_max_position_embeddings")?);
-            let (low, high) = (required("", "low_freq_factor")?, required("", "high_freq_factor")?);
-            // A pair that turns fewer than `low` times in the original context is slowed by the
-            // whole factor, one that turns more than `high` times not at all.
-            let scale = |frequency: f32| {
-                let turns = context * frequency / TAU;
-                let kept = if turns >= high {
-                    1.0
-                } else {
-                    ((turns - low) / (high - low)).clamp(0.0, 1.0)
-                };
-                frequency * kept + frequency / factor * (1.0 - kept)
-            };
-            plain.map(scale).collect()
-        }
-        Some(other) => {
-            refuse!("RoPE scaling of type {other:?} is not supported; these are: linear, llama3")
-        }
-    };
-    if b.peek(DIVISORS).is_some() {
-        for (frequency, divisor) in frequencies.iter_mut().zip(b.vector(DIVISORS, dim / 2)?) {
-            *frequency /= divisor;
+        Self(flat)
+    }
+
+    fn kind(&self) -> Result<Option<&str>> {
+        Ok(self.0.text(Key("rope.scaling.type", "rope_type"))?.or(self.0.text(Key("", "type"))?))
+    }
+
+    fn required(&self, key: Key<'_>) -> Result<f32> {
+        self.0.require(key, Config::positive)
+    }
+
+    /// A setting for which 0 means none.
+    fn nonzero(&self, key: Key<'_>) -> Result<Option<f32>> {
+        if self.0.get(key).is_some_and(|value| *value == 0.0) {
+            Ok(None)
+        } else {
+            self.0.positive(key)
         }
     }
-    Ok(frequencies)
+
+    fn rope(&self, b: &mut Builder<'_>, dim: usize, pairing: Pairing) -> Result<Rope> {
+        let base = self.0.positive(BASE)?.unwrap_or(10_000.0);
+        let plain = (0..dim / 2)
+            .map(|pair| 1.0 / f64::from(base).powf(2.0 * pair as f64 / dim as f64) as f32);
+        let mut rope = Rope { frequencies: plain.collect(), long: None, pairing, magnitude: 1.0 };
+        let has_factors = b.peek(LONG).is_some() || self.0.get(Key("", "long_factor")).is_some();
+        match self.kind()? {
+            // Phi-3's files have called it by all these names, or by none.
+            None | Some("longrope" | "su" | "yarn") if has_factors => {
+                self.long_rope(b, &mut rope)?
+            }
+            Some("default" | "none") => {}
+            // In GGUF, a factor with no type means linear scaling.
+            None => {
+                let factor = self.nonzero(FACTOR)?.or(self.nonzero(Key("rope.scale_linear", ""))?);
+                divide(&mut rope.frequencies, std::iter::repeat(factor.unwrap_or(1.0)));
+            }
+            Some("linear") => {
+                divide(&mut rope.frequencies, std::iter::repeat(self.required(FACTOR)?))
+            }
+            Some("llama3") => self.llama3(&mut rope)?,
+            Some("yarn") => self.yarn(base, &mut rope)?,
+            Some(other) => refuse!(
+                "RoPE scaling of type {other:?} is not supported; these are: linear, llama3, yarn, and longrope with its factors"
+            ),
+        }
+        if b.peek(DIVISORS).is_some() {
+            divide(&mut rope.frequencies, b.vector(DIVISORS, dim / 2)?);
+        }
+        rope.magnitude *= self.0.positive(Key("rope.scaling.attn_factor", ""))?.unwrap_or(1.0);
+        Ok(rope)
+    }
+
+    /// A pair that turns fewer than `low` times in the original context is slowed by the whole
+    /// factor, and one that turns more than `high` times not at all.
+    fn llama3(&self, rope: &mut Rope) -> Result<()> {
+        let (factor, context) = (self.required(FACTOR)?, self.required(ORIGINAL)?);
+        let (low, high) = (
+            self.required(Key("", "low_freq_factor"))?,
+            self.required(Key("", "high_freq_factor"))?,
+        );
+        for frequency in &mut rope.frequencies {
+            let turns = context * *frequency / TAU;
+            let kept =
+                if turns >= high { 1.0 } else { ((turns - low) / (high - low)).clamp(0.0, 1.0) };
+            *frequency = *frequency * kept + *frequency / factor * (1.0 - kept);
+        }
+        Ok(())
+    }
+
+    /// The same idea, with a ramp over the pairs' indexes.
+    fn yarn(&self, base: f32, rope: &mut Rope) -> Result<()> {
+        self.0.only(Key("rope.scaling.yarn_ext_factor", "extrapolation_factor"), 1)?;
+        let (factor, pairs) = (self.yarn_factor()?, rope.frequencies.len() as f64);
+        let context =
+            f64::from(self.0.positive(ORIGINAL)?.map_or_else(|| self.required(CONTEXT), Ok)?);
+        let pair_that_turns = |key, usual| -> Result<f64> {
+            let turns = f64::from(self.nonzero(key)?.unwrap_or(usual));
+            Ok(pairs * (context / (turns * std::f64::consts::TAU)).ln() / f64::from(base).ln())
+        };
+        let mut low = pair_that_turns(Key("rope.scaling.yarn_beta_fast", "beta_fast"), 32.0)?;
+        let mut high = pair_that_turns(Key("rope.scaling.yarn_beta_slow", "beta_slow"), 1.0)?;
+        if self.0.flag(Key("rope.scaling.yarn_truncate", "truncate"))?.unwrap_or(true) {
+            (low, high) = (low.floor(), high.ceil());
+        }
+        let (low, high) = (low.max(0.0), high.min(2.0 * pairs - 1.0));
+        for (pair, frequency) in rope.frequencies.iter_mut().enumerate() {
+            let slowed = ((pair as f64 - low) / if high == low { 0.001 } else { high - low })
+                .clamp(0.0, 1.0) as f32;
+            *frequency = *frequency / factor * slowed + *frequency * (1.0 - slowed);
+        }
+
+        let for_all = self.strength_for_all()?;
+        // GGUF has no place for the first strength. Every DeepSeek has the two equal.
+        let own = if self.0.dialect == Dialect::Gguf {
+            for_all
+        } else {
+            self.nonzero(Key("", "mscale"))?
+        };
+        let usual = own
+            .zip(for_all)
+            .map_or(warmth(factor, 1.0), |(own, all)| warmth(factor, own) / warmth(factor, all));
+        rope.magnitude = self
+            .0
+            .positive(Key("rope.scaling.yarn_attn_factor", "attention_factor"))?
+            .unwrap_or(usual);
+        Ok(())
+    }
+
+    fn yarn_factor(&self) -> Result<f32> {
+        self.0
+            .positive(FACTOR)?
+            .map_or_else(|| Ok(self.required(CONTEXT)? / self.required(ORIGINAL)?), Ok)
+    }
+
+    fn strength_for_all(&self) -> Result<Option<f32>> {
+        let stated = self.nonzero(Key("rope.scaling.yarn_log_multiplier", "mscale_all_dim"))?;
+        Ok(stated.map(|x| if self.0.dialect == Dialect::Gguf { 10.0 * x } else { x }))
+    }
+
+    /// Each frequency has a divisor for the original context, and another for a longer one.
+    fn long_rope(&self, b: &mut Builder<'_>, rope: &mut Rope) -> Result<()> {
+        let (pairs, original) = (rope.frequencies.len(), self.0.require(ORIGINAL, Config::size)?);
+        let mut divided = |name, field| {
+            let positive =
+                |x: &serde_json::Value| x.as_f64().map(|x| x as f32).filter(|&x| x > 0.0);
+            let divisors =
+                self.0.list(Key("", field), positive)?.map_or_else(|| b.vector(name, pairs), Ok)?;
+            if divisors.len() != pairs {
+                refuse!("the setting {field} has {} numbers for {pairs} pairs", divisors.len());
+            }
+            let mut frequencies = rope.frequencies.clone();
+            divide(&mut frequencies, divisors);
+            Ok(frequencies)
+        };
+        let (short, long) = (divided(SHORT, "short_factor")?, divided(LONG, "long_factor")?);
+        (rope.frequencies, rope.long) = (short, Some((original, long)));
+        // GGUF states the result as its `attn_factor`.
+        if self.0.dialect == Dialect::Transformers {
+            let usual = (1.0 + self.yarn_factor()?.max(1.0).ln() / (original as f32).ln()).sqrt();
+            rope.magnitude = self.0.positive(Key("", "attention_factor"))?.unwrap_or(usual);
+        }
+        Ok(())
+    }
+}
+
+fn divide(frequencies: &mut [f32], divisors: impl IntoIterator<Item = f32>) {
+    frequencies.iter_mut().zip(divisors).for_each(|(frequency, divisor)| *frequency /= divisor);
 }

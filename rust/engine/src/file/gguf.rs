@@ -40,6 +40,21 @@ struct Array {
 }
 
 impl Metadata {
+    /// Every entry, with the short arrays outside the tokenizer decoded.
+    pub fn settings(&self) -> Map<String, Value> {
+        const SHORT: usize = 1024;
+        let mut settings = self.values.clone();
+        for (key, array) in &self.arrays {
+            if array.len <= SHORT
+                && !key.starts_with("tokenizer.")
+                && let Ok(Some(items)) = self.array(key, Some)
+            {
+                settings.insert(key.clone(), items.into());
+            }
+        }
+        settings
+    }
+
     /// The array at `key`, if there is one, with `convert` applied to its elements.
     pub fn array<T>(
         &self,

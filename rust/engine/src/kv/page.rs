@@ -5,12 +5,9 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
 
-use rushlight_kernels::{Buffer, PageLayout};
+use rushlight_kernels::{Buffer, PageLayout, Shared};
 
 use crate::{Error, Result};
-
-/// Memory that belongs to someone else, such as a mapped file.
-pub type Shared = Arc<dyn AsRef<[u8]> + Send + Sync>;
 
 /// Hands out pages up to a budget. Memory is taken as it is used, and returned with the page.
 pub struct KvPool {

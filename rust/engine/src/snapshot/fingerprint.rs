@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use std::sync::{Mutex, OnceLock, PoisonError};
 use std::{fs, io};
 
-use rushlight_kernels::PageLayout;
+use rushlight_kernels::{KvType, PageLayout, Pairing};
 use xxhash_rust::xxh3::{Xxh3, xxh3_128};
 
 use super::parallel::in_parallel;
@@ -48,23 +48,34 @@ impl Identity {
         let hash = |values: &[f32]| xxh3_128(bytemuck::cast_slice(values));
         let heads = plan.sizes.heads;
         let outline = format!("{architecture} {} {} {}", heads.queries, heads.kv, heads.dim);
-        let settings =
+        let recorded =
             plan.settings.iter().map(|(name, values)| ((*name).to_owned(), hash(values)));
+        let mut settings: Vec<_> = recorded.chain([(outline, 0)]).collect();
+        for (index, rope) in plan.ropes.iter().enumerate() {
+            let name =
+                if rope.pairing == Pairing::Adjacent { "rope adjacent" } else { "rope halves" };
+            let name = if index == 0 { name.to_owned() } else { format!("{name} {index}") };
+            if rope.magnitude != 1.0 {
+                settings.push((format!("{name} magnitude"), hash(&[rope.magnitude])));
+            }
+            settings.push((name, hash(&rope.frequencies)));
+        }
+        settings.extend((heads.storage == KvType::Q8_0).then(|| ("cache Q8_0".to_owned(), 0)));
         let vectors = plan
             .vectors
             .iter()
             .map(|(name, values)| (format!("{name} F32 {}", values.len()), hash(values)));
-        let matrices = plan.weights.iter().map(|weight| {
+        let matrices = plan.weights.iter().flat_map(|weight| {
             let shape = weight.shape;
             let label =
                 format!("{} {} {} {}", weight.name, shape.format, shape.rows, shape.columns);
-            (label, weight.data.extent())
+            weight.inputs().iter().map(move |bytes| (label.clone(), bytes.extent()))
         });
         let cache = cache.join("fingerprints");
         Self {
             layout: plan.layout(),
             made_on: format!("rushlight {} cpu {kernels}", env!("CARGO_PKG_VERSION")),
-            settings: combine(settings.chain([(outline, 0)]).collect()),
+            settings: combine(settings),
             weights: OnceLock::new(),
             unread: Mutex::new(Some(Unread {
                 vectors: vectors.collect(),

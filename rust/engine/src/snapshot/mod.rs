@@ -180,7 +180,7 @@ fn compare(
             format!("{} layers and {} bytes a token", layout.layers, layout.bytes() / PAGE_TOKENS)
         });
         return refuse(&format!(
-            "by a model of another shape, with {theirs}, where this has {ours}"
+            "with another kv_type or by a model of another shape, with {theirs}, where this has {ours}"
         ));
     }
     let (theirs, ours) = (maker()?, model.fingerprint()?);

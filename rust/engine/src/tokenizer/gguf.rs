@@ -55,8 +55,16 @@ pub(super) fn read(metadata: &Metadata) -> Result<Parts> {
         .iter()
         .zip(kinds)
         .filter(|(_, kind)| matches!(*kind, UNKNOWN | CONTROL | USER_DEFINED));
-    let added =
-        added.map(|(text, kind)| AddedToken::from(text, kind != USER_DEFINED).normalized(false));
+    // Phi-3's tokens swallow the whitespace after them, which GGUF has no way to say.
+    let is_phi3 = metadata.values.get("general.architecture").is_some_and(|name| name == "phi3");
+    let strips = |text: &str| {
+        is_phi3
+            && spelling != Spelling::ByteLevel
+            && !["<unk>", "<s>", "<|endoftext|>"].contains(&text)
+    };
+    let added = added.map(|(text, kind)| {
+        AddedToken::from(text, kind != USER_DEFINED).normalized(false).rstrip(strips(text))
+    });
     library.add_tokens(added).context("the added tokens")?;
 
     let template = metadata.values.get("tokenizer.chat_template").and_then(Value::as_str);

@@ -2,7 +2,7 @@
 
 use half::bf16;
 
-use super::{Block, read_half, write_half};
+use super::{Block, Encode, read_half, write_half};
 use crate::dense::Dense;
 use crate::simd::Simd;
 
@@ -13,15 +13,15 @@ pub(crate) struct Bf16;
 impl Block for F32 {
     const WEIGHTS: usize = 1;
     const BYTES: usize = 4;
-    const HALVES: &[usize] = &[];
+    const SMALL: &[(usize, usize)] = &[];
 
     fn decode(block: &[u8], weights: &mut [f32]) {
         weights[0] = f32::from_le_bytes(block.as_chunks().0[0]);
     }
 
-    fn encode(weights: &[f32], block: &mut [u8]) {
+    const ENCODE: Option<Encode> = Some(|weights, block| {
         block.copy_from_slice(&weights[0].to_le_bytes());
-    }
+    });
 }
 
 impl Dense for F32 {
@@ -34,15 +34,15 @@ impl Dense for F32 {
 impl Block for F16 {
     const WEIGHTS: usize = 1;
     const BYTES: usize = 2;
-    const HALVES: &[usize] = &[0];
+    const SMALL: &[(usize, usize)] = &[(0, 2)];
 
     fn decode(block: &[u8], weights: &mut [f32]) {
         weights[0] = read_half(block);
     }
 
-    fn encode(weights: &[f32], block: &mut [u8]) {
+    const ENCODE: Option<Encode> = Some(|weights, block| {
         write_half(weights[0], block);
-    }
+    });
 }
 
 impl Dense for F16 {
@@ -55,20 +55,20 @@ impl Dense for F16 {
 impl Block for Bf16 {
     const WEIGHTS: usize = 1;
     const BYTES: usize = 2;
-    const HALVES: &[usize] = &[0];
+    const SMALL: &[(usize, usize)] = &[(0, 2)];
 
     fn decode(block: &[u8], weights: &mut [f32]) {
         weights[0] = f32::from_le_bytes([0, 0, block[0], block[1]]);
     }
 
-    fn encode(weights: &[f32], block: &mut [u8]) {
+    const ENCODE: Option<Encode> = Some(|weights, block| {
         block.copy_from_slice(&bf16::from_f32(weights[0]).to_le_bytes());
-    }
+    });
 }
 
 impl Dense for Bf16 {
     #[inline(always)]
     fn load<S: Simd>(simd: S, from: &[u8]) -> S::F {
-        simd.load_bf16(from)
+        simd.float_from_bits(simd.shl(simd.load_u16(from), 16))
     }
 }

@@ -2,9 +2,16 @@
 
 mod fit;
 mod float;
+mod iq4;
+mod mxfp4;
+mod q2_k;
+mod q3_k;
 mod q4_0;
+mod q4_1;
 mod q4_k;
 mod q5_0;
+mod q5_1;
+mod q5_k;
 mod q6_k;
 mod q8_0;
 
@@ -12,9 +19,10 @@ use std::fmt;
 
 use half::f16;
 
-pub(crate) use self::float::F16;
+pub(crate) use self::float::{F16, F32};
 use crate::activations::Activations;
 use crate::dense::{Dense, Product};
+use crate::interleave::{gather, interleave};
 use crate::matrix::{PANEL, PREFETCH_BYTES};
 use crate::quantized::Quantized;
 use crate::simd::{Isa, dispatch};
@@ -23,13 +31,16 @@ use crate::simd::{Isa, dispatch};
 pub(crate) trait Block {
     const WEIGHTS: usize;
     const BYTES: usize;
-    /// Offsets of the 2-byte numbers. Everything else is read in 4-byte words.
-    const HALVES: &[usize];
+    /// The offset and size of each number of 1 or 2 bytes. Everything else is read in words of 4.
+    const SMALL: &[(usize, usize)];
+    /// Only the formats that Rushlight quantizes to have one.
+    const ENCODE: Option<Encode> = None;
 
     fn decode(block: &[u8], weights: &mut [f32]);
-    /// `block` starts out zeroed.
-    fn encode(weights: &[f32], block: &mut [u8]);
 }
+
+/// Fills a block, which starts out zeroed, from its weights.
+type Encode = fn(&[f32], &mut [u8]);
 
 macro_rules! formats {
     ($($name:ident = $id:literal: $block:ty, $multiply:ident;)*) => {
@@ -56,31 +67,38 @@ formats! {
     F16 = 1: float::F16, dense;
     BF16 = 30: float::Bf16, dense;
     Q8_0 = 8: q8_0::Q8_0, quantized;
+    Q5_1 = 7: q5_1::Q5_1, quantized;
     Q5_0 = 6: q5_0::Q5_0, quantized;
+    Q4_1 = 3: q4_1::Q4_1, quantized;
     Q4_0 = 2: q4_0::Q4_0, quantized;
     Q6_K = 14: q6_k::Q6K, quantized;
+    Q5_K = 13: q5_k::Q5K, quantized;
     Q4_K = 12: q4_k::Q4K, quantized;
+    Q3_K = 11: q3_k::Q3K, quantized;
+    Q2_K = 10: q2_k::Q2K, quantized;
+    IQ4_NL = 20: iq4::Iq4Nl, quantized;
+    IQ4_XS = 23: iq4::Iq4Xs, quantized;
+    MXFP4 = 39: mxfp4::Mxfp4, quantized;
 }
 
-/// A batch of inputs to a product, in the form that each kind of format wants.
+/// A tile of inputs to a product, in the form that each kind of format wants.
 pub(crate) struct Input<'a> {
-    /// `[tokens][columns]`
+    /// `[rows][stride]`
     pub floats: &'a [f32],
-    /// `[columns / RUN][tokens]`
+    pub stride: usize,
+    /// `[columns / RUN][rows]`
     pub quantized: &'a [Activations],
-    pub tokens: usize,
-    pub columns: usize,
 }
 
-type Multiply = fn(Isa, &[u8], &Input<'_>, usize, &mut [[f32; PANEL]]);
+type Multiply = fn(Isa, &[u8], &Input<'_>, &mut [[f32; PANEL]]);
 
 struct Entry {
     name: &'static str,
     weights: usize,
     bytes: usize,
     dequantize: fn(&[u8], &mut [f32]),
-    quantize: fn(&[f32], &mut [u8]),
-    interleave: fn(&[u8], &mut [u8]),
+    encode: Option<Encode>,
+    interleave: fn(Isa, &[u8], &mut [u8]),
     gather: fn(&[u8], usize, &mut [u8]),
     multiply: Multiply,
 }
@@ -98,15 +116,10 @@ impl Entry {
                     B::decode(block, weights);
                 }
             },
-            quantize: |weights, bytes| {
-                bytes.fill(0);
-                for (weights, block) in
-                    weights.chunks_exact(B::WEIGHTS).zip(bytes.chunks_exact_mut(B::BYTES))
-                {
-                    B::encode(weights, block);
-                }
+            encode: B::ENCODE,
+            interleave: |isa, rows, panel| {
+                dispatch!(isa, |simd| interleave::<_, B>(simd, rows, panel))
             },
-            interleave: interleave::<B>,
             gather: gather::<B>,
             multiply,
         }
@@ -145,15 +158,26 @@ impl Format {
         (self.entry().dequantize)(bytes, weights);
     }
 
+    /// Whether [`Self::quantize`] can write it.
+    pub fn is_writable(self) -> bool {
+        self.entry().encode.is_some()
+    }
+
     /// Encodes whole blocks.
     pub fn quantize(self, weights: &[f32], bytes: &mut [u8]) {
         assert_eq!(bytes.len() * self.block_weights(), weights.len() * self.block_bytes());
-        (self.entry().quantize)(weights, bytes);
+        let encode = self.entry().encode.expect("the format is writable");
+        bytes.fill(0);
+        let blocks = bytes.chunks_exact_mut(self.block_bytes());
+        weights
+            .chunks_exact(self.block_weights())
+            .zip(blocks)
+            .for_each(|(x, block)| encode(x, block));
     }
 
     /// Writes up to a panel of consecutive `rows` into `panel`.
-    pub(crate) fn interleave(self, rows: &[u8], panel: &mut [u8]) {
-        (self.entry().interleave)(rows, panel);
+    pub(crate) fn interleave(self, isa: Isa, rows: &[u8], panel: &mut [u8]) {
+        (self.entry().interleave)(isa, rows, panel);
     }
 
     /// Reads one row back out of some blocks of a panel.
@@ -161,16 +185,15 @@ impl Format {
         (self.entry().gather)(panel, row, out);
     }
 
-    /// Adds to `sums` the product of a panel with as many tokens, starting at `token`.
+    /// Adds to `sums` the product of a panel with as many rows.
     pub(crate) fn multiply(
         self,
         isa: Isa,
         panel: &[u8],
         input: &Input<'_>,
-        token: usize,
         sums: &mut [[f32; PANEL]],
     ) {
-        (self.entry().multiply)(isa, panel, input, token, sums);
+        (self.entry().multiply)(isa, panel, input, sums);
     }
 }
 
@@ -180,69 +203,28 @@ impl fmt::Display for Format {
     }
 }
 
-fn quantized<Q: Quantized>(
-    isa: Isa,
-    panel: &[u8],
-    input: &Input<'_>,
-    token: usize,
-    sums: &mut [[f32; PANEL]],
-) {
-    let x = &input.quantized[token..];
-    dispatch!(isa, |simd| crate::quantized::multiply::<_, Q>(simd, panel, x, input.tokens, sums));
+fn quantized<Q: Quantized>(isa: Isa, panel: &[u8], input: &Input<'_>, sums: &mut [[f32; PANEL]]) {
+    dispatch!(isa, |simd| crate::quantized::multiply::<_, Q>(simd, panel, input.quantized, sums));
 }
 
-fn dense<D: Dense>(
-    isa: Isa,
-    panel: &[u8],
-    input: &Input<'_>,
-    token: usize,
-    sums: &mut [[f32; PANEL]],
-) {
-    dispatch!(isa, |simd| {
-        let product = Product {
-            weights: panel,
-            lanes: PANEL,
-            x: &input.floats[token * input.columns..],
-            x_stride: input.columns,
-            tokens: sums.len(),
-            sums: sums.as_flattened_mut(),
-            sums_stride: PANEL,
-            upcoming: panel.as_ptr().wrapping_add(PREFETCH_BYTES),
-        };
-        product.run::<_, D>(simd);
-    });
+fn dense<D: Dense>(isa: Isa, panel: &[u8], input: &Input<'_>, sums: &mut [[f32; PANEL]]) {
+    let product = Product {
+        weights: panel,
+        lanes: PANEL,
+        weights_stride: PANEL,
+        x: input.floats,
+        x_stride: input.stride,
+        tokens: sums.len(),
+        sums: sums.as_flattened_mut(),
+        sums_stride: PANEL,
+        upcoming: panel.as_ptr().wrapping_add(PREFETCH_BYTES),
+    };
+    product.run::<D>(isa);
 }
 
-/// Calls `visit(offset, size)` for each unit that a block is interleaved by.
-#[inline(always)]
-fn for_units<B: Block>(mut visit: impl FnMut(usize, usize)) {
-    let mut offset = 0;
-    for &half in B::HALVES {
-        (offset..half).step_by(4).for_each(|word| visit(word, 4));
-        visit(half, 2);
-        offset = half + 2;
-    }
-    (offset..B::BYTES).step_by(4).for_each(|word| visit(word, 4));
-}
-
-fn interleave<B: Block>(rows: &[u8], panel: &mut [u8]) {
-    for (row, blocks) in rows.chunks_exact(panel.len() / PANEL).enumerate().take(PANEL) {
-        for (block, out) in
-            blocks.chunks_exact(B::BYTES).zip(panel.chunks_exact_mut(B::BYTES * PANEL))
-        {
-            for_units::<B>(|at, size| {
-                out[at * PANEL + row * size..][..size].copy_from_slice(&block[at..][..size])
-            });
-        }
-    }
-}
-
-fn gather<B: Block>(panel: &[u8], row: usize, out: &mut [u8]) {
-    for (blocks, out) in panel.chunks_exact(B::BYTES * PANEL).zip(out.chunks_exact_mut(B::BYTES)) {
-        for_units::<B>(|at, size| {
-            out[at..][..size].copy_from_slice(&blocks[at * PANEL + row * size..][..size])
-        });
-    }
+/// The `i`th of 32 codes in 16 bytes, whose low nibbles come first.
+fn nibble(bytes: &[u8], i: usize) -> u8 {
+    bytes[i % 16] >> (i / 16 * 4) & 15
 }
 
 fn read_half(bytes: &[u8]) -> f32 {

@@ -1,6 +1,6 @@
 //! Q4_0: an F16 scale, then 16 bytes. Their low nibbles are the first 16 codes, and zero is 8.
 
-use super::{Block, fit, read_half, write_half};
+use super::{Block, Encode, fit, nibble, read_half, write_half};
 use crate::quantized::{Lanes, Quantized, Run};
 use crate::simd::Simd;
 
@@ -9,22 +9,21 @@ pub(crate) struct Q4_0;
 impl Block for Q4_0 {
     const WEIGHTS: usize = 32;
     const BYTES: usize = 18;
-    const HALVES: &[usize] = &[0];
+    const SMALL: &[(usize, usize)] = &[(0, 2)];
 
     fn decode(block: &[u8], weights: &mut [f32]) {
         let scale = read_half(block);
         for (i, weight) in weights.iter_mut().enumerate() {
-            let code = block[2 + i % 16] >> (4 * (i / 16)) & 15;
-            *weight = scale * (f32::from(code) - 8.0);
+            *weight = scale * (f32::from(nibble(&block[2..], i)) - 8.0);
         }
     }
 
-    fn encode(weights: &[f32], block: &mut [u8]) {
+    const ENCODE: Option<Encode> = Some(|weights, block| {
         let scale = write_half(fit::centred::<32>(&weights.as_chunks().0[0], 8.0), block);
         for (i, &weight) in weights.iter().enumerate() {
             block[2 + i % 16] |= fit::centred_code(weight, scale, 8.0) << (4 * (i / 16));
         }
-    }
+    });
 }
 
 impl Quantized for Q4_0 {
@@ -37,7 +36,7 @@ impl Quantized for Q4_0 {
             block.simd,
             block.half(0),
             #[inline(always)]
-            |i| block.nibbles(2 + 4 * (i % 4), i / 4),
+            |i| block.halved(2, i),
         )
     }
 }

@@ -2,7 +2,7 @@
 //!
 //! Q4_K_M files use it for rows that aren't a multiple of 256 long.
 
-use super::{Block, fit, read_half, write_half};
+use super::{Block, Encode, fit, nibble, read_half, write_half};
 use crate::quantized::{Lanes, Quantized, Run};
 use crate::simd::Simd;
 
@@ -11,25 +11,23 @@ pub(crate) struct Q5_0;
 impl Block for Q5_0 {
     const WEIGHTS: usize = 32;
     const BYTES: usize = 22;
-    const HALVES: &[usize] = &[0];
+    const SMALL: &[(usize, usize)] = &[(0, 2)];
 
     fn decode(block: &[u8], weights: &mut [f32]) {
         let scale = read_half(block);
         for (i, weight) in weights.iter_mut().enumerate() {
-            let low = block[6 + i % 16] >> (4 * (i / 16)) & 15;
-            let high = block[2 + i / 8] >> (i % 8) & 1;
-            *weight = scale * (f32::from(high << 4 | low) - 16.0);
+            *weight = scale * (f32::from(code(&block[2..], i)) - 16.0);
         }
     }
 
-    fn encode(weights: &[f32], block: &mut [u8]) {
+    const ENCODE: Option<Encode> = Some(|weights, block| {
         let scale = write_half(fit::centred::<32>(&weights.as_chunks().0[0], 16.0), block);
         for (i, &weight) in weights.iter().enumerate() {
             let code = fit::centred_code(weight, scale, 16.0);
             block[6 + i % 16] |= (code & 15) << (4 * (i / 16));
             block[2 + i / 8] |= (code >> 4) << (i % 8);
         }
-    }
+    });
 }
 
 impl Quantized for Q5_0 {
@@ -38,18 +36,27 @@ impl Quantized for Q5_0 {
 
     #[inline(always)]
     fn unpack<S: Simd>(block: Lanes<'_, S>, _run: usize) -> Run<S> {
-        let simd = block.simd;
         Run::new(
-            simd,
+            block.simd,
             block.half(0),
             #[inline(always)]
-            |i| {
-                // Four copies of the four bits, 7 apart, put bit `j` at bit 4 of byte `j`.
-                let bits = simd.shl(simd.field(block.word(2), 4 * i, 15), 4);
-                let bits = simd.xor(bits, simd.shl(bits, 7));
-                let high = simd.field(simd.xor(bits, simd.shl(bits, 14)), 0, 0x1010_1010);
-                simd.xor(block.nibbles(6 + 4 * (i % 4), i / 4), high)
-            },
+            |i| codes(block, 2, i),
         )
     }
+}
+
+/// The `i`th code of a word of fifth bits and the nibbles after it.
+pub(super) fn code(bytes: &[u8], i: usize) -> u8 {
+    (bytes[i / 8] >> (i % 8) & 1) << 4 | nibble(&bytes[4..], i)
+}
+
+/// The `i`th four such codes, if the word is at `at`.
+#[inline(always)]
+pub(super) fn codes<S: Simd>(block: Lanes<'_, S>, at: usize, i: usize) -> S::I {
+    /// Four bits, each moved to bit 4 of a byte. Every byte of a word looks up one of them.
+    const SET: [u8; 16] = [0, 16, 16, 0, 16, 0, 0, 0, 16, 0, 0, 0, 0, 0, 0, 0];
+    let simd = block.simd;
+    let byte = simd.spread(block.word(at), i / 2);
+    let bits = simd.field(byte, i % 2 * 4, 0x0804_0201);
+    simd.xor(block.halved(at + 4, i), simd.lookup(&SET, bits))
 }

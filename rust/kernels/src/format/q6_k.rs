@@ -2,7 +2,7 @@
 //!
 //! A block is 128 bytes of low nibbles, 64 bytes of high bit pairs, the 16 bytes, then the F16.
 
-use super::{Block, fit, read_half, write_half};
+use super::{Block, Encode, fit, read_half, write_half};
 use crate::quantized::{Lanes, Quantized, Run};
 use crate::simd::Simd;
 
@@ -22,7 +22,7 @@ fn places(run: usize) -> [(usize, usize); 2] {
 impl Block for Q6K {
     const WEIGHTS: usize = 256;
     const BYTES: usize = 210;
-    const HALVES: &[usize] = &[SCALE];
+    const SMALL: &[(usize, usize)] = &[(SCALE, 2)];
 
     fn decode(block: &[u8], weights: &mut [f32]) {
         let scale = read_half(&block[SCALE..]);
@@ -33,7 +33,7 @@ impl Block for Q6K {
         }
     }
 
-    fn encode(weights: &[f32], block: &mut [u8]) {
+    const ENCODE: Option<Encode> = Some(|weights, block| {
         let groups = weights.as_chunks::<16>().0;
         let ideal: [f32; 16] = std::array::from_fn(|group| fit::centred(&groups[group], 32.0));
         let scale = write_half(fit::extreme(&ideal) / -128.0, &mut block[SCALE..]);
@@ -45,13 +45,13 @@ impl Block for Q6K {
                 block[at + i % 32] |= bits << shift;
             }
         }
-    }
+    });
 }
 
 impl Quantized for Q6K {
     const BITS: usize = 6;
     const ZERO: u32 = 32;
-    const SPLIT_SCALE: bool = true;
+    const SPLIT: bool = true;
 
     #[inline(always)]
     fn unpack<S: Simd>(block: Lanes<'_, S>, run: usize) -> Run<S> {

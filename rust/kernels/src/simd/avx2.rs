@@ -2,7 +2,7 @@
 
 use std::arch::x86_64::*;
 
-use super::{Simd, intrinsics};
+use super::{FIRST_BYTES, Simd, intrinsics};
 
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Avx2(());
@@ -16,6 +16,10 @@ impl Avx2 {
     }
 
     intrinsics! {
+        fn joined(low: &[u8], high: &[u8]) -> __m256i {
+            _mm256_loadu2_m128i(high[..16].as_ptr().cast(), low[..16].as_ptr().cast())
+        }
+        fn zip_words(a: __m256i, b: __m256i) -> [__m256i; 2] { [_mm256_unpacklo_epi32(a, b), _mm256_unpackhi_epi32(a, b)] }
         // Sums of two neighbouring products, in 16 bits.
         fn pairs(unsigned: __m256i, signed: __m256i) -> __m256i { _mm256_maddubs_epi16(unsigned, signed) }
         fn add_pairs(a: __m256i, b: __m256i) -> __m256i { _mm256_add_epi16(a, b) }
@@ -48,17 +52,23 @@ impl Simd for Avx2 {
         fn splat(x: f32) -> __m256 { _mm256_set1_ps(x) }
         fn load(from: &[f32]) -> __m256 { _mm256_loadu_ps(from[..8].as_ptr()) }
         fn load_f16(from: &[u8]) -> __m256 { _mm256_cvtph_ps(_mm_loadu_si128(from[..16].as_ptr().cast())) }
-        fn load_bf16(from: &[u8]) -> __m256 {
-            _mm256_castsi256_ps(_mm256_slli_epi32::<16>(_mm256_cvtepu16_epi32(
-                _mm_loadu_si128(from[..16].as_ptr().cast()),
-            )))
-        }
         fn store(x: __m256, to: &mut [f32]) { _mm256_storeu_ps(to[..8].as_mut_ptr(), x) }
         fn mul(a: __m256, b: __m256) -> __m256 { _mm256_mul_ps(a, b) }
         fn mul_add(a: __m256, b: __m256, c: __m256) -> __m256 { _mm256_fmadd_ps(a, b, c) }
 
         fn splat_int(x: i32) -> __m256i { _mm256_set1_epi32(x) }
         fn load_int(from: &[u8]) -> __m256i { _mm256_loadu_si256(from[..32].as_ptr().cast()) }
+        fn load_u8(from: &[u8]) -> __m256i { _mm256_cvtepu8_epi32(_mm_loadl_epi64(from[..8].as_ptr().cast())) }
+        fn load_u16(from: &[u8]) -> __m256i { _mm256_cvtepu16_epi32(_mm_loadu_si128(from[..16].as_ptr().cast())) }
+        fn store_int(x: __m256i, to: &mut [u8]) { _mm256_storeu_si256(to[..32].as_mut_ptr().cast(), x) }
+        fn store_u16(x: __m256i, to: &mut [u8]) {
+            _mm_storeu_si128(to[..16].as_mut_ptr().cast(),
+                _mm_packus_epi32(_mm256_castsi256_si128(x), _mm256_extracti128_si256::<1>(x)))
+        }
+        fn lookup(table: &[u8; 16], bytes: __m256i) -> __m256i { _mm256_shuffle_epi8(bytemuck::cast([*table; 2]), bytes) }
+        fn spread(a: __m256i, byte: usize) -> __m256i {
+            _mm256_shuffle_epi8(a, _mm256_add_epi8(bytemuck::cast([FIRST_BYTES; 2]), _mm256_set1_epi8(byte as i8)))
+        }
         fn and(a: __m256i, b: __m256i) -> __m256i { _mm256_and_si256(a, b) }
         fn xor(a: __m256i, b: __m256i) -> __m256i { _mm256_xor_si256(a, b) }
         fn shl(a: __m256i, bits: usize) -> __m256i { _mm256_sllv_epi32(a, _mm256_set1_epi32(bits as i32)) }
@@ -67,6 +77,17 @@ impl Simd for Avx2 {
         fn sub_int(a: __m256i, b: __m256i) -> __m256i { _mm256_sub_epi32(a, b) }
         fn to_float(a: __m256i) -> __m256 { _mm256_cvtepi32_ps(a) }
         fn float_from_bits(a: __m256i) -> __m256 { _mm256_castsi256_ps(a) }
+    }
+
+    #[inline(always)]
+    fn quads<'a>(self, row: impl Fn(usize) -> &'a [u8]) -> [__m256i; 4] {
+        let mut rows = [self.splat_int(0); 4];
+        for (i, rows) in rows.iter_mut().enumerate() {
+            *rows = self.joined(row(i), row(i + 4));
+        }
+        let ([a, b], [c, d]) = (self.zip_words(rows[0], rows[2]), self.zip_words(rows[1], rows[3]));
+        let ([first, second], [third, fourth]) = (self.zip_words(a, c), self.zip_words(b, d));
+        [first, second, third, fourth]
     }
 
     #[inline(always)]

@@ -2,7 +2,7 @@
 
 use std::arch::x86_64::*;
 
-use super::{Simd, intrinsics};
+use super::{FIRST_BYTES, Simd, intrinsics};
 
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Avx512(());
@@ -18,6 +18,11 @@ impl Avx512 {
     }
 
     intrinsics! {
+        fn joined(low: &[u8], high: &[u8]) -> __m256i {
+            _mm256_loadu2_m128i(high[..16].as_ptr().cast(), low[..16].as_ptr().cast())
+        }
+        fn doubled(low: __m256i, high: __m256i) -> __m512i { _mm512_inserti64x4::<1>(_mm512_castsi256_si512(low), high) }
+        fn zip_words(a: __m512i, b: __m512i) -> [__m512i; 2] { [_mm512_unpacklo_epi32(a, b), _mm512_unpackhi_epi32(a, b)] }
         fn add_quads(sum: __m512i, unsigned: __m512i, signed: __m512i) -> __m512i {
             _mm512_dpbusd_epi32(sum, unsigned, signed)
         }
@@ -44,17 +49,22 @@ impl Simd for Avx512 {
         fn splat(x: f32) -> __m512 { _mm512_set1_ps(x) }
         fn load(from: &[f32]) -> __m512 { _mm512_loadu_ps(from[..16].as_ptr()) }
         fn load_f16(from: &[u8]) -> __m512 { _mm512_cvtph_ps(_mm256_loadu_si256(from[..32].as_ptr().cast())) }
-        fn load_bf16(from: &[u8]) -> __m512 {
-            _mm512_castsi512_ps(_mm512_slli_epi32::<16>(_mm512_cvtepu16_epi32(
-                _mm256_loadu_si256(from[..32].as_ptr().cast()),
-            )))
-        }
         fn store(x: __m512, to: &mut [f32]) { _mm512_storeu_ps(to[..16].as_mut_ptr(), x) }
         fn mul(a: __m512, b: __m512) -> __m512 { _mm512_mul_ps(a, b) }
         fn mul_add(a: __m512, b: __m512, c: __m512) -> __m512 { _mm512_fmadd_ps(a, b, c) }
 
         fn splat_int(x: i32) -> __m512i { _mm512_set1_epi32(x) }
         fn load_int(from: &[u8]) -> __m512i { _mm512_loadu_si512(from[..64].as_ptr().cast()) }
+        fn load_u8(from: &[u8]) -> __m512i { _mm512_cvtepu8_epi32(_mm_loadu_si128(from[..16].as_ptr().cast())) }
+        fn load_u16(from: &[u8]) -> __m512i { _mm512_cvtepu16_epi32(_mm256_loadu_si256(from[..32].as_ptr().cast())) }
+        fn store_int(x: __m512i, to: &mut [u8]) { _mm512_storeu_si512(to[..64].as_mut_ptr().cast(), x) }
+        fn store_u16(x: __m512i, to: &mut [u8]) {
+            _mm256_storeu_si256(to[..32].as_mut_ptr().cast(), _mm512_cvtepi32_epi16(x))
+        }
+        fn lookup(table: &[u8; 16], bytes: __m512i) -> __m512i { _mm512_shuffle_epi8(bytemuck::cast([*table; 4]), bytes) }
+        fn spread(a: __m512i, byte: usize) -> __m512i {
+            _mm512_shuffle_epi8(a, _mm512_add_epi8(bytemuck::cast([FIRST_BYTES; 4]), _mm512_set1_epi8(byte as i8)))
+        }
         fn and(a: __m512i, b: __m512i) -> __m512i { _mm512_and_si512(a, b) }
         fn xor(a: __m512i, b: __m512i) -> __m512i { _mm512_xor_si512(a, b) }
         fn shl(a: __m512i, bits: usize) -> __m512i { _mm512_sllv_epi32(a, _mm512_set1_epi32(bits as i32)) }
@@ -63,6 +73,18 @@ impl Simd for Avx512 {
         fn sub_int(a: __m512i, b: __m512i) -> __m512i { _mm512_sub_epi32(a, b) }
         fn to_float(a: __m512i) -> __m512 { _mm512_cvtepi32_ps(a) }
         fn float_from_bits(a: __m512i) -> __m512 { _mm512_castsi512_ps(a) }
+    }
+
+    #[inline(always)]
+    fn quads<'a>(self, row: impl Fn(usize) -> &'a [u8]) -> [__m512i; 4] {
+        let mut rows = [self.splat_int(0); 4];
+        for (i, rows) in rows.iter_mut().enumerate() {
+            *rows =
+                self.doubled(self.joined(row(i), row(i + 4)), self.joined(row(i + 8), row(i + 12)));
+        }
+        let ([a, b], [c, d]) = (self.zip_words(rows[0], rows[2]), self.zip_words(rows[1], rows[3]));
+        let ([first, second], [third, fourth]) = (self.zip_words(a, c), self.zip_words(b, d));
+        [first, second, third, fourth]
     }
 
     #[inline(always)]

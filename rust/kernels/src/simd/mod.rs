@@ -28,7 +28,6 @@ pub(crate) trait Simd: Copy {
     fn splat(self, x: f32) -> Self::F;
     fn load(self, from: &[f32]) -> Self::F;
     fn load_f16(self, from: &[u8]) -> Self::F;
-    fn load_bf16(self, from: &[u8]) -> Self::F;
     fn store(self, x: Self::F, to: &mut [f32]);
     fn mul(self, a: Self::F, b: Self::F) -> Self::F;
     /// `a * b + c`, rounded once.
@@ -36,6 +35,18 @@ pub(crate) trait Simd: Copy {
 
     fn splat_int(self, x: i32) -> Self::I;
     fn load_int(self, from: &[u8]) -> Self::I;
+    /// A lane from each byte, and from each two bytes.
+    fn load_u8(self, from: &[u8]) -> Self::I;
+    fn load_u16(self, from: &[u8]) -> Self::I;
+    fn store_int(self, x: Self::I, to: &mut [u8]);
+    /// Every lane must be below 2^16.
+    fn store_u16(self, x: Self::I, to: &mut [u8]);
+    /// Transposes the four words that `row(lane)` has for each lane.
+    fn quads<'a>(self, row: impl Fn(usize) -> &'a [u8]) -> [Self::I; 4];
+    /// Replaces each byte, which must be below 16, with its entry in `table`.
+    fn lookup(self, table: &[u8; 16], bytes: Self::I) -> Self::I;
+    /// Fills each lane with its `byte`th byte.
+    fn spread(self, a: Self::I, byte: usize) -> Self::I;
     fn and(self, a: Self::I, b: Self::I) -> Self::I;
     fn xor(self, a: Self::I, b: Self::I) -> Self::I;
     fn shl(self, a: Self::I, bits: usize) -> Self::I;
@@ -58,6 +69,10 @@ pub(crate) trait Simd: Copy {
         self.and(self.shr(a, shift), self.splat_int(mask))
     }
 }
+
+/// The shuffle of 16 bytes that fills each word with its first byte.
+#[cfg(target_arch = "x86_64")]
+const FIRST_BYTES: [u8; 16] = [0, 0, 0, 0, 4, 4, 4, 4, 8, 8, 8, 8, 12, 12, 12, 12];
 
 /// Asks for the cache line at `address`, which need not exist.
 #[inline(always)]

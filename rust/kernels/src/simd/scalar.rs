@@ -34,14 +34,17 @@ impl Simd for Scalar {
         fn splat(x: f32) -> Self::F { |_| x }
         fn load(from: &[f32]) -> Self::F { |i| from[i] }
         fn load_f16(from: &[u8]) -> Self::F { |i| f16::from_le_bytes(from.as_chunks().0[i]).to_f32() }
-        fn load_bf16(from: &[u8]) -> Self::F {
-            |i| f32::from_le_bytes([0, 0, from[2 * i], from[2 * i + 1]])
-        }
         fn mul(a: Self::F, b: Self::F) -> Self::F { |i| a[i] * b[i] }
         fn mul_add(a: Self::F, b: Self::F, c: Self::F) -> Self::F { |i| a[i].mul_add(b[i], c[i]) }
 
         fn splat_int(x: i32) -> Self::I { |_| x }
         fn load_int(from: &[u8]) -> Self::I { |i| i32::from_le_bytes(from.as_chunks().0[i]) }
+        fn load_u8(from: &[u8]) -> Self::I { |i| from[i].into() }
+        fn load_u16(from: &[u8]) -> Self::I { |i| u16::from_le_bytes(from.as_chunks().0[i]).into() }
+        fn lookup(table: &[u8; 16], bytes: Self::I) -> Self::I {
+            |i| i32::from_le_bytes(bytes[i].to_le_bytes().map(|byte| table[usize::from(byte)]))
+        }
+        fn spread(a: Self::I, byte: usize) -> Self::I { |i| i32::from_le_bytes([a[i].to_le_bytes()[byte]; 4]) }
         fn and(a: Self::I, b: Self::I) -> Self::I { |i| a[i] & b[i] }
         fn xor(a: Self::I, b: Self::I) -> Self::I { |i| a[i] ^ b[i] }
         fn shl(a: Self::I, bits: usize) -> Self::I { |i| a[i] << bits }
@@ -55,6 +58,21 @@ impl Simd for Scalar {
     #[inline(always)]
     fn store(self, x: Self::F, to: &mut [f32]) {
         to[..LANES].copy_from_slice(&x);
+    }
+
+    #[inline(always)]
+    fn store_int(self, x: Self::I, to: &mut [u8]) {
+        to[..4 * LANES].copy_from_slice(x.map(i32::to_le_bytes).as_flattened());
+    }
+
+    #[inline(always)]
+    fn store_u16(self, x: Self::I, to: &mut [u8]) {
+        to[..2 * LANES].copy_from_slice(x.map(|x| (x as u16).to_le_bytes()).as_flattened());
+    }
+
+    #[inline(always)]
+    fn quads<'a>(self, row: impl Fn(usize) -> &'a [u8]) -> [Self::I; 4] {
+        from_fn(|word| from_fn(|lane| i32::from_le_bytes(row(lane).as_chunks().0[word])))
     }
 
     #[inline(always)]

@@ -1,0 +1,39 @@
+//! The names of tensors that several architectures have.
+
+/// A tensor's name in GGUF and in transformers, without `.weight`, and the layer that it is in.
+#[derive(Clone, Copy)]
+pub(super) struct Name<'a> {
+    pub gguf: &'a str,
+    pub transformers: &'a str,
+    pub layer: Option<usize>,
+}
+
+impl<'a> Name<'a> {
+    pub const fn new(gguf: &'a str, transformers: &'a str) -> Self {
+        Self { gguf, transformers, layer: None }
+    }
+
+    pub fn at(self, layer: usize) -> Self {
+        Self { layer: Some(layer), ..self }
+    }
+}
+
+pub(super) const EMBEDDING: Name = Name::new("token_embd", "model.embed_tokens");
+pub(super) const ATTENTION_NORM: Name = Name::new("attn_norm", "input_layernorm");
+pub(super) const QUERY: Name = Name::new("attn_q", "self_attn.q_proj");
+pub(super) const KEY: Name = Name::new("attn_k", "self_attn.k_proj");
+pub(super) const VALUE: Name = Name::new("attn_v", "self_attn.v_proj");
+/// Those three in one tensor.
+pub(super) const QKV: Name = Name::new("attn_qkv", "self_attn.qkv_proj");
+pub(super) const QUERY_NORM: Name = Name::new("attn_q_norm", "self_attn.q_norm");
+pub(super) const KEY_NORM: Name = Name::new("attn_k_norm", "self_attn.k_norm");
+pub(super) const ATTENTION_OUT: Name = Name::new("attn_output", "self_attn.o_proj");
+pub(super) const FFN_NORM: Name = Name::new("ffn_norm", "post_attention_layernorm");
+/// The gate, the up projection and the down projection.
+pub(super) const FFN: [Name; 3] = [
+    Name::new("ffn_gate", "mlp.gate_proj"),
+    Name::new("ffn_up", "mlp.up_proj"),
+    Name::new("ffn_down", "mlp.down_proj"),
+];
+pub(super) const FINAL_NORM: Name = Name::new("output_norm", "model.norm");
+pub(super) const CLASSIFIER: Name = Name::new("output", "lm_head");

@@ -1,0 +1,107 @@
+//! Transposes rows as a file stores them into a panel, and reads a row back.
+//!
+//! In a panel, each unit of a row is followed by the same unit of the other 31 rows. A unit is a
+//! 4-byte word, or one of a format's [smaller numbers](Block::SMALL).
+
+use std::array::from_fn;
+use std::ops::Range;
+
+use crate::format::Block;
+use crate::matrix::PANEL;
+use crate::simd::{Simd, prefetch};
+
+/// What a row gives to one vector transposition.
+const QUAD: usize = 16;
+
+/// Calls `visit` with the bytes of each small number, and of each stretch of words between them.
+#[inline(always)]
+fn for_fields<B: Block>(mut visit: impl FnMut(Range<usize>, usize)) {
+    let mut offset = 0;
+    for &(at, size) in B::SMALL {
+        visit(offset..at, 4);
+        visit(at..at + size, size);
+        offset = at + size;
+    }
+    visit(offset..B::BYTES, 4);
+}
+
+/// Fills `panel` from up to 32 `rows`. The last of them stands in for any that are missing.
+#[inline(always)]
+pub(crate) fn interleave<S: Simd, B: Block>(simd: S, rows: &[u8], panel: &mut [u8]) {
+    let row_bytes = panel.len() / PANEL;
+    let last = rows.len() / row_bytes - 1;
+    // Dense formats are taken several weights at a time.
+    let step = if B::WEIGHTS == 1 { 2 * QUAD } else { B::BYTES };
+    let whole = row_bytes - row_bytes % step;
+    for first in (0..PANEL).step_by(S::LANES) {
+        let strip: [&[u8]; 16] =
+            from_fn(|lane| &rows[last.min(first + lane % S::LANES) * row_bytes..][..row_bytes]);
+        let upcoming = rows.as_ptr().wrapping_add((first + S::LANES) * row_bytes);
+        for (index, out) in panel.chunks_exact_mut(step * PANEL).enumerate() {
+            let start = index * step;
+            for line in 0..(step * S::LANES).div_ceil(64) {
+                prefetch(upcoming.wrapping_add(start * S::LANES + 64 * line));
+            }
+            let blocks: [&[u8]; 16] = from_fn(|lane| &strip[lane % S::LANES][start..start + step]);
+            if B::WEIGHTS == 1 {
+                transpose(simd, &blocks, 0..step, B::BYTES, first, out);
+            } else {
+                for_fields::<B>(
+                    #[inline(always)]
+                    |field, unit| transpose(simd, &blocks, field, unit, first, out),
+                );
+            }
+        }
+        transpose(simd, &strip, whole..row_bytes, B::BYTES.min(4), first, panel);
+    }
+}
+
+/// Moves the units in `field` of a vector of rows, of which the first is row `first` of the panel.
+#[inline(always)]
+fn transpose<S: Simd>(
+    simd: S,
+    rows: &[&[u8]; 16],
+    field: Range<usize>,
+    unit: usize,
+    first: usize,
+    out: &mut [u8],
+) {
+    if field.len() < QUAD {
+        for index in 0..field.len() / unit {
+            let at = field.start + index * unit;
+            let out = &mut out[at * PANEL + first * unit..][..S::LANES * unit];
+            for lane in 0..S::LANES {
+                out[lane * unit..][..unit].copy_from_slice(&rows[lane][at..at + unit]);
+            }
+        }
+        return;
+    }
+    for index in 0..field.len().div_ceil(QUAD) {
+        // The last may overlap the one before it.
+        let start = (field.start + index * QUAD).min(field.end - QUAD);
+        let words = simd.quads(
+            #[inline(always)]
+            |lane| &rows[lane][start..start + QUAD],
+        );
+        for (index, word) in words.into_iter().enumerate() {
+            let out = &mut out[(start + 4 * index) * PANEL + first * unit..];
+            if unit == 4 {
+                simd.store_int(word, out);
+            } else {
+                simd.store_u16(simd.field(word, 0, 0xffff), out);
+                simd.store_u16(simd.shr(word, 16), &mut out[2 * PANEL..]);
+            }
+        }
+    }
+}
+
+/// Reads one row back out of some blocks of a panel.
+pub(crate) fn gather<B: Block>(panel: &[u8], row: usize, out: &mut [u8]) {
+    for (blocks, out) in panel.chunks_exact(B::BYTES * PANEL).zip(out.chunks_exact_mut(B::BYTES)) {
+        for_fields::<B>(|field, unit| {
+            for at in field.step_by(unit) {
+                out[at..][..unit].copy_from_slice(&blocks[at * PANEL + row * unit..][..unit]);
+            }
+        });
+    }
+}
