@@ -38,10 +38,17 @@ class Family(tiny.Tiny):
     def __post_init__(self):
         self.kind = self.overrides["model_type"]
         name, self.architecture = CLASSES[self.kind]
-        self.overrides = self.overrides | {"architectures": [f"{name}ForCausalLM"], "pad_token_id": 0}
+        self.overrides = self.overrides | {
+            "architectures": [f"{name}ForCausalLM"],
+            "pad_token_id": 0,
+        }
         super().__post_init__()
         for name, values in self.weights.items():
             values -= self.kind == "gemma3_text" and "norm" in name
+            # An F16 cache tips a near tie between experts now and then. At full strength, and
+            # times DeepSeek's 2.5, the few tokens that this befalls would use up the bound.
+            if ".experts." in name and "down" in name:
+                values /= self.config.get("routed_scaling_factor", 1)
 
     def _shapes(self):
         c, hidden = self.config, self.config["hidden_size"]
@@ -132,18 +139,26 @@ class Family(tiny.Tiny):
 def checksum(path):
     """Of the names, shapes and bytes of a GGUF file's tensors."""
     tensors = sorted(gguf.GGUFReader(path).tensors, key=lambda tensor: tensor.name)
-    return zlib.crc32(b"".join(f"{t.name}{t.data.shape}".encode() + t.data.tobytes() for t in tensors))
+    return zlib.crc32(
+        b"".join(f"{t.name}{t.data.shape}".encode() + t.data.tobytes() for t in tensors)
+    )
 
 
 def kl(expected, actual):
-    p, q = (x - np.logaddexp.reduce(x, -1, keepdims=True) for x in map(np.float64, (expected, actual)))
+    p, q = (
+        x - np.logaddexp.reduce(x, -1, keepdims=True) for x in map(np.float64, (expected, actual))
+    )
     return (np.exp(p) * (p - q)).sum(-1).mean()
 
 
 def longrope(pairs, original):
     long, short = (np.geomspace(1, top, pairs).round(2).tolist() for top in (30, 3))
     scaling = {"type": "longrope", "long_factor": long, "short_factor": short}
-    return {"model_type": "phi3", "original_max_position_embeddings": original, "rope_scaling": scaling}
+    return {
+        "model_type": "phi3",
+        "original_max_position_embeddings": original,
+        "rope_scaling": scaling,
+    }
 
 
 YARN = {"type": "yarn", "factor": 40.0, "original_max_position_embeddings": 64}
@@ -189,13 +204,18 @@ VARIANTS = {
     "mistral": ({"model_type": "mistral", "sliding_window": None}, {}),
     "mistral-window": ({"model_type": "mistral"} | WINDOW, {"llama.attention.sliding_window": 40}),
     "qwen2": ({"model_type": "qwen2", "rope_scaling": YARN} | WINDOW, {}),
-    "qwen2-window": ({"model_type": "qwen2", "use_sliding_window": True, "max_window_layers": 1} | WINDOW, None),
+    "qwen2-window": (
+        {"model_type": "qwen2", "use_sliding_window": True, "max_window_layers": 1} | WINDOW,
+        None,
+    ),
     "qwen3": ({"model_type": "qwen3", "head_dim": 32, "tie_word_embeddings": True}, {}),
     "qwen3-moe": (QWEN_MOE | {"norm_topk_prob": True}, {}),
-    "qwen3-moe-plain": (QWEN_MOE | {"mlp_only_layers": [0]}, {"qwen3moe.expert_weights_norm": False}),
+    "qwen3-moe-plain": (QWEN_MOE, {"qwen3moe.expert_weights_norm": False}),
+    "qwen3-moe-mixed": (QWEN_MOE | {"mlp_only_layers": [0]}, None),
     "gemma3": (GEMMA, {}),
     "gemma3-capped": (
-        GEMMA | {"final_logit_softcapping": 2.0, "query_pre_attn_scalar": 8, "sliding_window_pattern": 2},
+        GEMMA
+        | {"final_logit_softcapping": 2.0, "query_pre_attn_scalar": 8, "sliding_window_pattern": 2},
         {"gemma3.attention.scale": 8**-0.5, "gemma3.attention.sliding_window_pattern": 2},
     ),
     "phi3-long": (longrope(8, 64) | WINDOW, {}),

@@ -32,7 +32,9 @@ def layouts(kind, folder):
     """With the two tensors and their keys; with one tensor; with the two, flat, and no keys."""
     source = family("deepseek-v2-lite")
     whole = {
-        f"blk.{layer}.attn_kv_b.weight": source.weights[f"model.layers.{layer}.self_attn.kv_b_proj.weight"]
+        f"blk.{layer}.attn_kv_b.weight": source.weights[
+            f"model.layers.{layer}.self_attn.kv_b_proj.weight"
+        ]
         for layer in range(3)
     }
 
@@ -43,9 +45,13 @@ def layouts(kind, folder):
     for name, change in {
         "old": lambda all: {k: w for k, w in all.items() if not split(k)} | whole,
         "bare": lambda all: all,
-        "both": lambda all: {k: w.reshape(-1, w.shape[-1]) if split(k) else w for k, w in all.items()} | whole,
+        "both": lambda all: (
+            {k: w.reshape(-1, w.shape[-1]) if split(k) else w for k, w in all.items()} | whole
+        ),
     }.items():
-        yield with_tensors(family(source.name), change).write_gguf(folder / name, kind, MLA_KEYS | OLD_SIZES)
+        yield with_tensors(family(source.name), change).write_gguf(
+            folder / name, kind, MLA_KEYS | OLD_SIZES
+        )
 
 
 @pytest.mark.parametrize("mmap", [False, True])
@@ -61,7 +67,9 @@ def test_yarns_multiplier_scales_the_softmax_at_every_position(tmp_path, multipl
     def at(multiplier, query_scale):
         scaled = lambda all: {k: w * query_scale if "attn_q." in k else w for k, w in all.items()}  # noqa: E731
         metadata = {"deepseek2.rope.scaling.yarn_log_multiplier": multiplier}
-        path = with_tensors(family("deepseek-v2-lite"), scaled).write_gguf(tmp_path / "m", metadata=metadata)
+        path = with_tensors(family("deepseek-v2-lite"), scaled).write_gguf(
+            tmp_path / "m", metadata=metadata
+        )
         return logits(path, (tiny.TOKENS * 17)[:5001])[[1, 50, 5000]]
 
     corrected = at(multiplier, 1)
@@ -86,7 +94,10 @@ def test_stacked_experts_and_a_drafting_layer_change_nothing(tmp_path):
             np.stack([source.weights.pop(f"{layer}.{n}.{kind}_proj.weight") for n in range(16)])
             for kind in ("gate", "up", "down")
         )
-        source.weights |= {f"{layer}.gate_up_proj": np.hstack([gates, ups]), f"{layer}.down_proj": downs}
+        source.weights |= {
+            f"{layer}.gate_up_proj": np.hstack([gates, ups]),
+            f"{layer}.down_proj": downs,
+        }
     source.weights["model.layers.3.eh_proj.weight"] = np.ones((2, 2), np.float32)
     source.config["num_nextn_predict_layers"] = 1
     assert np.array_equal(logits(source.write_folder(tmp_path / "stacked")), expected)
@@ -94,12 +105,18 @@ def test_stacked_experts_and_a_drafting_layer_change_nothing(tmp_path):
 
 def test_block_scaled_fp8_is_its_weights(tmp_path):
     source, rng, block = family("deepseek-v3"), np.random.default_rng(0), (48, 24)
-    magnitudes = [m / 8 * 2.0**-6 if e == 0 else (1 + m / 8) * 2.0 ** (e - 7) for e in range(16) for m in range(8)]
+    magnitudes = [
+        m / 8 * 2.0**-6 if e == 0 else (1 + m / 8) * 2.0 ** (e - 7)
+        for e in range(16)
+        for m in range(8)
+    ]
     levels, coded = np.float32([*magnitudes, *(-m for m in magnitudes)]), set()
     stored = family("deepseek-v3")
     for name, weights in source.weights.items():
         if "proj" in name:
-            scales = rng.uniform(0.001, 0.003, -(-np.array(weights.shape) // block)).astype(np.float32)
+            scales = rng.uniform(0.001, 0.003, -(-np.array(weights.shape) // block)).astype(
+                np.float32
+            )
             wide = np.kron(scales, np.ones(block, np.float32))[: len(weights), : weights.shape[1]]
             codes = np.searchsorted(magnitudes[:126], np.abs(weights / wide)) + 128 * (weights < 0)
             stored.weights |= {name: codes.astype(np.uint8), f"{name}_scale_inv": scales}

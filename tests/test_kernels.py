@@ -90,7 +90,14 @@ def test_activations_round_to_the_nearest_step_and_pass_nan_on(kernels):
     assert np.isnan(multiply("Q8_0", identity, x, kernels)[2]).all()
 
 
-BUDGETS = {"Q8_0": 0.0056, "Q6_K": 0.0185, "Q5_K": 0.037, "Q5_0": 0.043, "Q4_K": 0.073, "Q4_0": 0.086}
+BUDGETS = {
+    "Q8_0": 0.0056,
+    "Q6_K": 0.0185,
+    "Q5_K": 0.037,
+    "Q5_0": 0.043,
+    "Q4_K": 0.073,
+    "Q4_0": 0.086,
+}
 
 
 @pytest.mark.parametrize(("name", "budget"), [("F16", 3e-4), ("BF16", 2e-3), *BUDGETS.items()])

@@ -4,7 +4,9 @@ import asyncio
 import json
 import math
 import struct
+import sys
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -144,7 +146,7 @@ def test_a_damaged_folder_is_refused_with_the_cause(tmp_path, file, damage, caus
         ({"model_type": "mamba"}, '"mamba" is not supported.*llama'),
         ({"hidden_act": "gelu"}, 'hidden_act is "gelu"'),
         ({"rope_scaling": {"rope_type": "dynamic", "factor": 2}}, '"dynamic" is not supported'),
-        ({"rope_scaling": {"rope_type": "llama3"}}, "rope_scaling.factor is missing"),
+        ({"rope_scaling": {"rope_type": "llama3"}}, "RoPE setting factor is missing"),
         ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
         ({"quantization_config": {"quant_method": "awq"}}, "quantization_config"),
         ({"hidden_size": 0}, "hidden_size is 0"),
@@ -308,7 +310,9 @@ def test_threads_follow_the_cgroups_quota(tmp_path, monkeypatch, line, files, th
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="uses /proc")
-def test_weights_that_would_crowd_memory_stay_in_their_file(model, model_file, tmp_path, monkeypatch):
+def test_weights_that_would_crowd_memory_stay_in_their_file(
+    model, model_file, tmp_path, monkeypatch
+):
     (path := tmp_path / "mapped.gguf").write_bytes(model_file.read_bytes())
     monkeypatch.setattr(_system, "memory_limit", lambda: model.info.weight_bytes - 1)
     with pytest.raises(ModelLoadError, match="mmap=True"):

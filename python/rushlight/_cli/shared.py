@@ -27,7 +27,9 @@ def add_loading(parser: argparse.ArgumentParser) -> None:
     add("-t", "--threads", type=int, metavar="N")
     add("-b", "--batch-tokens", "--batch-size", type=int, metavar="N", help="in a forward pass")
     add("--mmap", action=argparse.BooleanOptionalAction, help="run from the file's own pages")
-    add("-ctk", "--kv-type", "--cache-type-k", metavar="KIND", help="f16, or q8_0 for half the size")
+    add(
+        "-ctk", "--kv-type", "--cache-type-k", metavar="KIND", help="f16, or q8_0 for half the size"
+    )
     add("--kernels", metavar="NAME", help="avx512, avx2 or scalar; by default the fastest")
 
 

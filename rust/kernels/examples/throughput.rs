@@ -1,14 +1,15 @@
 //! Prints the bare speed of the matrix and attention kernels, for work on them.
 //!
-//! `cargo run --release --example throughput [THREADS]`
+//! `cargo run --release --example throughput [THREADS [FORMAT...]]`, where `attention` is a format too
 
 use std::hint::black_box;
 use std::ops::Range;
+use std::sync::Arc;
 use std::time::Instant;
 
 use rushlight_kernels::{
-    Attention, Buffer, Cpu, Format, Heads, History, Isa, Linear, Matrix, PAGE_TOKENS, Packer, Pool,
-    Shape, Write, f16,
+    Attention, Buffer, Cpu, Format, Heads, History, Isa, Layer, Linear, Matrix, PAGE_TOKENS,
+    Packer, Pool, Room, Shape, Write, f16,
 };
 
 const SIDE: usize = 2048;
@@ -17,12 +18,21 @@ const COLD_BYTES: usize = 400 << 20;
 
 fn main() -> std::io::Result<()> {
     let threads = std::env::args().nth(1).map_or(2, |arg| arg.parse().expect("a thread count"));
+    let wanted: Vec<_> = std::env::args().skip(2).collect();
+    let is_wanted = |name: &str| wanted.is_empty() || wanted.iter().any(|wanted| wanted == name);
     for isa in Isa::available().filter(|isa| isa.name() != "scalar") {
         let mut cpu = Cpu { isa, pool: Pool::new(threads)? };
-        for &format in Format::ALL {
+        for &format in Format::ALL.iter().filter(|format| is_wanted(format.name())) {
             products(&mut cpu, format)?;
         }
-        attention(&mut cpu)?;
+        if !is_wanted("attention") {
+            continue;
+        }
+        attention(&mut cpu, Heads { queries: 15, kv: 5, dim: 64, ..Heads::default() })?;
+        attention(
+            &mut cpu,
+            Heads { queries: 16, kv: 1, dim: 576, latent: Some(512), ..Heads::default() },
+        )?;
     }
     Ok(())
 }
@@ -43,15 +53,16 @@ fn noise(len: usize) -> Vec<f32> {
 
 fn products(cpu: &mut Cpu, format: Format) -> std::io::Result<()> {
     let shape = Shape { format, rows: SIDE, columns: SIDE };
-    let mut row = vec![0; shape.row_bytes()];
-    format.quantize(&noise(SIDE), &mut row);
-    let bytes = row.repeat(SIDE);
+    // In every format, such bytes make scales that are neither huge nor subnormal.
+    let bytes: Vec<_> = (0..shape.bytes()).map(|_| fastrand::u8(0x28..0x3c)).collect();
     let count = COLD_BYTES / bytes.len();
     let mut packer = Packer::new(vec![shape; count])?;
-    (0..count).for_each(|matrix| packer.write(&mut cpu.pool, matrix, 0, &bytes));
+    (0..count).for_each(|matrix| packer.write(cpu, matrix, 0, &bytes));
     let matrices = packer.finish();
 
-    let mut linear = Linear::new(256, SIDE)?;
+    let mapped: Vec<_> =
+        (0..count).map(|_| Matrix::borrowed(shape, Arc::new(bytes.clone()))).collect();
+    let mut linear = Linear::new(Room::default().and(256, &mapped), cpu.pool.threads())?;
     let (x, mut out) = (noise(256 * SIDE), Buffer::zeroed(256 * SIDE)?);
     let mut run = |tokens: usize, matrices: &[Matrix]| {
         let (x, out) = (&x[..tokens * SIDE], &mut out[..tokens * SIDE]);
@@ -60,11 +71,13 @@ fn products(cpu: &mut Cpu, format: Format) -> std::io::Result<()> {
         time(all) / matrices.len() as f64
     };
     let [one, eight, many] = [run(1, &matrices), run(8, &matrices), run(256, &matrices[..8])];
+    let unpacked = run(1, &mapped);
     println!(
-        "{:7}{:5} 1 token {:5.1} GB/s   8 tokens {:5.1} GB/s   256 tokens {:4.0} G multiply-adds/s",
+        "{:7}{:7} 1 token {:5.1} GB/s, mapped {:5.1}   8 tokens {:5.1} GB/s   256 tokens {:4.0} G multiply-adds/s",
         cpu.isa.name(),
         format.name(),
         bytes.len() as f64 / one,
+        bytes.len() as f64 / unpacked,
         bytes.len() as f64 / eight,
         (256 * SIDE * SIDE) as f64 / many,
     );
@@ -83,8 +96,8 @@ impl History for Cache<'_> {
     }
 }
 
-fn attention(cpu: &mut Cpu) -> std::io::Result<()> {
-    let (heads, depth, layers) = (Heads { queries: 15, kv: 5, dim: 64 }, 4096, 32);
+fn attention(cpu: &mut Cpu, heads: Heads) -> std::io::Result<()> {
+    let (depth, layers) = (4096, 32);
     let values: Vec<_> = noise(layers * heads.layer_len()).into_iter().map(f16::from_f32).collect();
     let page =
         |_| Buffer::huge(values.len()).map(|mut page| (page.copy_from_slice(&values), page).1);
@@ -95,8 +108,15 @@ fn attention(cpu: &mut Cpu) -> std::io::Result<()> {
     let mut run = |tokens: usize, layers: usize| {
         let cache = [Cache(depth - tokens..depth, &pages)];
         let all = || {
-            (0..layers).for_each(|layer| {
-                attention.apply(cpu, &qkv, &cache, layer, 0.125, black_box(&mut out))
+            (0..layers).for_each(|index| {
+                let layer = Layer { index, scale: 0.125, window: None };
+                attention.apply(
+                    cpu,
+                    &qkv[..tokens * heads.qkv_width()],
+                    &cache,
+                    layer,
+                    black_box(&mut out),
+                )
             })
         };
         time(all) / layers as f64
@@ -106,7 +126,7 @@ fn attention(cpu: &mut Cpu) -> std::io::Result<()> {
         "{:7}attention, {depth} deep: 1 token {:5.1} GB/s   256 tokens {:4.0} G multiply-adds/s",
         cpu.isa.name(),
         (pages.len() * heads.layer_len() * 2) as f64 / one,
-        (256 * (depth - 128) * heads.queries * heads.dim * 2) as f64 / many,
+        (256 * (depth - 128) * heads.queries * (heads.dim + heads.value_dim())) as f64 / many,
     );
     Ok(())
 }

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use rushlight_kernels::{Attention, Cpu, Heads, History, Isa, PAGE_TOKENS, Pool, f16};
+use rushlight_kernels::{Attention, Cpu, Heads, History, Isa, Layer, PAGE_TOKENS, Pool, f16};
 
 const SCALE: f32 = 0.3;
 
@@ -33,7 +33,7 @@ impl Sequence {
         let mut pages = vec![vec![f16::NAN; 2 * heads.layer_len()]; len.div_ceil(PAGE_TOKENS)];
         for (position, row) in qkv.chunks(heads.qkv_width()).enumerate() {
             heads.store(
-                row,
+                &row[heads.queries * heads.dim..],
                 &mut pages[position / PAGE_TOKENS][heads.layer_len()..],
                 position % PAGE_TOKENS,
             );
@@ -41,56 +41,70 @@ impl Sequence {
         Self { heads, qkv, pages }
     }
 
-    fn textbook(&self, position: usize, query: usize) -> Vec<f64> {
-        let Heads { queries, kv, dim } = self.heads;
+    fn textbook(&self, position: usize, query: usize, window: usize) -> Vec<f64> {
+        let Heads { queries, kv, dim, latent, .. } = self.heads;
         let vector = |position: usize, head: usize| {
             self.qkv[position * self.heads.qkv_width() + head * dim..][..dim]
                 .iter()
                 .map(|&x| f64::from(x))
         };
         let key_head = queries + query / (queries / kv);
-        let (mut total, mut out) = (0.0, vec![0.0; dim]);
-        for past in 0..=position {
+        let (mut total, mut out) = (0.0, vec![0.0; self.heads.value_dim()]);
+        let value_head = if latent.is_some() { key_head } else { key_head + kv };
+        for past in (position + 1).saturating_sub(window)..=position {
             let score: f64 =
                 vector(position, query).zip(vector(past, key_head)).map(|(q, k)| q * k).sum();
             let weight = (score * f64::from(SCALE)).exp();
             total += weight;
-            out.iter_mut().zip(vector(past, key_head + kv)).for_each(|(out, v)| *out += weight * v);
+            out.iter_mut().zip(vector(past, value_head)).for_each(|(out, v)| *out += weight * v);
         }
         out.into_iter().map(|x| x / total).collect()
     }
 }
 
-fn attend(isa: Isa, threads: usize, batch: &[Window<'_>]) -> Vec<f32> {
+fn attend(isa: Isa, threads: usize, window: usize, batch: &[Window<'_>]) -> Vec<f32> {
     let heads = batch[0].0.heads;
     let rows = |Window(sequence, at): &Window<'_>| {
         sequence.qkv[at.start * heads.qkv_width()..at.end * heads.qkv_width()].to_vec()
     };
     let qkv: Vec<_> = batch.iter().flat_map(rows).collect();
     let tokens = qkv.len() / heads.qkv_width();
-    let mut out = vec![f32::NAN; tokens * heads.queries * heads.dim];
+    let mut out = vec![f32::NAN; tokens * heads.queries * heads.value_dim()];
     let mut cpu = Cpu { isa, pool: Pool::new(threads).unwrap() };
-    Attention::new(heads, tokens, threads)
-        .unwrap()
-        .apply(&mut cpu, &qkv, batch, 1, SCALE, &mut out);
+    Attention::new(heads, tokens, threads).unwrap().apply(
+        &mut cpu,
+        &qkv,
+        batch,
+        Layer { index: 1, scale: SCALE, window: Some(window) },
+        &mut out,
+    );
     out
 }
 
 #[test]
 fn it_is_right_and_the_same_however_it_is_divided() {
     let mut rng = fastrand::Rng::with_seed(4);
-    for (queries, kv, dim, len) in
-        [(6, 2, 64, 530), (2, 2, 6, 800), (7, 1, 48, 300), (30, 1, 20, 260), (1, 1, 128, 1)]
-    {
-        let heads = Heads { queries, kv, dim };
+    for (queries, kv, dim, latent, len, window) in [
+        (6, 2, 64, None, 530, 999),
+        (2, 2, 6, None, 800, 999),
+        (7, 1, 48, None, 300, 999),
+        (30, 1, 20, None, 260, 999),
+        (1, 1, 128, None, 1, 999),
+        (2, 1, 16, None, 800, 270),
+        (1, 1, 16, None, 600, 5),
+        (32, 1, 72, Some(64), 300, 999),
+        (3, 1, 26, Some(20), 530, 999),
+    ] {
+        let heads = Heads { queries, kv, dim, latent, ..Heads::default() };
+        let dim = heads.value_dim();
         let (sequence, neighbour) =
             (Sequence::random(heads, len, &mut rng), Sequence::random(heads, 300, &mut rng));
-        let whole = attend(Isa::best(), 1, &[Window(&sequence, 0..len)]);
+        let whole = attend(Isa::best(), 1, window, &[Window(&sequence, 0..len)]);
         for _ in 0..40 {
             let (position, query) = (rng.usize(..len), rng.usize(..queries));
             for (&got, expected) in whole[(position * queries + query) * dim..]
                 .iter()
-                .zip(sequence.textbook(position, query))
+                .zip(sequence.textbook(position, query, window))
             {
                 assert!(
                     (f64::from(got) - expected).abs() < 2e-5,
@@ -103,7 +117,7 @@ fn it_is_right_and_the_same_however_it_is_divided() {
                 let start = if round == 0 { len - 1 } else { rng.usize(..len) };
                 let end = len.min(start + if round % 2 == 0 { 1 } else { rng.usize(1..40) });
                 let batch = [Window(&neighbour, 299..300), Window(&sequence, start..end)];
-                let part = attend(isa, rng.usize(1..5), &batch);
+                let part = attend(isa, rng.usize(1..5), window, &batch);
                 let width = queries * dim;
                 assert!(
                     part[width..] == whole[start * width..end * width],
@@ -117,13 +131,14 @@ fn it_is_right_and_the_same_however_it_is_divided() {
 #[test]
 fn more_deep_streams_than_there_are_shared_spans_agree() {
     let sequence = Sequence::random(
-        Heads { queries: 2, kv: 1, dim: 16 },
+        Heads { queries: 2, kv: 1, dim: 16, ..Heads::default() },
         1000,
         &mut fastrand::Rng::with_seed(5),
     );
     let batch: Vec<_> =
         (800..1000).map(|position| Window(&sequence, position..position + 1)).collect();
     assert!(
-        attend(Isa::best(), 3, &batch) == attend(Isa::best(), 1, &[Window(&sequence, 800..1000)])
+        attend(Isa::best(), 3, 1000, &batch)
+            == attend(Isa::best(), 1, 1000, &[Window(&sequence, 800..1000)])
     );
 }

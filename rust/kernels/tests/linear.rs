@@ -1,7 +1,9 @@
 //! What surrounds a bare product: fused parts, biases, residuals and gating. The Python tests
 //! check the products themselves against the `gguf` package.
 
-use rushlight_kernels::{Cpu, Format, Isa, Linear, Matrix, Packer, Pool, Shape, Write};
+use rushlight_kernels::{
+    Activation, Cpu, Format, Isa, Linear, Matrix, Packer, Pool, Room, Shape, Write,
+};
 
 const COLUMNS: usize = 256;
 
@@ -14,25 +16,21 @@ fn matrix(rng: &mut fastrand::Rng, format: Format, rows: usize) -> Matrix {
     let mut bytes = vec![0; shape.bytes()];
     format.quantize(&noise(rng, rows * COLUMNS), &mut bytes);
     let mut packer = Packer::new([shape]).unwrap();
-    packer.write(&mut Pool::new(1).unwrap(), 0, 0, &bytes);
+    packer.write(&mut setup(Isa::best(), 1).0, 0, 0, &bytes);
     packer.finish().remove(0)
 }
 
 fn setup(isa: Isa, tokens: usize) -> (Cpu, Linear) {
-    (Cpu { isa, pool: Pool::new(3).unwrap() }, Linear::new(tokens, COLUMNS).unwrap())
+    let shape = Shape { format: Format::F32, rows: 1, columns: COLUMNS };
+    let room = Room::default().and(tokens, &Packer::new([shape]).unwrap().finish());
+    (Cpu { isa, pool: Pool::new(3).unwrap() }, Linear::new(room, 3).unwrap())
 }
 
 /// One matrix, one token.
 fn alone(matrix: &Matrix, x: &[f32]) -> Vec<f32> {
-    let mut cpu = Cpu { isa: Isa::best(), pool: Pool::new(1).unwrap() };
+    let (mut cpu, mut linear) = setup(Isa::best(), 1);
     let mut out = vec![f32::NAN; matrix.shape().rows];
-    Linear::new(1, COLUMNS).unwrap().apply(
-        &mut cpu,
-        x,
-        std::slice::from_ref(matrix),
-        &mut out,
-        Write::Replace,
-    );
+    linear.apply(&mut cpu, x, std::slice::from_ref(matrix), &mut out, Write::Replace);
     out
 }
 
@@ -41,6 +39,7 @@ fn fused_parts_add_to_the_output_what_each_gives_alone() {
     let rng = &mut fastrand::Rng::with_seed(6);
     let parts: Vec<_> = Format::ALL
         .iter()
+        .filter(|format| format.is_writable())
         .zip([1, 31, 32, 33, 70].into_iter().cycle())
         .map(|(&format, rows)| matrix(rng, format, rows))
         .collect();
@@ -64,7 +63,13 @@ fn gating_follows_its_formula_with_a_bias() {
     for isa in Isa::available() {
         let (mut cpu, mut linear) = setup(isa, 70);
         let mut out = vec![f32::NAN; 70 * 45];
-        linear.gated(&mut cpu, &x, &[gate.clone().with_bias(&bias), up.clone()], &mut out);
+        linear.gated(
+            &mut cpu,
+            &x,
+            &[gate.clone().with_bias(&bias), up.clone()],
+            Activation::Silu,
+            &mut out,
+        );
         for (x, out) in x.chunks(COLUMNS).zip(out.chunks(45)) {
             for (row, (gate, up)) in alone(&gate, x).into_iter().zip(alone(&up, x)).enumerate() {
                 let gate = gate + bias[row];

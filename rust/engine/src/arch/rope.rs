@@ -7,10 +7,10 @@ use rushlight_kernels::Pairing;
 use super::builder::Builder;
 use super::decoder::CONTEXT;
 use super::names::Name;
-use crate::Result;
 use crate::config::{Config, Dialect, Key};
 use crate::error::refuse;
 use crate::plan::Rope;
+use crate::{Error, Result};
 
 pub(super) const BASE: Key = Key("rope.freq_base", "rope_theta");
 const DIMENSIONS: Key = Key("rope.dimension_count", "");
@@ -82,7 +82,8 @@ impl Settings {
     }
 
     fn required(&self, key: Key<'_>) -> Result<f32> {
-        self.0.require(key, Config::positive)
+        let missing = || Error::Load(format!("the RoPE setting {} is missing", self.0.name(key)));
+        self.0.positive(key)?.ok_or_else(missing)
     }
 
     /// A setting for which 0 means none.

@@ -89,7 +89,12 @@ fn penalties_count_the_tokens_that_they_should() {
         ..Sampling::default()
     };
     let mut logits = [8.0, -8.0, 8.0, 8.0, 8.0];
-    Sampler::new(Isa::best()).adjust(&mut logits, &options, &[0, 1, 2, 3, 3], 2);
+    Sampler::new(Isa::best()).adjust(
+        &mut logits,
+        &options,
+        &[0, 1, 2, 3, 3],
+        &[(2, 1), (3, 2)].into(),
+    );
     assert_eq!(logits, [8.0, -16.0, 2.5, 1.5, 8.25]);
 }
 
