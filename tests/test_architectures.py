@@ -63,7 +63,7 @@ ABLATIONS = [
     ("phi3-long", {"original_max_position_embeddings": 512, "max_position_embeddings": 16384}),
     ("qwen3-moe", {"norm_topk_prob": False}),
     ("deepseek-v2-lite", {"rope_scaling": YARN}),
-    ("deepseek-v2", {"topk_method": "greedy"}),
+    ("deepseek-v2", {"topk_group": 1}),
     ("deepseek-v3", {"n_group": 1}),
     ("deepseek-v3", {"scoring_func": "softmax"}),
     ("deepseek-v3", {"routed_scaling_factor": 1.0}),

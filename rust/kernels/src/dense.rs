@@ -54,6 +54,11 @@ impl Product<'_> {
     #[inline(always)]
     fn rows<S: Simd, D: Dense, const TOKENS: usize>(&mut self, simd: S, token: usize) -> usize {
         let mut lane = 0;
+        // Few tokens need more vectors for enough sums to hide the latency of adding to one.
+        while TOKENS <= 3 && lane + 4 * S::LANES <= self.lanes {
+            self.tile::<S, D, TOKENS, 4>(simd, token, lane);
+            lane += 4 * S::LANES;
+        }
         while lane + 2 * S::LANES <= self.lanes {
             self.tile::<S, D, TOKENS, 2>(simd, token, lane);
             lane += 2 * S::LANES;
@@ -84,9 +89,13 @@ impl Product<'_> {
                 sums[t][v] = simd.load(&self.sums[sums_at + t * self.sums_stride + v * S::LANES..]);
             }
         }
-        for k in 0..depth {
-            let at = k * row_bytes + lane * D::BYTES;
-            let row = &self.weights[at..at + VECTORS * S::LANES * D::BYTES];
+        let columns = lane * D::BYTES..(lane + VECTORS * S::LANES) * D::BYTES;
+        assert!(columns.start <= columns.end && columns.end <= row_bytes);
+        for (k, row) in (0..depth).zip(self.weights.chunks_exact(row_bytes)) {
+            let (at, row) = (
+                k * row_bytes + columns.start,
+                &row[columns.start..][..VECTORS * S::LANES * D::BYTES],
+            );
             for line in 0..row.len().div_ceil(64) {
                 prefetch(self.upcoming.wrapping_add(at + 64 * line));
             }

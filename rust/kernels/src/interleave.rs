@@ -8,7 +8,7 @@ use std::ops::Range;
 
 use crate::format::Block;
 use crate::matrix::PANEL;
-use crate::simd::{Simd, prefetch};
+use crate::simd::{Simd, prefetch, unroll};
 
 /// What a row gives to one vector transposition.
 const QUAD: usize = 16;
@@ -17,11 +17,11 @@ const QUAD: usize = 16;
 #[inline(always)]
 fn for_fields<B: Block>(mut visit: impl FnMut(Range<usize>, usize)) {
     let mut offset = 0;
-    for &(at, size) in B::SMALL {
+    unroll!(|index| if let Some(&(at, size)) = B::SMALL.get(index) {
         visit(offset..at, 4);
         visit(at..at + size, size);
         offset = at + size;
-    }
+    });
     visit(offset..B::BYTES, 4);
 }
 

@@ -1,12 +1,12 @@
 //! The product of a panel of quantized weights with a tile of tokens.
 //!
 //! A lane is a row. One run of weights is unpacked into registers and stays there while the
-//! tokens go by, so unpacking is paid once per tile, and one token runs the same code as many.
+//! tokens go by, so unpacking is paid once per tile, and one token gets the same sums as many.
 
 use crate::activations::{Activations, RUN};
 use crate::format::Block;
 use crate::matrix::{PANEL, PREFETCH_BYTES};
-use crate::simd::{Simd, prefetch};
+use crate::simd::{Simd, prefetch, unroll};
 
 /// A block format whose weights are `scale * (code - ZERO) + offset`.
 pub(crate) trait Quantized: Block {
@@ -88,42 +88,80 @@ pub(crate) fn multiply<S: Simd, Q: Quantized>(
     x: &[Activations],
     sums: &mut [[f32; PANEL]],
 ) {
+    match sums {
+        [sums] => one::<S, Q>(simd, panel, x, sums),
+        _ => many::<S, Q>(simd, panel, x, sums),
+    }
+}
+
+/// For one token, unpacking is most of the work, and the runs of a block share some of it.
+#[inline(always)]
+fn one<S: Simd, Q: Quantized>(simd: S, panel: &[u8], x: &[Activations], sums: &mut [f32; PANEL]) {
     let runs = Q::WEIGHTS / RUN;
-    let run_bytes = Q::BYTES * PANEL / runs;
-    for (index, interleaved) in panel.chunks_exact(Q::BYTES * PANEL).enumerate() {
-        for run in 0..runs {
-            for line in 0..run_bytes.div_ceil(64) {
-                prefetch(
-                    interleaved.as_ptr().wrapping_add(PREFETCH_BYTES + run * run_bytes + 64 * line),
-                );
-            }
-            let x = &x[(index * runs + run) * sums.len()..][..sums.len()];
-            let vectors = if S::ROOMY { 2 } else { 1 };
-            for strip in 0..PANEL / (vectors * S::LANES) {
-                let first_row = strip * vectors * S::LANES;
-                let first = Q::unpack(Lanes { simd, interleaved, first_row }, run);
-                if S::ROOMY {
-                    let next_row = first_row + S::LANES;
-                    let next = Q::unpack(Lanes { simd, interleaved, first_row: next_row }, run);
-                    for (x, sums) in x.iter().zip(sums.iter_mut()) {
-                        accumulate::<S, Q>(simd, &first, x, &mut sums[first_row..]);
-                        accumulate::<S, Q>(simd, &next, x, &mut sums[next_row..]);
-                    }
-                } else {
-                    for (x, sums) in x.iter().zip(sums.iter_mut()) {
-                        accumulate::<S, Q>(simd, &first, x, &mut sums[first_row..]);
-                    }
-                }
-            }
+    for (interleaved, x) in panel.chunks_exact(Q::BYTES * PANEL).zip(x.chunks_exact(runs)) {
+        for strip in 0..PANEL / S::LANES {
+            let first_row = strip * S::LANES;
+            let (block, mut sum) =
+                (Lanes { simd, interleaved, first_row }, simd.load(&sums[first_row..]));
+            unroll!(|run| if run < runs {
+                let share = Q::BYTES * S::LANES / runs;
+                fetch_ahead(interleaved, (strip * runs + run) * share, share);
+                sum = accumulate::<S, Q>(simd, &Q::unpack(block, run), &x[run], sum);
+            });
+            simd.store(sum, &mut sums[first_row..]);
         }
     }
 }
 
 #[inline(always)]
-fn accumulate<S: Simd, Q: Quantized>(simd: S, run: &Run<S>, x: &Activations, sums: &mut [f32]) {
+fn many<S: Simd, Q: Quantized>(
+    simd: S,
+    panel: &[u8],
+    x: &[Activations],
+    sums: &mut [[f32; PANEL]],
+) {
+    let (runs, vectors) = (Q::WEIGHTS / RUN, if S::ROOMY { 2 } else { 1 });
+    for (interleaved, x) in
+        panel.chunks_exact(Q::BYTES * PANEL).zip(x.chunks_exact(runs * sums.len()))
+    {
+        unroll!(|run| if run < runs {
+            let x = &x[run * sums.len()..][..sums.len()];
+            fetch_ahead(interleaved, run * Q::BYTES * PANEL / runs, Q::BYTES * PANEL / runs);
+            for strip in 0..PANEL / (vectors * S::LANES) {
+                let (first_row, next_row) =
+                    (strip * vectors * S::LANES, (strip * vectors + vectors - 1) * S::LANES);
+                let first = Q::unpack(Lanes { simd, interleaved, first_row }, run);
+                let next = Q::unpack(Lanes { simd, interleaved, first_row: next_row }, run);
+                for (x, sums) in x.iter().zip(sums.iter_mut()) {
+                    let sum = accumulate::<S, Q>(simd, &first, x, simd.load(&sums[first_row..]));
+                    simd.store(sum, &mut sums[first_row..]);
+                    if S::ROOMY {
+                        let sum = accumulate::<S, Q>(simd, &next, x, simd.load(&sums[next_row..]));
+                        simd.store(sum, &mut sums[next_row..]);
+                    }
+                }
+            }
+        });
+    }
+}
+
+/// Prefetches `len` bytes, which lie well ahead of `offset` in a block.
+#[inline(always)]
+fn fetch_ahead(block: &[u8], offset: usize, len: usize) {
+    for line in 0..len.div_ceil(64) {
+        prefetch(block.as_ptr().wrapping_add(PREFETCH_BYTES.max(block.len()) + offset + 64 * line));
+    }
+}
+
+#[inline(always)]
+fn accumulate<S: Simd, Q: Quantized>(
+    simd: S,
+    run: &Run<S>,
+    x: &Activations,
+    mut sum: S::F,
+) -> S::F {
     let scale = simd.splat(x.scale);
     let bias = zero_point::<S, Q>(simd, x.bias);
-    let mut sum = simd.load(sums);
     if Q::SPLIT {
         let first_bias = zero_point::<S, Q>(simd, x.first_half_bias);
         let first = simd.dot(Q::BITS, &run.codes[..4], &x.codes[..4], first_bias);
@@ -141,7 +179,7 @@ fn accumulate<S: Simd, Q: Quantized>(simd: S, run: &Run<S>, x: &Activations, sum
     } else if Q::OFFSET {
         sum = simd.mul_add(simd.splat(x.total), run.offsets[0], sum);
     }
-    simd.store(sum, sums);
+    sum
 }
 
 /// Turns `-128 * sum(x)` into `-ZERO * sum(x)`.

@@ -157,6 +157,13 @@ macro_rules! dispatch {
 }
 pub(crate) use dispatch;
 
+/// Writes an expression out for each number below 8, so that all that follows from it is constant.
+macro_rules! unroll {
+    (|$index:ident| $body:expr) => { unroll!(@for $index, $body, 0 1 2 3 4 5 6 7) };
+    (@for $index:ident, $body:expr, $($number:literal)*) => { $({ let $index: usize = $number; $body })* };
+}
+pub(crate) use unroll;
+
 /// Defines methods that are each one expression of intrinsics.
 #[cfg(target_arch = "x86_64")]
 macro_rules! intrinsics {
