@@ -9,9 +9,9 @@ from pathlib import Path
 TICK = 0.01
 
 
-def memory(field: str) -> int:
-    """In bytes, from a line of /proc/self/status."""
-    status = dict(line.split(":", 1) for line in Path("/proc/self/status").read_text().splitlines())
+def memory(field: str, file: str = "/proc/self/status") -> int:
+    """In bytes, from a line of such a file."""
+    status = dict(line.split(":", 1) for line in Path(file).read_text().splitlines())
     return int(status[field].split()[0]) * 1024
 
 

@@ -16,6 +16,7 @@ from models import gguf_file
 from rushlight import Model, _core
 
 MB = 1e6
+MODELS = ["360M-Q8_0", "360M-Q4_0", "1B-Q4_K_M", "V2Lite-Q4_K_M", "V2Lite-Q2_K"]
 
 
 def take_turns(name: str, kv_per_token: int, args: argparse.Namespace) -> dict[str, list[Figures]]:
@@ -31,7 +32,9 @@ def take_turns(name: str, kv_per_token: int, args: argparse.Namespace) -> dict[s
             for variant, engine in entries.items()
         ]
         for seed in range(1 + args.rounds):
-            prompt = random.Random(seed).choices(range(1000, 30_000), k=args.prompt)
+            prompt = random.Random(0 if args.decode_only else seed).choices(
+                range(1000, 30_000), k=args.prompt
+            )
             first = seed % len(processes)
             for variant, process in processes[first:] + processes[:first]:
                 assert process.stdin is not None
@@ -50,16 +53,17 @@ def _start(arguments: list[str]) -> subprocess.Popen[str]:
 
 def report(name: str, args: argparse.Namespace) -> None:
     with Model.load(gguf_file(name)) as model:
-        weights, kv_per_token = model.info.weight_bytes, model.info.kv_bytes_per_token
+        info = model.info
+    weights, kv_per_token = info.weight_bytes, info.kv_bytes_per_token
     peers = take_turns(name, kv_per_token, args)
     ours = peers.pop(args.kernels)
     bandwidth = _core.read_bandwidth(args.threads)
 
-    for work in ("prefill", "decode"):
+    for work in ["decode"] if args.decode_only else ["prefill", "decode"]:
         rates = [figures[work] for figures in ours]
         theirs = max(([figures[work] for figures in peer] for peer in peers.values()), key=median)
         ratios = [a / b for a, b in zip(rates, theirs, strict=True)]
-        limit = bandwidth / (weights + (args.prompt + args.steps / 2) * kv_per_token)
+        limit = bandwidth / (info.active_bytes + (args.prompt + args.steps / 2) * kv_per_token)
         print(
             f"| {name} | {work}, tokens/s | {median(rates):.1f} | {median(theirs):.1f} "
             f"| {median(ratios):.2f}x ({min(ratios):.2f} to {max(ratios):.2f}) |",
@@ -76,9 +80,10 @@ def report(name: str, args: argparse.Namespace) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("models", nargs="*", default=["360M-Q8_0", "360M-Q4_0", "1B-Q4_K_M"])
+    parser.add_argument("models", nargs="*", default=MODELS)
     parser.add_argument("--prompt", type=int, default=512, help="tokens to prefill")
     parser.add_argument("--steps", type=int, default=48, help="tokens to decode after them")
+    parser.add_argument("--decode-only", action="store_true", help="read one prompt, once")
     parser.add_argument("--rounds", type=int, default=9)
     parser.add_argument("--threads", type=int, default=len(os.sched_getaffinity(0)))
     parser.add_argument("--kernels", default=_core.available_kernels()[0])

@@ -41,7 +41,9 @@ def test_it_matches_transformers_and_itself(name, container, tmp_path):
             Snapshot.from_buffer(stream.snapshot().to_bytes()),
             stream.result().logprobs[250:],
         )
-    assert kl(LOGITS[name], logits[POSITIONS]) < BOUND / (1 if "moe" in name or "deepseek" in name else 100)
+    assert kl(LOGITS[name], logits[POSITIONS]) < BOUND / (
+        1 if "moe" in name or "deepseek" in name else 100
+    )
 
     for index, kernels in enumerate(_core.available_kernels()):
         options = {"threads": 3, "batch_tokens": 37 - 30 * (index % 2), "mmap": index == 0}

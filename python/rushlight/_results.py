@@ -126,6 +126,8 @@ class ModelInfo:
     vocab_size: int
     formats: dict[str, int] = field(hash=False)
     """The bytes of weights in each format."""
+    active_bytes: int
+    """The bytes of weights that one token is multiplied by."""
     context_length: int
     trained_context_length: int
     max_concurrency: int

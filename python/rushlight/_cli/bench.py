@@ -39,7 +39,7 @@ async def _bench(args: argparse.Namespace) -> None:
     bandwidth = _core.read_bandwidth(info.threads)
 
     depth = args.prompt_tokens + args.max_tokens / 2
-    step_bytes = info.weight_bytes + args.streams * depth * info.kv_bytes_per_token
+    step_bytes = info.active_bytes + args.streams * depth * info.kv_bytes_per_token
     limit = args.streams * bandwidth / step_bytes
     prefill, decode = ([run[index] for run in runs] for index in (0, 1))
     if args.json:

@@ -90,7 +90,7 @@ impl Model {
             py, info,
             [
                 architecture, parameters, layers, hidden_size, vocab_size, context_length, trained_context_length,
-                threads, kernels, mmap, kv_bytes_per_token, kv_memory
+                active_bytes, threads, kernels, mmap, kv_bytes_per_token, kv_memory
             ],
             heads: info.heads.queries, kv_heads: info.heads.kv, head_size: info.heads.dim, formats: formats
         )

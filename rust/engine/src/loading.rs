@@ -64,6 +64,8 @@ pub struct Info {
     pub vocab_size: usize,
     /// The bytes of the matrices in each format.
     pub formats: BTreeMap<Format, usize>,
+    /// The bytes of weights that one token is multiplied by.
+    pub active_bytes: usize,
     pub context_length: usize,
     pub trained_context_length: usize,
     pub threads: usize,
@@ -192,6 +194,7 @@ fn describe(
         heads: sizes.heads,
         vocab_size: sizes.vocabulary,
         formats,
+        active_bytes: plan.active_bytes(),
         context_length,
         trained_context_length: sizes.context,
         threads: cpu.pool.threads(),

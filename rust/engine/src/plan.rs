@@ -145,6 +145,20 @@ impl Plan {
         self.weights.iter().map(|weight| weight.shape.bytes()).sum()
     }
 
+    /// Those that one token is multiplied by: not the embeddings, nor the experts that it leaves.
+    pub(crate) fn active_bytes(&self) -> usize {
+        let bytes = |ids: &Range<WeightId>| -> usize {
+            self.weights[ids.clone()].iter().map(|weight| weight.shape.bytes()).sum()
+        };
+        let of_op = |op: &Op| match op {
+            Op::Linear { parts, .. } | Op::PerHead { heads: parts, .. } => bytes(parts),
+            Op::Gated { gate, .. } => bytes(&(*gate..gate + 2)),
+            Op::Experts { routing, weights, .. } => bytes(weights) / routing.experts * routing.used,
+            _ => 0,
+        };
+        self.ops.iter().map(of_op).sum()
+    }
+
     pub(crate) fn set_kv_type(&mut self, storage: KvType) -> Result<()> {
         let dim = self.sizes.heads.dim;
         if storage == KvType::Q8_0 && !dim.is_multiple_of(32) {

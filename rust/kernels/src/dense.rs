@@ -99,6 +99,20 @@ impl Product<'_> {
             for line in 0..row.len().div_ceil(64) {
                 prefetch(self.upcoming.wrapping_add(at + 64 * line));
             }
+            // Whichever are fewer stay in registers while the others go by.
+            if TOKENS < VECTORS {
+                let mut xs = [simd.splat(0.0); TOKENS];
+                for t in 0..TOKENS {
+                    xs[t] = simd.splat(x[t][k]);
+                }
+                for v in 0..VECTORS {
+                    let weights = D::load(simd, &row[v * S::LANES * D::BYTES..]);
+                    for t in 0..TOKENS {
+                        sums[t][v] = simd.mul_add(xs[t], weights, sums[t][v]);
+                    }
+                }
+                continue;
+            }
             let mut weights = [simd.splat(0.0); VECTORS];
             for v in 0..VECTORS {
                 weights[v] = D::load(simd, &row[v * S::LANES * D::BYTES..]);
