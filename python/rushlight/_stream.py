@@ -115,7 +115,7 @@ class AsyncStream(_BaseStream, AsyncGenerator[Chunk, None], Generic[Parsed]):
         request = await self._job.astart()
         return self._job.reply(await suspend(request, request.poll_end))
 
-    async def snapshot(self, *, timeout: float | None = None) -> Snapshot:
+    async def snapshot(self, *, timeout: float | None = None) -> Snapshot:  # noqa: ASYNC109
         """All that `resume` needs to go on after the last chunk read. The stream goes on too."""
         request = self._job.bookmark(await self._job.astart(), timeout)
         return Snapshot._of(await suspend(request, request.poll_snapshot), self._job.borrows)

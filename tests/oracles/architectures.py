@@ -1,6 +1,6 @@
 """Records transformers' logits for tests/families.py, and what llama.cpp's converter makes of them.
 
-Run it with `benches/run`. It also prints Rushlight's KL at every position, on the converter's files.
+Run it with `benches/run`. It also prints Rushlight's KL over all positions, on those files.
 """
 
 import json
@@ -15,9 +15,8 @@ import torch
 from transformers import AutoModelForCausalLM
 
 # The converter needs the `gguf` package that lies beside it.
-sys.path[:0] = [
-    f"{os.environ['RUSHLIGHT_PEERS']}/source/vendor/llama.cpp/{d}" for d in ("", "gguf-py")
-]
+sys.path.insert(0, os.environ["RUSHLIGHT_PEERS"] + "/source/vendor/llama.cpp")
+sys.path.insert(0, sys.path[0] + "/gguf-py")
 
 import gguf
 from conversion import get_model_class
