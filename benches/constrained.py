@@ -72,7 +72,9 @@ async def main() -> None:
         "| constraint | seeds | finished | valid | speed, of free decoding's (quartiles) |\n"
         "| --- | --- | --- | --- | --- |"
     )
-    async with await AsyncModel.load(gguf_file(args.model), max_queue=None) as model:
+    async with await AsyncModel.load(
+        gguf_file(args.model), max_queue=None, drafting=False
+    ) as model:
         for name, (prompt, constraint) in tasks.items():
             ratios = [
                 await relative_speed(model, prompt, constraint, s) for s in range(args.rounds)

@@ -26,7 +26,12 @@ def rushlight(
     kv_memory = -(-context // 32) * 32 * kv_per_token
     model = runner.run(
         AsyncModel.load(
-            path, threads=threads, kernels=kernels, context_length=context, kv_memory=kv_memory
+            path,
+            threads=threads,
+            kernels=kernels,
+            context_length=context,
+            kv_memory=kv_memory,
+            drafting=False,
         )
     )
 

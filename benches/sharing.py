@@ -13,7 +13,7 @@ from rushlight import Model
 
 def work(source: Path, mmap: bool, pipe: Connection) -> None:
     start = time.perf_counter()
-    model = Model.load(source, mmap=mmap)
+    model = Model.load(source, mmap=mmap, drafting=False)
     loading = time.perf_counter() - start
     model.generate(list(range(1000, 1256)), max_tokens=1)
     timings = model.generate(list(range(2000, 2256)), max_tokens=65, ignore_eos=True).timings

@@ -28,7 +28,7 @@ class LoadOptions(TypedDict, total=False):
     threads: int | None
     """By default, as many as the affinity mask and the cgroup's quota allow."""
     kernels: str | None
-    """`"avx512"`, `"avx2"` or `"scalar"`: by default the fastest. All give the same bits."""
+    """`"avx512"`, `"avx2"`, `"neon"` or `"scalar"`, with the same bits: by default the fastest."""
     mmap: bool | None
     """Runs from the file's own pages, which processes share: by default if they crowd memory."""
     kv_type: str | None
@@ -42,6 +42,8 @@ class LoadOptions(TypedDict, total=False):
     """Requests that may wait beyond those: 256 by default, and any number for `None`."""
     batch_tokens: int
     """Tokens in one forward pass: 256 by default. Fewer keep streams smoother during prefill."""
+    drafting: bool
+    """Checks several likely tokens in one pass, which changes no answer: on by default."""
     chat_template: str | None
     """Jinja source to use instead of the model's."""
     progress: bool | None
@@ -106,6 +108,7 @@ def _core_settings(options: LoadOptions) -> dict[str, object]:
         "kv_memory": optional("kv_memory"),
         "memory_limit": _system.memory_limit(),
         "max_concurrency": _checks.integer("max_concurrency", options.get("max_concurrency", 16)),
+        "drafting": _checks.instance("drafting", options.get("drafting", True), bool),
         "max_queue": optional("max_queue", 256),
         "batch_tokens": _checks.integer("batch_tokens", options.get("batch_tokens", 256)),
     }

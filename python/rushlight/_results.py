@@ -164,6 +164,10 @@ class Stats:
     prefill_tokens: int
     """Tokens computed for prompts, and computed again after an eviction."""
     decode_tokens: int
+    drafted_tokens: int
+    """Guesses that were checked."""
+    accepted_tokens: int
+    """Those that were right, and so saved a pass."""
     generated_tokens: int
     prefill_seconds: float
     """With `decode_seconds`, the time of the forward passes, divided by their tokens."""

@@ -30,6 +30,8 @@ def execute(args: argparse.Namespace) -> None:
 async def _bench(args: argparse.Namespace) -> None:
     options = shared.load_options(args)
     options["max_concurrency"] = args.streams
+    # Random prompts make a model repeat itself, which drafting would turn into false speed.
+    options.setdefault("drafting", False)
     async with await AsyncModel.load(args.model, **options) as model:
         info = model.info
         if (needed := args.prompt_tokens + args.max_tokens + 1) > info.context_length:

@@ -30,7 +30,8 @@ def add_loading(parser: argparse.ArgumentParser) -> None:
     add(
         "-ctk", "--kv-type", "--cache-type-k", metavar="KIND", help="f16, or q8_0 for half the size"
     )
-    add("--kernels", metavar="NAME", help="avx512, avx2 or scalar; by default the fastest")
+    add("--drafting", action=argparse.BooleanOptionalAction, help="check likely tokens together")
+    add("--kernels", metavar="NAME", help="avx512, avx2, neon or scalar; by default the fastest")
 
 
 def add_generation(parser: argparse.ArgumentParser) -> None:

@@ -63,7 +63,7 @@ impl Model {
             }
         };
         let options = from_items!(options, LoadOptions {
-            cache, context_length, threads, kernels, mmap, kv_memory, memory_limit, max_concurrency, max_queue, batch_tokens;
+            cache, context_length, threads, kernels, mmap, kv_memory, memory_limit, max_concurrency, max_queue, batch_tokens, drafting;
             quantize: quantize, kv_type: kv_type
         });
 
@@ -107,7 +107,7 @@ impl Model {
             py, stats,
             [
                 running, waiting, paused, prompts, cache_hits, prompt_tokens, cached_tokens, prefill_tokens,
-                decode_tokens, generated_tokens, prefill_seconds, decode_seconds, steps
+                decode_tokens, drafted_tokens, accepted_tokens, generated_tokens, prefill_seconds, decode_seconds, steps
             ],
             kv_bytes: stats.kv_pages * page_bytes, cache_bytes: stats.cache_pages * page_bytes
         )

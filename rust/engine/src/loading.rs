@@ -7,6 +7,7 @@ use std::sync::Arc;
 use rushlight_kernels::{Cpu, Format, Heads, Isa, KvType, PAGE_TOKENS, Pool};
 
 use crate::error::{Context, refuse};
+use crate::plan::Op;
 use crate::serve::{Engine, Scheduler};
 use crate::snapshot::Identity;
 use crate::{
@@ -50,6 +51,8 @@ pub struct LoadOptions {
     pub max_queue: Option<usize>,
     /// Tokens in one forward pass.
     pub batch_tokens: usize,
+    /// Whether to check several likely tokens in one pass.
+    pub drafting: bool,
 }
 
 /// Facts about a loaded model.
@@ -98,6 +101,9 @@ impl Model {
         let limits =
             BatchLimits { tokens, outputs: options.max_concurrency.max(MIN_OUTPUTS).min(tokens) };
         let pool = KvPool::new(plan.layout(), info.kv_memory / plan.layout().bytes());
+        // One more token brings in more experts, where in a dense model it meets the same weights.
+        let has_experts = plan.ops.iter().any(|op| matches!(op, Op::Experts { .. }));
+        let draft_cost = if has_experts { 0.6 } else { 0.3 };
         let isa = cpu.isa;
         let executor = Box::new(CpuExecutor::new(plan, cpu, limits, info.mmap, progress)?);
         let scheduler = Scheduler::new(
@@ -107,6 +113,7 @@ impl Model {
             isa,
             limits,
             options.max_concurrency,
+            options.drafting.then_some(draft_cost),
         );
         let capacity = options
             .max_queue

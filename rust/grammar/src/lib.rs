@@ -22,6 +22,7 @@ mod automaton;
 mod bytes;
 mod components;
 mod error;
+mod forced;
 mod gbnf;
 mod grammar;
 mod limits;

@@ -6,7 +6,7 @@ use crate::automaton::Term;
 use crate::limits::{Exhausted, MAX_WORK};
 use crate::mask::{Masker, Position};
 use crate::utf8::Utf8;
-use crate::{Grammar, Result, Token, Vocabulary, lock};
+use crate::{Grammar, Result, Token, Vocabulary, forced, lock};
 
 /// A text in progress, which is always the start of a sentence. A clone goes its own way.
 #[derive(Clone)]
@@ -110,6 +110,24 @@ impl Matcher {
             .attempt(steps, |masker, vocabulary, from| masker.advance(vocabulary, from, token))?;
         self.history.extend(next.flatten());
         Ok(next.map(|next| next.is_some()))
+    }
+
+    /// A guess at what follows `text`, which is the end of what it has accepted: up to about `limit`
+    /// bytes that the grammar forces, with whitespace as `text` has it. It gives up rather than wait.
+    pub fn forced_text(&self, text: &[u8], limit: usize) -> Vec<u8> {
+        const STEPS: u64 = 20_000;
+        let mut longer = text.to_vec();
+        if let Ok(Some(masker)) = self.lease.masker.try_lock().as_deref_mut() {
+            masker.automaton.fuel = STEPS;
+            // What it has found when the work runs out is still a good guess.
+            _ = forced::extend(
+                &mut masker.automaton,
+                self.position().state,
+                &mut longer,
+                text.len() + limit,
+            );
+        }
+        longer.split_off(text.len())
     }
 
     fn position(&self) -> Position {

@@ -1,6 +1,8 @@
 //! What surrounds a bare product: fused parts, biases, residuals and gating. The Python tests
 //! check the products themselves against the `gguf` package.
 
+use std::sync::Arc;
+
 use rushlight_kernels::{
     Activation, Cpu, Format, Isa, Linear, Matrix, Packer, Pool, Room, Shape, Write,
 };
@@ -75,6 +77,46 @@ fn gating_follows_its_formula_with_a_bias() {
                 let gate = gate + bias[row];
                 assert!((out[row] - gate / (1.0 + (-gate).exp()) * up).abs() < 1e-4, "{isa:?}");
             }
+        }
+    }
+}
+
+#[test]
+fn every_format_gives_the_scalar_kernels_bits_packed_or_borrowed() {
+    if let Ok(expected) = std::env::var("RUSHLIGHT_EXPECTED_KERNELS") {
+        assert_eq!(Isa::best().name(), expected);
+    }
+    let rng = &mut fastrand::Rng::with_seed(8);
+    for &format in Format::ALL {
+        let shape = Shape { format, rows: 45, columns: 2 * COLUMNS };
+        let (mut bytes, mut weights) = (vec![0; shape.bytes()], vec![0.0; format.block_weights()]);
+        // Any codes, under scales that are finite and moderate.
+        for block in bytes.chunks_mut(format.block_bytes()) {
+            while {
+                rng.fill(block);
+                format.dequantize(block, &mut weights);
+                !weights.iter().all(|weight| weight.abs() < 1e9)
+            } {}
+        }
+        for tokens in [1, 2, 3, 9] {
+            let x = noise(rng, tokens * shape.columns);
+            let mut products = Vec::new();
+            for isa in Isa::available() {
+                let (mut cpu, mut packer) = (setup(isa, 1).0, Packer::new([shape]).unwrap());
+                packer.write(&mut cpu, 0, 0, &bytes);
+                let both =
+                    [packer.finish().remove(0), Matrix::borrowed(shape, Arc::new(bytes.clone()))];
+                let mut linear = Linear::new(Room::default().and(tokens, &both), 3).unwrap();
+                for matrix in both.chunks(1) {
+                    let mut out = vec![f32::NAN; tokens * shape.rows];
+                    linear.apply(&mut cpu, &x, matrix, &mut out, Write::Replace);
+                    products.push(out);
+                }
+            }
+            assert!(
+                products.windows(2).all(|pair| pair[0] == pair[1]),
+                "{format}, {tokens} tokens"
+            );
         }
     }
 }

@@ -88,6 +88,10 @@ impl Work {
         &self.mask
     }
 
+    pub fn matcher(&self) -> &Matcher {
+        &self.matcher
+    }
+
     pub fn is_complete(&self) -> bool {
         self.matcher.is_complete()
     }

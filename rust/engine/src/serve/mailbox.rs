@@ -105,6 +105,12 @@ impl Mailbox {
         !state.draining && state.full
     }
 
+    /// The chunks that it takes until it is full.
+    pub fn room(&self) -> usize {
+        let state = self.lock();
+        if state.draining { usize::MAX } else { CAPACITY.saturating_sub(state.unread.len()) }
+    }
+
     /// Whether the caller has had every chunk, or wants none. If not, the engine is told when.
     pub fn is_read(&self) -> bool {
         let mut state = self.lock();

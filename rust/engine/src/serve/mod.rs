@@ -1,6 +1,7 @@
 //! The serving loop: one thread that batches every request of a model, step by step.
 
 mod constraint;
+mod draft;
 mod mailbox;
 #[cfg(test)]
 mod rig;
@@ -182,6 +183,10 @@ pub struct Stats {
     pub prefill_seconds: f64,
     /// The other part of that time.
     pub decode_seconds: f64,
+    /// Guesses that went through the model.
+    pub drafted_tokens: u64,
+    /// Those that were right, which count among the decode tokens too.
+    pub accepted_tokens: u64,
     /// Tokens generated.
     pub generated_tokens: u64,
     /// Forward passes.

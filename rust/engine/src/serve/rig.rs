@@ -96,6 +96,7 @@ impl Rig {
                 Isa::best(),
                 limits,
                 max_concurrency,
+                None,
             ),
             now: Instant::now(),
             tokenizer,

@@ -27,6 +27,8 @@ pub(crate) struct Scheduler {
     sampler: Sampler,
     limits: BatchLimits,
     max_concurrency: usize,
+    /// What one more token adds to the time of a pass, as a share of it. `None` drafts nothing.
+    draft_cost: Option<f32>,
     /// In order of arrival, which is also the order of priority.
     sequences: Vec<Sequence>,
     totals: Stats,
@@ -47,10 +49,21 @@ impl Scheduler {
         isa: Isa,
         limits: BatchLimits,
         max_concurrency: usize,
+        draft_cost: Option<f32>,
     ) -> Self {
         let (sampler, sequences, totals) = (Sampler::new(isa), Vec::new(), Stats::default());
         let store = Store::new(pool);
-        Self { executor, store, tokenizer, sampler, limits, max_concurrency, sequences, totals }
+        Self {
+            executor,
+            store,
+            tokenizer,
+            sampler,
+            limits,
+            max_concurrency,
+            draft_cost,
+            sequences,
+            totals,
+        }
     }
 
     pub fn add(&mut self, sequence: Sequence) {
@@ -123,6 +136,7 @@ impl Scheduler {
             return self.sequences.iter().any(|sequence| sequence.end.is_some());
         }
         let outcome = catch_panic(|| {
+            self.draft(&shares);
             self.run(&shares);
             Ok(())
         });
@@ -257,30 +271,47 @@ impl Scheduler {
         shares
     }
 
+    /// Fills up a batch that only decodes with guesses. Memory bounds such a batch, so more tokens
+    /// cost little, but each stream in it uses up some of that slack.
+    fn draft(&mut self, shares: &[usize]) {
+        let Some(cost) = self.draft_cost else { return };
+        if members(&mut self.sequences, shares).all(|(sequence, _)| sequence.is_decoding()) {
+            let streams: usize = shares.iter().sum();
+            let cost = (cost * streams as f32).min(cost + (1.0 - cost) * 0.85);
+            let mut spare = self.limits.outputs.min(self.limits.tokens) - streams;
+            for (sequence, _) in members(&mut self.sequences, shares) {
+                spare -= sequence.draft(spare, cost, &self.tokenizer);
+            }
+        }
+    }
+
     fn run(&mut self, shares: &[usize]) {
         let begun = Instant::now();
         let mut batch: Vec<_> = members(&mut self.sequences, shares)
             .map(|(sequence, tokens)| sequence.segment(tokens))
             .collect();
         let outputs: usize = batch.iter().map(|segment| segment.outputs).sum();
+        let size: usize = batch.iter().map(|segment| segment.tokens.len()).sum();
         let mut logits = self.executor.forward(&mut batch);
         let vocabulary = logits.len() / outputs.max(1);
-        let time_per_token = begun.elapsed().as_secs_f64() / shares.iter().sum::<usize>() as f64;
+        let time_per_token = begun.elapsed().as_secs_f64() / size as f64;
 
         let totals = &mut self.totals;
         totals.steps += 1;
         for (sequence, tokens) in members(&mut self.sequences, shares) {
+            let (guesses, generated) = (sequence.guesses(), sequence.generated());
             let rows = logits
-                .split_off_mut(..sequence.outputs(tokens) * vocabulary)
+                .split_off_mut(..(sequence.outputs(tokens) + guesses) * vocabulary)
                 .expect("a row for each output");
             let (count, seconds) = match sequence.is_decoding() {
                 true => (&mut totals.decode_tokens, &mut totals.decode_seconds),
                 false => (&mut totals.prefill_tokens, &mut totals.prefill_seconds),
             };
-            (*count, *seconds) =
-                (*count + tokens as u64, *seconds + tokens as f64 * time_per_token);
-            let generated = sequence.generated();
-            sequence.advance(tokens, rows, &mut self.sampler, &self.tokenizer);
+            let kept = sequence.advance(tokens, rows, &mut self.sampler, &self.tokenizer);
+            *count += (tokens + kept) as u64;
+            *seconds += (tokens + guesses) as f64 * time_per_token;
+            totals.drafted_tokens += guesses as u64;
+            totals.accepted_tokens += kept as u64;
             totals.generated_tokens += (sequence.generated() - generated) as u64;
         }
     }

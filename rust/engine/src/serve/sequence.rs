@@ -34,6 +34,8 @@ pub(crate) struct Sequence {
     /// The most tokens that shifting has taken out of its cache.
     dropped: usize,
     task: Task,
+    /// For the coming batch: its last token and the guesses after it, or nothing.
+    draft: Vec<Token>,
     product: Product,
     arrived: Instant,
     started: Option<Instant>,
@@ -56,6 +58,7 @@ impl Sequence {
             cached: None,
             dropped: 0,
             task,
+            draft: Vec::new(),
             product: Product::None,
             arrived: Instant::now(),
             started: None,
@@ -192,17 +195,66 @@ impl Sequence {
         }
     }
 
+    /// Adds up to `most` guesses to the token that it decodes next, and returns how many.
+    pub fn draft(&mut self, most: usize, cost: f32, tokenizer: &Tokenizer) -> usize {
+        let Task::Generate(writer) = &mut self.task else { return 0 };
+        // Guesses stay within the page that it has claimed, and short of a shift.
+        let next = self.table.positions() + 1;
+        let end = self
+            .origin
+            .window
+            .map_or(usize::MAX, |window| window.context)
+            .min(next.next_multiple_of(PAGE_TOKENS));
+        let most = most.min(end - next).min(self.mailbox.room().saturating_sub(1));
+        self.draft.clear();
+        self.draft.extend(self.tokens.last());
+        self.draft.extend(writer.guess(&self.tokens, tokenizer, cost).take(most));
+        self.guesses()
+    }
+
+    pub fn guesses(&self) -> usize {
+        self.draft.len().saturating_sub(1)
+    }
+
+    /// Its next `tokens`, and any guesses after them.
     pub fn segment(&mut self, tokens: usize) -> Segment<'_> {
         Segment {
-            outputs: self.outputs(tokens),
-            tokens: &self.tokens[self.table.computed..][..tokens],
+            outputs: self.outputs(tokens) + self.guesses(),
+            tokens: if self.draft.is_empty() {
+                &self.tokens[self.table.computed..][..tokens]
+            } else {
+                &self.draft
+            },
             position: self.table.positions(),
             pages: &mut self.table.pages,
         }
     }
 
-    /// Takes in the result of running its next `tokens`.
+    /// Takes in the result of running its [segment](Self::segment), and returns how many guesses
+    /// were right. Each of those has its cache in place, and the logits after it.
     pub fn advance(
+        &mut self,
+        tokens: usize,
+        logits: &mut [f32],
+        sampler: &mut Sampler,
+        tokenizer: &Tokenizer,
+    ) -> usize {
+        let draft = std::mem::take(&mut self.draft);
+        let (first, others) = logits.split_at_mut(logits.len() / draft.len().max(1));
+        self.take_in(tokens, first, sampler, tokenizer);
+        let mut kept = 0;
+        for (guess, row) in draft.iter().skip(1).zip(others.chunks_mut(first.len().max(1))) {
+            let blocked = matches!(&self.task, Task::Generate(writer) if writer.is_blocked());
+            if self.end.is_some() || blocked || self.tokens.last() != Some(guess) {
+                break;
+            }
+            self.take_in(1, row, sampler, tokenizer);
+            kept += 1;
+        }
+        kept
+    }
+
+    fn take_in(
         &mut self,
         tokens: usize,
         logits: &mut [f32],

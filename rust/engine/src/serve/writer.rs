@@ -5,6 +5,7 @@ use std::collections::BTreeMap;
 use rushlight_grammar::Matcher;
 
 use super::constraint::Constraint;
+use super::draft::Drafter;
 use super::mailbox::Mailbox;
 use super::transcript::{Phase, Transcript};
 use super::{Finish, Generation, Output, Resumption};
@@ -25,6 +26,7 @@ pub(crate) struct Writer {
     /// Tokens that may still be generated.
     room: usize,
     transcript: Transcript,
+    drafter: Drafter,
     constraint: Option<Constraint>,
     /// The tokens that may come next under the constraint.
     mask: Vec<u32>,
@@ -60,6 +62,7 @@ impl Writer {
             stopped: false,
             room: max_tokens.unwrap_or(room).min(room),
             transcript: Transcript::new(phase, answer),
+            drafter: Drafter::new(grammar.is_some()),
             constraint: None,
             mask: Vec::new(),
         };
@@ -117,6 +120,25 @@ impl Writer {
         Ok((self.room == 0).then_some(Finish::Length))
     }
 
+    /// Guesses at what follows `tokens`, each likelier than `cost` to be kept.
+    pub(super) fn guess(
+        &mut self,
+        tokens: &[Token],
+        tokenizer: &Tokenizer,
+        cost: f32,
+    ) -> impl Iterator<Item = Token> {
+        let next = self
+            .constraint
+            .as_ref()
+            .and_then(Constraint::ready)
+            .filter(|_| !self.transcript.is_thinking());
+        let grammar = next.map(|next| (next.matcher(), next.mask()));
+        // The last token that there is room for needs no pass of its own.
+        self.drafter
+            .guess((tokens, self.prompt), grammar, tokenizer, cost)
+            .take(self.room.saturating_sub(1))
+    }
+
     /// Chooses the next of `tokens`.
     pub(super) fn write(
         &mut self,
@@ -151,6 +173,7 @@ impl Writer {
         }
 
         tokens.push(token);
+        self.drafter.observe(token);
         *self.generated.entry(token).or_default() += 1;
         self.room -= 1;
         let allowed = next.map(|next| next.mask()[token as usize / 32] >> (token % 32) & 1 == 1);

@@ -8,6 +8,8 @@
 mod avx2;
 #[cfg(target_arch = "x86_64")]
 mod avx512;
+#[cfg(target_arch = "aarch64")]
+mod neon;
 mod scalar;
 
 /// Operations on `LANES` 32-bit lanes. Loads and stores panic on a slice that is too short.
@@ -71,7 +73,7 @@ pub(crate) trait Simd: Copy {
 }
 
 /// The shuffle of 16 bytes that fills each word with its first byte.
-#[cfg(target_arch = "x86_64")]
+#[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
 const FIRST_BYTES: [u8; 16] = [0, 0, 0, 0, 4, 4, 4, 4, 8, 8, 8, 8, 12, 12, 12, 12];
 
 /// Asks for the cache line at `address`, which need not exist.
@@ -83,7 +85,12 @@ pub(crate) fn prefetch(address: *const u8) {
         use std::arch::x86_64::{_MM_HINT_T1, _mm_prefetch};
         _mm_prefetch::<_MM_HINT_T1>(address.cast());
     }
-    #[cfg(not(target_arch = "x86_64"))]
+    #[cfg(target_arch = "aarch64")]
+    // SAFETY: a prefetch changes nothing, and never faults.
+    unsafe {
+        std::arch::asm!("prfm pldl2keep, [{}]", in(reg) address, options(readonly, nostack, preserves_flags));
+    }
+    #[cfg(not(any(target_arch = "x86_64", target_arch = "aarch64")))]
     let _ = address;
 }
 
@@ -98,6 +105,8 @@ pub(crate) enum Detected {
     Avx2(avx2::Avx2),
     #[cfg(target_arch = "x86_64")]
     Avx512(avx512::Avx512),
+    #[cfg(target_arch = "aarch64")]
+    Neon(neon::Neon),
 }
 
 impl Isa {
@@ -108,6 +117,8 @@ impl Isa {
             avx512::Avx512::detect().map(Detected::Avx512),
             #[cfg(target_arch = "x86_64")]
             avx2::Avx2::detect().map(Detected::Avx2),
+            #[cfg(target_arch = "aarch64")]
+            neon::Neon::detect().map(Detected::Neon),
             Some(Detected::Scalar(scalar::Scalar)),
         ]
         .into_iter()
@@ -133,6 +144,8 @@ impl Isa {
             Detected::Avx2(_) => "avx2",
             #[cfg(target_arch = "x86_64")]
             Detected::Avx512(_) => "avx512",
+            #[cfg(target_arch = "aarch64")]
+            Detected::Neon(_) => "neon",
         }
     }
 }
@@ -146,6 +159,8 @@ macro_rules! dispatch {
             $crate::simd::Detected::Avx2(simd) => dispatch!(@with simd, $simd, $body),
             #[cfg(target_arch = "x86_64")]
             $crate::simd::Detected::Avx512(simd) => dispatch!(@with simd, $simd, $body),
+            #[cfg(target_arch = "aarch64")]
+            $crate::simd::Detected::Neon(simd) => dispatch!(@with simd, $simd, $body),
         }
     };
     (@with $proof:ident, $simd:pat_param, $body:expr) => {
@@ -165,7 +180,7 @@ macro_rules! unroll {
 pub(crate) use unroll;
 
 /// Defines methods that are each one expression of intrinsics.
-#[cfg(target_arch = "x86_64")]
+#[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
 macro_rules! intrinsics {
     ($(fn $name:ident($($arg:ident: $type:ty),*) $(-> $out:ty)? { $body:expr })*) => {$(
         #[inline(always)]
@@ -176,5 +191,5 @@ macro_rules! intrinsics {
         }
     )*};
 }
-#[cfg(target_arch = "x86_64")]
+#[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
 use intrinsics;
