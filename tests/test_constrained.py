@@ -117,9 +117,10 @@ def test_a_model_that_prefers_whitespace_still_finishes(model):
 
 def test_a_finished_grammar_ends_the_reply_without_another_step(model):
     for options in ({}, {"max_tokens": 3}, {"ignore_eos": True}):
-        before = model.stats().steps
+        before = model.stats().decode_tokens
         reply = model.generate("?", grammar=Grammar.choice(["€"]), **options)
-        assert (reply.text, reply.finish_reason, model.stats().steps) == ("€", "stop", before + 3)
+        assert (reply.text, reply.finish_reason) == ("€", "stop")
+        assert model.stats().decode_tokens == before + 2
     assert model.generate("?", grammar=Grammar.choice([""])).text == ""
     options = {"grammar": Grammar.regex("a{1,5}"), "logit_bias": {2: 100}}
     assert model.generate("?", **options).text == "a"
