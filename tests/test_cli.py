@@ -8,6 +8,7 @@ import sys
 import pytest
 
 import tiny
+from families import family
 from rushlight import Grammar, Snapshot
 from rushlight._cli import main
 
@@ -171,3 +172,13 @@ def test_grammar_sample_prints_sentences_or_near_misses(cli):
         "no small edit"
         in cli("grammar", "sample", "--regex", r"[\s\S]*", "--near-misses", status=1).err
     )
+
+
+def test_bench_profiles_each_kind_of_operation(cli, tmp_path):
+    flags = ["bench", family("deepseek-v3").write_folder(tmp_path), "-p", 300, "-n", 200, "--profile"]
+    profile = json.loads(cli(*flags, "-r", 1, "--json").out)["profile"]
+    for rows in profile.values():
+        limited = [row["operation"] for row in rows if row.get("limit", 0) > 0]
+        assert limited == ["products", "experts", "attention", "logits"]
+    assert profile.keys() == {"prefill", "decode"}
+    assert "on one thread" in cli(*flags, "-r", 1).out

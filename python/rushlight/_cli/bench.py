@@ -8,7 +8,7 @@ import statistics
 import time
 
 from .. import AsyncModel, _checks, _core
-from . import shared
+from . import profile, shared
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -18,6 +18,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("-n", "--max-tokens", "--n-gen", type=int, default=64, metavar="N", help="to decode")
     add("--streams", type=int, default=1, metavar="N", help="requests at once")
     add("-r", "--repetitions", type=int, default=3, metavar="N")
+    add("--profile", action="store_true", help="show the last run's time by operation")
     add("--json", action="store_true", help="print the figures as JSON")
 
 
@@ -43,19 +44,24 @@ async def _bench(args: argparse.Namespace) -> None:
     depth = args.prompt_tokens + args.max_tokens / 2
     step_bytes = info.active_bytes + args.streams * depth * info.kv_bytes_per_token
     limit = args.streams * bandwidth / step_bytes
-    prefill, decode = ([run[index] for run in runs] for index in (0, 1))
+    prefill, decode = ([run[name][0] for run in runs] for name in ("prefill", "decode"))
+    phases = runs[-1] if args.profile else {}
+    profiles = {name: profile.shares(phase, info, bandwidth) for name, (_, phase) in phases.items()}
     if args.json:
         setup = {"kernels": info.kernels, "threads": info.threads, "bandwidth": bandwidth}
-        print(json.dumps({**setup, "prefill": prefill, "decode": decode, "decode_limit": limit}))
+        figures = {"prefill": prefill, "decode": decode, "decode_limit": limit}
+        print(json.dumps({**setup, **figures, **({"profile": profiles} if profiles else {})}))
         return
     print(f"{'+'.join(info.formats)}, {info.kernels} kernels, {info.threads} threads")
     for name, rates in (("prefill", prefill), ("decode", decode)):
         spread = f"{min(rates):.1f} to {max(rates):.1f}"
         print(f"{name:8}{statistics.median(rates):8.1f} tokens/s  ({spread})")
     print(f"{'limit':8}{limit:8.1f} tokens/s  (decode at {bandwidth / 1e9:.1f} GB/s)")
+    for name, rows in profiles.items():
+        profile.show(name, rows)
 
 
-async def _measure(model: AsyncModel, args: argparse.Namespace, seed: int) -> tuple[float, float]:
+async def _measure(model: AsyncModel, args: argparse.Namespace, seed: int) -> dict[str, tuple[float, profile.Phase]]:
     """Tokens per second over all streams: until each has its first token, and from then on."""
     rng = random.Random(seed)
     prompts = [
@@ -68,9 +74,16 @@ async def _measure(model: AsyncModel, args: argparse.Namespace, seed: int) -> tu
         )
         for n, prompt in enumerate(prompts)
     ]
-    start = time.perf_counter()
+
+    def mark() -> tuple[float, int, profile.Totals]:
+        return time.perf_counter(), model.stats().generated_tokens, dict(model._loaded.core.profile())
+
+    start, _, at_start = mark()
     await asyncio.gather(*(anext(stream) for stream in streams))
-    middle, before = time.perf_counter(), model.stats().generated_tokens
+    middle, before, at_middle = mark()
     await asyncio.gather(*(stream.result() for stream in streams))
-    end, after = time.perf_counter(), model.stats().generated_tokens
-    return args.streams * args.prompt_tokens / (middle - start), (after - before) / (end - middle)
+    end, after, at_end = mark()
+    return {
+        "prefill": (args.streams * args.prompt_tokens / (middle - start), profile.Phase(middle - start, at_start, at_middle)),
+        "decode": ((after - before) / (end - middle), profile.Phase(end - middle, at_middle, at_end)),
+    }

@@ -15,6 +15,10 @@ fn format_named(name: &str) -> Result<Format, Error> {
     found.ok_or_else(|| Error::Invalid(format!("no format is named {name}")))
 }
 
+fn isa_named(name: &str) -> Result<Isa, Error> {
+    Isa::named(name).ok_or_else(|| Error::Invalid(format!("this CPU lacks {name}")))
+}
+
 fn failed(error: io::Error) -> Error {
     Error::Failed(error.to_string())
 }
@@ -71,9 +75,7 @@ pub fn multiply<'py>(
 ) -> PyResult<Bound<'py, PyArray1<f32>>> {
     let (py, x) = (x.py(), x.to_vec()?);
     let products = detached(py, || {
-        let isa = Isa::named(kernels)
-            .ok_or_else(|| Error::Invalid(format!("this CPU lacks {kernels}")))?;
-        let mut cpu = cpu(isa)?;
+        let mut cpu = cpu(isa_named(kernels)?)?;
         let matrices =
             load(Shape { format: format_named(format)?, rows, columns }, bytes, mmap, &mut cpu)?;
         let tokens = x.len() / columns;
@@ -106,5 +108,14 @@ pub fn read_bandwidth(py: Python<'_>, threads: usize) -> PyResult<f64> {
         Pool::new(threads)
             .and_then(|pool| Cpu { isa: Isa::best(), pool }.read_bandwidth())
             .map_err(failed)
+    })
+}
+
+/// Multiply-adds per second that `threads` threads reach with weights of this format.
+#[pyfunction]
+pub fn multiply_rate(py: Python<'_>, format: &str, kernels: &str, threads: usize) -> PyResult<f64> {
+    detached(py, || {
+        let mut cpu = Cpu { isa: isa_named(kernels)?, pool: Pool::new(threads).map_err(failed)? };
+        cpu.multiply_rate(format_named(format)?).map_err(failed)
     })
 }

@@ -9,7 +9,7 @@ use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
 use pyo3::types::PyDict;
 use rushlight_engine::{
-    self as engine, Checkpoint, Error, Generation, LoadOptions, Prompt, Resumption, Sampling, Token,
+    self as engine, Checkpoint, Cost, Error, Generation, LoadOptions, Prompt, Resumption, Sampling, Token,
 };
 use rushlight_kernels::{KvType, PAGE_TOKENS};
 
@@ -113,6 +113,12 @@ impl Model {
         )
     }
 
+    fn profile(&self) -> PyResult<Vec<(&'static str, Totals)>> {
+        let profile = brief(|| self.0.stats())?.profile;
+        let row = |(kind, cost): (_, Cost)| (kind, (cost.seconds, cost.serial_seconds, cost.bytes, cost.multiply_adds));
+        Ok(profile.costs().map(row).collect())
+    }
+
     fn tokenizer(&self) -> Tokenizer {
         Tokenizer(Arc::clone(&self.0.tokenizer))
     }
@@ -198,6 +204,7 @@ fn read_prompt(prompt: &Bound<'_, PyAny>) -> PyResult<Prompt> {
     )
 }
 
+type Totals = (f64, f64, u64, u64);
 type TensorRow = (String, String, Vec<usize>, usize);
 
 /// A checkpoint's architecture, settings as JSON and tensors, and why it can't be run, if so.

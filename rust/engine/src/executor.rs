@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use crate::{Page, Result, Token};
+use crate::{Page, Profile, Result, Token};
 
 /// The largest batch that an executor is prepared for.
 #[derive(Clone, Copy, Debug)]
@@ -29,6 +29,11 @@ pub struct Segment<'a> {
 pub trait Executor: Send {
     /// Extends each segment's cache, and returns a row of logits for each output, in order.
     fn forward(&mut self, batch: &mut [Segment<'_>]) -> &mut [f32];
+
+    /// Where the time of its passes has gone, if it knows.
+    fn profile(&self) -> Profile {
+        Profile::default()
+    }
 
     /// Moves the cache at `positions` back by `distance`, as if it had been computed there. The
     /// pages that it lands in are the sequence's own.

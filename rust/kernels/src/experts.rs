@@ -95,6 +95,11 @@ impl Experts {
         }
     }
 
+    /// The experts that at least one token chose.
+    pub fn chosen(&self) -> usize {
+        self.ends.chunk_by(|a, b| a == b).filter(|ends| ends[0] > 0).count()
+    }
+
     fn choose(&mut self, routing: &Routing, scores: &[f32]) {
         let Self { ranks, group_ranks, choices, .. } = self;
         ranks.copy_from_slice(scores);

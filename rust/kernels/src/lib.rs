@@ -7,13 +7,13 @@
 
 mod activations;
 mod attention;
-mod bandwidth;
 mod buffer;
 mod dense;
 mod experts;
 mod format;
 mod interleave;
 mod kv;
+mod limits;
 mod linear;
 mod math;
 mod matrix;

@@ -24,6 +24,7 @@ const PATIENCE: Duration = Duration::from_millis(1);
 pub struct Pool {
     shared: Arc<Shared>,
     workers: Vec<JoinHandle<()>>,
+    shared_time: Duration,
 }
 
 struct Job<'a> {
@@ -51,7 +52,7 @@ impl Pool {
     pub fn new(threads: usize) -> io::Result<Self> {
         assert!(threads > 0, "a pool needs a thread");
         let shared = Arc::new(Shared { threads, ..Shared::default() });
-        let mut pool = Self { shared, workers: Vec::new() };
+        let mut pool = Self { shared, workers: Vec::new(), shared_time: Duration::ZERO };
         for index in 1..threads {
             let shared = Arc::clone(&pool.shared);
             let builder = thread::Builder::new().name(format!("rushlight-{index}"));
@@ -65,12 +66,17 @@ impl Pool {
         self.shared.threads
     }
 
+    /// The time so far in jobs that were divided among threads.
+    pub fn shared_time(&self) -> Duration {
+        self.shared_time
+    }
+
     /// Calls `work(task, thread)` once for each task. A panic in any of them resumes here.
     pub fn run(&mut self, tasks: usize, work: impl Fn(usize, usize) + Sync) {
         if tasks <= 1 || self.workers.is_empty() {
             return (0..tasks).for_each(|task| work(task, 0));
         }
-        let shared = &*self.shared;
+        let (shared, start) = (&*self.shared, Instant::now());
         let job = Job { tasks, work: &work };
         shared.job.store(ptr::from_ref(&job).cast_mut().cast(), Relaxed);
         shared.unfinished.0.store(tasks, Relaxed);
@@ -82,6 +88,7 @@ impl Pool {
         while !spin_until(|| shared.unfinished.0.load(Acquire) == 0) {
             thread::yield_now();
         }
+        self.shared_time += start.elapsed();
         let panic = shared.panic.lock().unwrap_or_else(PoisonError::into_inner).take();
         if let Some(payload) = panic {
             resume_unwind(payload);

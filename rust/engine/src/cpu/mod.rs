@@ -2,9 +2,11 @@
 
 mod matrices;
 mod slots;
+mod work;
 
 use std::io;
 use std::ops::Range;
+use std::time::Instant;
 
 use rushlight_kernels::{
     Attention, Buffer, Cpu, Experts, Heads, History, Linear, Matrix, PAGE_TOKENS, Room, f16,
@@ -14,7 +16,7 @@ use self::slots::Slots;
 use crate::error::Context;
 use crate::kv::page_buffer;
 use crate::plan::{Op, Plan, Rope, Slot};
-use crate::{BatchLimits, Executor, Page, Progress, Result, Segment};
+use crate::{BatchLimits, Cost, Executor, Page, Profile, Progress, Result, Segment};
 
 /// The executor whose results are bit-reproducible.
 pub struct CpuExecutor {
@@ -30,6 +32,7 @@ pub struct CpuExecutor {
     linear: Linear,
     attention: Attention,
     experts: Option<Experts>,
+    profile: Profile,
 }
 
 impl CpuExecutor {
@@ -58,6 +61,7 @@ impl CpuExecutor {
                 linear: Linear::new(room(&ops, &matrices, tokens), threads)?,
                 attention: Attention::new(sizes.heads, tokens, threads)?,
                 experts: experts.transpose()?,
+                profile: Profile::default(),
                 heads: sizes.heads,
                 cpu,
                 ops,
@@ -81,17 +85,11 @@ fn room(ops: &[Op], matrices: &[Matrix], tokens: usize) -> Room {
     })
 }
 
-impl Executor for CpuExecutor {
-    fn forward(&mut self, batch: &mut [Segment<'_>]) -> &mut [f32] {
+impl CpuExecutor {
+    fn run(&mut self, index: usize, batch: &mut [Segment<'_>]) {
         let Self { cpu, matrices, slots, linear, heads, .. } = self;
-        slots.rows = batch.iter().map(|segment| segment.tokens.len()).sum();
-        self.ropes.iter_mut().for_each(|(rope, turns)| fill_turns(rope, batch, turns));
-
-        for op in &self.ops {
             let rows = slots.rows;
-            match *op {
-                // What follows the last attention is only for logits.
-                _ if rows == 0 => break,
+            match self.ops[index] {
                 Op::Embed { table, scale, out } => {
                     let (table, width) = (&matrices[table], slots.width(out));
                     let tokens = batch.iter().flat_map(|segment| segment.tokens);
@@ -141,8 +139,30 @@ impl Executor for CpuExecutor {
                 Op::SoftCap { slot, cap } => cpu.soft_cap(slots.get(slot), cap),
                 Op::KeepOutputs { slots: ref kept } => slots.keep_outputs(kept, batch),
             }
+    }
+}
+
+impl Executor for CpuExecutor {
+    fn forward(&mut self, batch: &mut [Segment<'_>]) -> &mut [f32] {
+        let mut clock = (Instant::now(), self.cpu.pool.shared_time());
+        self.slots.rows = batch.iter().map(|segment| segment.tokens.len()).sum();
+        self.ropes.iter_mut().for_each(|(rope, turns)| fill_turns(rope, batch, turns));
+        for index in 0..self.ops.len() {
+            // What follows the last attention is only for logits.
+            if self.slots.rows == 0 {
+                break;
+            }
+            self.run(index, batch);
+            let (kind, work) = self.work(&self.ops[index], batch);
+            let before = std::mem::replace(&mut clock, (Instant::now(), self.cpu.pool.shared_time()));
+            let [seconds, shared] = [clock.0 - before.0, clock.1 - before.1].map(|time| time.as_secs_f64());
+            self.profile.add(kind, Cost { seconds, serial_seconds: seconds - shared, ..work });
         }
-        slots.get(self.logits)
+        self.slots.get(self.logits)
+    }
+
+    fn profile(&self) -> Profile {
+        self.profile
     }
 
     fn shift(

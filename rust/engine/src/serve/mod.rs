@@ -25,7 +25,7 @@ pub(crate) use self::scheduler::Scheduler;
 pub(crate) use self::thread::Engine;
 pub(crate) use self::writer::Writer;
 use crate::snapshot::Draft;
-use crate::{Logprob, Sampling, Snapshot, Token};
+use crate::{Logprob, Profile, Sampling, Snapshot, Token};
 
 /// Tokens to start from, and where their cache may come from.
 #[derive(Clone, Default)]
@@ -191,4 +191,6 @@ pub struct Stats {
     pub generated_tokens: u64,
     /// Forward passes.
     pub steps: u64,
+    /// Their time, by kind of operation.
+    pub profile: Profile,
 }

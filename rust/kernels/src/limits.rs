@@ -1,4 +1,4 @@
-//! Measures how fast memory can be read, which is the limit of decoding.
+//! Measures the machine's limits: reading memory bounds decoding, and arithmetic bounds prefill.
 
 use std::hint::black_box;
 use std::io;
@@ -6,7 +6,7 @@ use std::time::Instant;
 
 use crate::matrix::PREFETCH_BYTES;
 use crate::simd::{dispatch, prefetch};
-use crate::{Buffer, Cpu};
+use crate::{Buffer, Cpu, Format, Linear, Packer, Room, Shape, Write};
 
 /// Larger than any cache.
 const BYTES: usize = 512 << 20;
@@ -17,6 +17,21 @@ const PASSES: usize = 40;
 type Line = [u64; 8];
 
 impl Cpu {
+    /// Multiply-adds per second, in the best of many products that stay in the caches.
+    pub fn multiply_rate(&mut self, format: Format) -> io::Result<f64> {
+        const TOKENS: usize = 64;
+        let shape = Shape { format, rows: 256 * self.pool.threads(), columns: 1024 };
+        let matrix = Packer::new([shape])?.finish();
+        let mut linear = Linear::new(Room::default().and(TOKENS, &matrix), self.pool.threads())?;
+        let (x, mut out) = (vec![1.0; TOKENS * shape.columns], Buffer::zeroed(TOKENS * shape.rows)?);
+        let rate = |_| {
+            let start = Instant::now();
+            linear.apply(self, &x, &matrix, &mut out, Write::Replace);
+            (x.len() * shape.rows) as f64 / start.elapsed().as_secs_f64()
+        };
+        Ok((0..10 * PASSES).map(rate).fold(0.0, f64::max))
+    }
+
     /// Bytes per second, in the best of many passes that do nothing but read.
     pub fn read_bandwidth(&mut self) -> io::Result<f64> {
         let mut lines = Buffer::<Line>::huge(BYTES / size_of::<Line>())?;

@@ -1,0 +1,42 @@
+"""The time of each kind of operation, beside the least that memory or arithmetic would allow."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from .. import ModelInfo, _core
+
+Totals = Mapping[str, tuple[float, float, int, int]]
+"""For each kind: seconds, those of them on one thread, bytes and multiply-adds."""
+
+
+@dataclass(frozen=True, slots=True)
+class Phase:
+    seconds: float
+    before: Totals
+    after: Totals
+
+
+def shares(phase: Phase, info: ModelInfo, bandwidth: float) -> list[dict[str, str | float]]:
+    """A row for each kind, with its seconds, the serial part of them, and its limit."""
+    main = max(info.formats, key=info.formats.__getitem__)
+    rates = {name: _core.multiply_rate(name, info.kernels, info.threads) for name in (main, "F16")}
+    rows: list[dict[str, str | float]] = []
+    outside = phase.seconds
+    for kind, totals in phase.after.items():
+        seconds, serial, size, work = (a - b for a, b in zip(totals, phase.before[kind], strict=True))
+        limits = {"memory": size / bandwidth, "arithmetic": work / rates["F16" if kind == "attention" else main]}
+        bound = max(limits, key=limits.__getitem__)
+        outside -= seconds
+        if seconds:
+            limit = {"limit": limits[bound], "bound": bound} if work else {}
+            rows.append({"operation": kind, "seconds": seconds, "serial": serial, **limit})
+    return [*rows, {"operation": "sampling and Python", "seconds": outside, "serial": outside}]
+
+
+def show(name: str, rows: list[dict[str, str | float]]) -> None:
+    total, serial = (sum(float(row[key]) for row in rows) for key in ("seconds", "serial"))
+    print(f"\n{name:20}{'ms':>9}{'share':>7}{'limit, ms':>11}   ({serial / total:.1%} on one thread)")
+    for row in rows:
+        seconds = float(row["seconds"])
+        limit = f"{1e3 * float(row['limit']):11.1f}   {row['bound']}" if "limit" in row else ""
+        print(f"{row['operation']:20}{1e3 * seconds:9.1f}{seconds / total:7.1%}{limit}")
