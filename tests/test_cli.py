@@ -175,7 +175,15 @@ def test_grammar_sample_prints_sentences_or_near_misses(cli):
 
 
 def test_bench_profiles_each_kind_of_operation(cli, tmp_path):
-    flags = ["bench", family("deepseek-v3").write_folder(tmp_path), "-p", 300, "-n", 200, "--profile"]
+    flags = [
+        "bench",
+        family("deepseek-v3").write_folder(tmp_path),
+        "-p",
+        300,
+        "-n",
+        200,
+        "--profile",
+    ]
     profile = json.loads(cli(*flags, "-r", 1, "--json").out)["profile"]
     for rows in profile.values():
         limited = [row["operation"] for row in rows if row.get("limit", 0) > 0]

@@ -61,7 +61,9 @@ async def _bench(args: argparse.Namespace) -> None:
         profile.show(name, rows)
 
 
-async def _measure(model: AsyncModel, args: argparse.Namespace, seed: int) -> dict[str, tuple[float, profile.Phase]]:
+async def _measure(
+    model: AsyncModel, args: argparse.Namespace, seed: int
+) -> dict[str, tuple[float, profile.Phase]]:
     """Tokens per second over all streams: until each has its first token, and from then on."""
     rng = random.Random(seed)
     prompts = [
@@ -76,7 +78,11 @@ async def _measure(model: AsyncModel, args: argparse.Namespace, seed: int) -> di
     ]
 
     def mark() -> tuple[float, int, profile.Totals]:
-        return time.perf_counter(), model.stats().generated_tokens, dict(model._loaded.core.profile())
+        return (
+            time.perf_counter(),
+            model.stats().generated_tokens,
+            dict(model._loaded.core.profile()),
+        )
 
     start, _, at_start = mark()
     await asyncio.gather(*(anext(stream) for stream in streams))
@@ -84,6 +90,12 @@ async def _measure(model: AsyncModel, args: argparse.Namespace, seed: int) -> di
     await asyncio.gather(*(stream.result() for stream in streams))
     end, after, at_end = mark()
     return {
-        "prefill": (args.streams * args.prompt_tokens / (middle - start), profile.Phase(middle - start, at_start, at_middle)),
-        "decode": ((after - before) / (end - middle), profile.Phase(end - middle, at_middle, at_end)),
+        "prefill": (
+            args.streams * args.prompt_tokens / (middle - start),
+            profile.Phase(middle - start, at_start, at_middle),
+        ),
+        "decode": (
+            (after - before) / (end - middle),
+            profile.Phase(end - middle, at_middle, at_end),
+        ),
     }

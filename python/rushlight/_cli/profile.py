@@ -23,8 +23,13 @@ def shares(phase: Phase, info: ModelInfo, bandwidth: float) -> list[dict[str, st
     rows: list[dict[str, str | float]] = []
     outside = phase.seconds
     for kind, totals in phase.after.items():
-        seconds, serial, size, work = (a - b for a, b in zip(totals, phase.before[kind], strict=True))
-        limits = {"memory": size / bandwidth, "arithmetic": work / rates["F16" if kind == "attention" else main]}
+        seconds, serial, size, work = (
+            a - b for a, b in zip(totals, phase.before[kind], strict=True)
+        )
+        limits = {
+            "memory": size / bandwidth,
+            "arithmetic": work / rates["F16" if kind == "attention" else main],
+        }
         bound = max(limits, key=limits.__getitem__)
         outside -= seconds
         if seconds:
@@ -35,7 +40,9 @@ def shares(phase: Phase, info: ModelInfo, bandwidth: float) -> list[dict[str, st
 
 def show(name: str, rows: list[dict[str, str | float]]) -> None:
     total, serial = (sum(float(row[key]) for row in rows) for key in ("seconds", "serial"))
-    print(f"\n{name:20}{'ms':>9}{'share':>7}{'limit, ms':>11}   ({serial / total:.1%} on one thread)")
+    print(
+        f"\n{name:20}{'ms':>9}{'share':>7}{'limit, ms':>11}   ({serial / total:.1%} on one thread)"
+    )
     for row in rows:
         seconds = float(row["seconds"])
         limit = f"{1e3 * float(row['limit']):11.1f}   {row['bound']}" if "limit" in row else ""

@@ -15,7 +15,9 @@ mod _core {
     #[pymodule_export]
     use crate::grammar::{Grammar, builtin_grammars};
     #[pymodule_export]
-    use crate::kernels::{available_kernels, dequantize, multiply, multiply_rate, quantize, read_bandwidth};
+    use crate::kernels::{
+        available_kernels, dequantize, multiply, multiply_rate, quantize, read_bandwidth,
+    };
     #[pymodule_export]
     use crate::matcher::{Matcher, Vocabulary};
     #[pymodule_export]

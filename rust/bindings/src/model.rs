@@ -9,7 +9,8 @@ use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
 use pyo3::types::PyDict;
 use rushlight_engine::{
-    self as engine, Checkpoint, Cost, Error, Generation, LoadOptions, Prompt, Resumption, Sampling, Token,
+    self as engine, Checkpoint, Cost, Error, Generation, LoadOptions, Prompt, Resumption, Sampling,
+    Token,
 };
 use rushlight_kernels::{KvType, PAGE_TOKENS};
 
@@ -115,7 +116,9 @@ impl Model {
 
     fn profile(&self) -> PyResult<Vec<(&'static str, Totals)>> {
         let profile = brief(|| self.0.stats())?.profile;
-        let row = |(kind, cost): (_, Cost)| (kind, (cost.seconds, cost.serial_seconds, cost.bytes, cost.multiply_adds));
+        let row = |(kind, cost): (_, Cost)| {
+            (kind, (cost.seconds, cost.serial_seconds, cost.bytes, cost.multiply_adds))
+        };
         Ok(profile.costs().map(row).collect())
     }
 

@@ -23,7 +23,8 @@ impl Cpu {
         let shape = Shape { format, rows: 256 * self.pool.threads(), columns: 1024 };
         let matrix = Packer::new([shape])?.finish();
         let mut linear = Linear::new(Room::default().and(TOKENS, &matrix), self.pool.threads())?;
-        let (x, mut out) = (vec![1.0; TOKENS * shape.columns], Buffer::zeroed(TOKENS * shape.rows)?);
+        let (x, mut out) =
+            (vec![1.0; TOKENS * shape.columns], Buffer::zeroed(TOKENS * shape.rows)?);
         let rate = |_| {
             let start = Instant::now();
             linear.apply(self, &x, &matrix, &mut out, Write::Replace);

@@ -88,57 +88,56 @@ fn room(ops: &[Op], matrices: &[Matrix], tokens: usize) -> Room {
 impl CpuExecutor {
     fn run(&mut self, index: usize, batch: &mut [Segment<'_>]) {
         let Self { cpu, matrices, slots, linear, heads, .. } = self;
-            let rows = slots.rows;
-            match self.ops[index] {
-                Op::Embed { table, scale, out } => {
-                    let (table, width) = (&matrices[table], slots.width(out));
-                    let tokens = batch.iter().flat_map(|segment| segment.tokens);
-                    for (&token, row) in tokens.zip(slots.get(out).chunks_exact_mut(width)) {
-                        table.read_row(token as usize, row);
-                        row.iter_mut().for_each(|x| *x *= scale);
-                    }
+        let rows = slots.rows;
+        match self.ops[index] {
+            Op::Embed { table, scale, out } => {
+                let (table, width) = (&matrices[table], slots.width(out));
+                let tokens = batch.iter().flat_map(|segment| segment.tokens);
+                for (&token, row) in tokens.zip(slots.get(out).chunks_exact_mut(width)) {
+                    table.read_row(token as usize, row);
+                    row.iter_mut().for_each(|x| *x *= scale);
                 }
-                Op::RmsNorm { input, ref weight, epsilon, out, write } => {
-                    let (input, out) = slots.pair(input, out);
-                    cpu.rms_norm(input, weight, epsilon, out, write);
-                }
-                Op::HeadNorm { slot, ref columns, ref weight, epsilon } => {
-                    let width = slots.width(slot);
-                    cpu.norm_heads(slots.get(slot), width, columns.clone(), weight, epsilon);
-                }
-                Op::Linear { input, ref parts, out, write } => {
-                    let (input, out) = slots.pair(input, out);
-                    linear.apply(cpu, input, &matrices[parts.clone()], out, write);
-                }
-                Op::Gated { input, gate, activation, out } => {
-                    let (input, out) = slots.pair(input, out);
-                    linear.gated(cpu, input, &matrices[gate..].as_chunks().0[0], activation, out);
-                }
-                Op::PerHead { input, ref heads, out } => {
-                    let (input, out) = slots.pair(input, out);
-                    linear.per_head(cpu, rows, input, &matrices[heads.clone()], out);
-                }
-                Op::Rope { slot, parts, rope } => {
-                    let ((rope, turns), width) = (&self.ropes[rope], slots.width(slot));
-                    let turns = &turns[..rows * 2 * rope.frequencies.len()];
-                    cpu.rotate(slots.get(slot), width, parts, turns, rope.pairing);
-                }
-                Op::Attention { queries, kv, layer, out } => {
-                    let width = slots.width(kv);
-                    store(cpu, *heads, (slots.get(kv), width), batch, layer.index);
-                    let (queries, out) = slots.pair(queries, out);
-                    self.attention.apply(cpu, queries, batch, layer, out);
-                }
-                Op::Experts { input, scores, ref routing, ref weights, out } => {
-                    let experts =
-                        self.experts.as_mut().expect("a plan with experts has their scratch");
-                    experts.route(cpu, routing, slots.get(scores));
-                    let (input, out) = slots.pair(input, out);
-                    experts.apply(cpu, linear, input, &matrices[weights.clone()], out);
-                }
-                Op::SoftCap { slot, cap } => cpu.soft_cap(slots.get(slot), cap),
-                Op::KeepOutputs { slots: ref kept } => slots.keep_outputs(kept, batch),
             }
+            Op::RmsNorm { input, ref weight, epsilon, out, write } => {
+                let (input, out) = slots.pair(input, out);
+                cpu.rms_norm(input, weight, epsilon, out, write);
+            }
+            Op::HeadNorm { slot, ref columns, ref weight, epsilon } => {
+                let width = slots.width(slot);
+                cpu.norm_heads(slots.get(slot), width, columns.clone(), weight, epsilon);
+            }
+            Op::Linear { input, ref parts, out, write } => {
+                let (input, out) = slots.pair(input, out);
+                linear.apply(cpu, input, &matrices[parts.clone()], out, write);
+            }
+            Op::Gated { input, gate, activation, out } => {
+                let (input, out) = slots.pair(input, out);
+                linear.gated(cpu, input, &matrices[gate..].as_chunks().0[0], activation, out);
+            }
+            Op::PerHead { input, ref heads, out } => {
+                let (input, out) = slots.pair(input, out);
+                linear.per_head(cpu, rows, input, &matrices[heads.clone()], out);
+            }
+            Op::Rope { slot, parts, rope } => {
+                let ((rope, turns), width) = (&self.ropes[rope], slots.width(slot));
+                let turns = &turns[..rows * 2 * rope.frequencies.len()];
+                cpu.rotate(slots.get(slot), width, parts, turns, rope.pairing);
+            }
+            Op::Attention { queries, kv, layer, out } => {
+                let width = slots.width(kv);
+                store(cpu, *heads, (slots.get(kv), width), batch, layer.index);
+                let (queries, out) = slots.pair(queries, out);
+                self.attention.apply(cpu, queries, batch, layer, out);
+            }
+            Op::Experts { input, scores, ref routing, ref weights, out } => {
+                let experts = self.experts.as_mut().expect("a plan with experts has their scratch");
+                experts.route(cpu, routing, slots.get(scores));
+                let (input, out) = slots.pair(input, out);
+                experts.apply(cpu, linear, input, &matrices[weights.clone()], out);
+            }
+            Op::SoftCap { slot, cap } => cpu.soft_cap(slots.get(slot), cap),
+            Op::KeepOutputs { slots: ref kept } => slots.keep_outputs(kept, batch),
+        }
     }
 }
 
@@ -154,8 +153,10 @@ impl Executor for CpuExecutor {
             }
             self.run(index, batch);
             let (kind, work) = self.work(&self.ops[index], batch);
-            let before = std::mem::replace(&mut clock, (Instant::now(), self.cpu.pool.shared_time()));
-            let [seconds, shared] = [clock.0 - before.0, clock.1 - before.1].map(|time| time.as_secs_f64());
+            let before =
+                std::mem::replace(&mut clock, (Instant::now(), self.cpu.pool.shared_time()));
+            let [seconds, shared] =
+                [clock.0 - before.0, clock.1 - before.1].map(|time| time.as_secs_f64());
             self.profile.add(kind, Cost { seconds, serial_seconds: seconds - shared, ..work });
         }
         self.slots.get(self.logits)

@@ -111,7 +111,15 @@ impl Scheduler {
         let waiting = self.sequences.len().saturating_sub(running + paused);
         let kv_pages = store::places(self.sequences.iter().flat_map(|it| &it.table.pages));
         let cache_pages = self.store.pool.used() - kv_pages;
-        Stats { running, waiting, paused, kv_pages, cache_pages, profile: self.executor.profile(), ..self.totals }
+        Stats {
+            running,
+            waiting,
+            paused,
+            kv_pages,
+            cache_pages,
+            profile: self.executor.profile(),
+            ..self.totals
+        }
     }
 
     /// When the next request times out, or the next grace after `now` is over.
