@@ -8,6 +8,7 @@ import asyncio
 import json
 import os
 import time
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from statistics import median
@@ -50,7 +51,7 @@ def theirs(model: Llama, prompt: list[int], schema: dict[str, Any]) -> Figures:
     model.reset()
     start = time.perf_counter()
     grammar = LlamaGrammar.from_json_schema(json.dumps(schema), verbose=False)
-    times = []
+    times: list[float] = []
     for token in model.generate(prompt, temp=0, grammar=grammar):
         if token == model.token_eos() or len(times) == MAX_TOKENS:
             break
@@ -62,7 +63,7 @@ def compare(name: str, runner: asyncio.Runner) -> None:
     path, threads = gguf_file(name), len(os.sched_getaffinity(0))
     drafted, plain = (runner.run(AsyncModel.load(path, drafting=on)) for on in (True, False))
     load = partial(Llama, str(path), n_threads=threads, n_threads_batch=threads, verbose=False)
-    engines = [
+    engines: list[Callable[..., Figures]] = [
         lambda *task: runner.run(ours(drafted, *task)),
         lambda *task: runner.run(ours(plain, *task)),
         *(partial(theirs, load(flash_attn=flash)) for flash in (False, True)),
@@ -89,7 +90,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("models", nargs="*", default=["135M-Q8_0", "360M-Q4_0"])
     print(
-        "| model | ms per output token | Rushlight | without drafting | llama.cpp | ratio (range) |\n"
+        "| model | ms per token | Rushlight | without drafting | llama.cpp | ratio (range) |\n"
         "| --- | --- | --- | --- | --- | --- |"
     )
     with asyncio.Runner() as runner:

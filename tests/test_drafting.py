@@ -60,9 +60,12 @@ def test_forced_text_takes_one_pass_and_wrong_guesses_soon_stop(model):
 
 @pytest.mark.hub
 def test_a_trained_model_extracts_in_half_the_passes():
-    fields = dict.fromkeys(["full_name", "street_address", "favourite_animal"], {"type": "string"})
+    fields = {
+        key: {"type": "string"} for key in ["full_name", "street_address", "favourite_animal"]
+    }
     schema = RECORD | {"properties": fields, "required": list(fields)}
-    text = "Henrietta Oyelaran-Whitcombe of 14 Kittiwake Crescent loves axolotls. Describe her as JSON."
+    text = "Henrietta Oyelaran-Whitcombe of 14 Kittiwake Crescent loves axolotls."
+    text += " Describe her as JSON."
     replies, steps = [], []
     for drafting in (False, True):
         with Model.load(samples.SMOLLM, quantize="q8_0", drafting=drafting) as model:

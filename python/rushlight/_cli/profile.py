@@ -33,8 +33,9 @@ def shares(phase: Phase, info: ModelInfo, bandwidth: float) -> list[dict[str, st
         bound = max(limits, key=limits.__getitem__)
         outside -= seconds
         if seconds:
-            limit = {"limit": limits[bound], "bound": bound} if work else {}
-            rows.append({"operation": kind, "seconds": seconds, "serial": serial, **limit})
+            rows.append({"operation": kind, "seconds": seconds, "serial": serial})
+        if work:
+            rows[-1] |= {"limit": limits[bound], "bound": bound}
     return [*rows, {"operation": "sampling and Python", "seconds": outside, "serial": outside}]
 
 
