@@ -2,6 +2,7 @@
 
 import io
 import json
+import os
 import subprocess
 import sys
 
@@ -190,3 +191,9 @@ def test_bench_profiles_each_kind_of_operation(cli, tmp_path):
         assert limited == ["products", "experts", "attention", "logits"]
     assert profile.keys() == {"prefill", "decode"}
     assert "on one thread" in cli(*flags, "-r", 1).out
+
+
+def test_an_ascii_locale_gets_utf_8():
+    command = [sys.executable, "-m", "rushlight", "grammar", "sample", "--regex", r"\xe9", "-n1"]
+    environment = os.environ | {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
+    assert subprocess.check_output(command, env=environment) == "é\n".encode()

@@ -1,6 +1,7 @@
 """The `rushlight` command. Generated text and reports go to stdout, all else to stderr."""
 
 import argparse
+import io
 import os
 import sys
 from collections.abc import Sequence
@@ -9,6 +10,7 @@ from .. import RushlightError, __version__
 from . import bench, chat, grammar, inspect, run
 
 _COMMANDS = {"run": run, "chat": chat, "grammar": grammar, "inspect": inspect, "bench": bench}
+_ASCII = ("ascii", "us-ascii", "ansi_x3.4-1968")
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -22,6 +24,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     # Only a parser without subcommands lets flags stand between its positional arguments.
     name = argv[0] if argv and argv[0] in _COMMANDS else parser.parse_args(argv).command
     args = commands.choices[name].parse_intermixed_args(argv[1:])
+    # An ASCII locale is a machine that nobody set up, and a model may write any character.
+    if isinstance(sys.stdout, io.TextIOWrapper) and sys.stdout.encoding.lower() in _ASCII:
+        sys.stdout.reconfigure(encoding="utf-8")
     try:
         _COMMANDS[name].execute(args)
     except KeyboardInterrupt:
