@@ -18,7 +18,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("-n", "--max-tokens", "--n-gen", type=int, default=64, metavar="N", help="to decode")
     add("--streams", type=int, default=1, metavar="N", help="requests at once")
     add("-r", "--repetitions", type=int, default=3, metavar="N")
-    add("--profile", action="store_true", help="show the last run's time by operation")
+    add("--profile", action="store_true", help="show the time of each kind of operation")
     add("--json", action="store_true", help="print the figures as JSON")
 
 
@@ -39,14 +39,15 @@ async def _bench(args: argparse.Namespace) -> None:
             raise ValueError(f"this needs a context of {needed}, not {info.context_length}")
         await model.generate([0], max_tokens=2)
         runs = [await _measure(model, args, seed) for seed in range(args.repetitions)]
+        prompts = _prompts(model, args, 0)
+        phases = await profile.measure(model, prompts, args.max_tokens) if args.profile else {}
     bandwidth = _core.read_bandwidth(info.threads)
+    profiles = {name: profile.shares(phase, info, bandwidth) for name, phase in phases.items()}
 
     depth = args.prompt_tokens + args.max_tokens / 2
     step_bytes = info.active_bytes + args.streams * depth * info.kv_bytes_per_token
     limit = args.streams * bandwidth / step_bytes
-    prefill, decode = ([run[name][0] for run in runs] for name in ("prefill", "decode"))
-    phases = runs[-1] if args.profile else {}
-    profiles = {name: profile.shares(phase, info, bandwidth) for name, (_, phase) in phases.items()}
+    prefill, decode = ([run[index] for run in runs] for index in (0, 1))
     if args.json:
         setup = {"kernels": info.kernels, "threads": info.threads, "bandwidth": bandwidth}
         figures = {"prefill": prefill, "decode": decode, "decode_limit": limit}
@@ -61,41 +62,23 @@ async def _bench(args: argparse.Namespace) -> None:
         profile.show(name, rows)
 
 
-async def _measure(
-    model: AsyncModel, args: argparse.Namespace, seed: int
-) -> dict[str, tuple[float, profile.Phase]]:
+def _prompts(model: AsyncModel, args: argparse.Namespace, seed: int) -> list[list[int]]:
+    rng, tokens = random.Random(seed), range(model.info.vocab_size)
+    return [rng.choices(tokens, k=args.prompt_tokens) for _ in range(args.streams)]
+
+
+async def _measure(model: AsyncModel, args: argparse.Namespace, seed: int) -> tuple[float, float]:
     """Tokens per second over all streams: until each has its first token, and from then on."""
-    rng = random.Random(seed)
-    prompts = [
-        rng.choices(range(model.info.vocab_size), k=args.prompt_tokens) for _ in range(args.streams)
-    ]
     # A salt for each keeps the prefix cache out of the figures.
     streams = [
         model.stream(
             prompt, max_tokens=args.max_tokens + 1, ignore_eos=True, cache_salt=f"{seed} {n}"
         )
-        for n, prompt in enumerate(prompts)
+        for n, prompt in enumerate(_prompts(model, args, seed))
     ]
-
-    def mark() -> tuple[float, int, profile.Totals]:
-        return (
-            time.perf_counter(),
-            model.stats().generated_tokens,
-            dict(model._loaded.core.profile()),
-        )
-
-    start, _, at_start = mark()
+    start = time.perf_counter()
     await asyncio.gather(*(anext(stream) for stream in streams))
-    middle, before, at_middle = mark()
+    middle, before = time.perf_counter(), model.stats().generated_tokens
     await asyncio.gather(*(stream.result() for stream in streams))
-    end, after, at_end = mark()
-    return {
-        "prefill": (
-            args.streams * args.prompt_tokens / (middle - start),
-            profile.Phase(middle - start, at_start, at_middle),
-        ),
-        "decode": (
-            (after - before) / (end - middle),
-            profile.Phase(end - middle, at_middle, at_end),
-        ),
-    }
+    end, after = time.perf_counter(), model.stats().generated_tokens
+    return args.streams * args.prompt_tokens / (middle - start), (after - before) / (end - middle)

@@ -1,9 +1,11 @@
 """The time of each kind of operation, beside the least that memory or arithmetic would allow."""
 
+import asyncio
+import time
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from .. import ModelInfo, _core
+from .. import AsyncModel, ModelInfo, _core
 
 Totals = Mapping[str, tuple[float, float, int, int]]
 """For each kind: seconds, those of them on one thread, bytes and multiply-adds."""
@@ -14,6 +16,20 @@ class Phase:
     seconds: float
     before: Totals
     after: Totals
+
+
+async def measure(model: AsyncModel, prompts: list[list[int]], steps: int) -> dict[str, Phase]:
+    """Reads the prompts, and then decodes from their cache. Totals are exact between requests."""
+    phases = {}
+    for name, tokens in (("prefill", 1), ("decode", steps)):
+        before, start = dict(model._loaded.core.profile()), time.perf_counter()
+        await asyncio.gather(
+            *(model.generate(p, max_tokens=tokens, ignore_eos=True) for p in prompts)
+        )
+        phases[name] = Phase(
+            time.perf_counter() - start, before, dict(model._loaded.core.profile())
+        )
+    return phases
 
 
 def shares(phase: Phase, info: ModelInfo, bandwidth: float) -> list[dict[str, str | float]]:
