@@ -1,8 +1,11 @@
 //! Activations in 8 bits, as every quantized weight format multiplies them.
 
+use std::hint::black_box;
+
 use bytemuck::{Pod, Zeroable};
 
 use crate::math::ROUNDER;
+use crate::simd::Simd;
 
 /// Columns that share an activation scale.
 pub(crate) const RUN: usize = 32;
@@ -25,7 +28,7 @@ pub(crate) struct Activations {
 
 impl Activations {
     #[inline(always)]
-    pub fn new(x: &[f32; RUN]) -> Self {
+    pub fn new<S: Simd>(simd: S, x: &[f32; RUN]) -> Self {
         // Magnitudes order as their bits do, and this way a NaN wins and reaches the output.
         let mut largest = 0;
         for x in x {
@@ -34,10 +37,17 @@ impl Activations {
         let scale = f32::from_bits(largest) / 127.0;
         let inverse = if scale.is_normal() { 1.0 / scale } else { 0.0 };
 
-        let mut codes = [0; RUN];
-        for (code, x) in codes.iter_mut().zip(x) {
-            *code = x.mul_add(inverse, ROUNDER).to_bits() as i8;
+        // Left to itself, the compiler makes a tangle of shuffles of this.
+        let mut rounded = [0.0; RUN];
+        for at in (0..RUN).step_by(S::LANES) {
+            let sum = simd.mul_add(simd.load(&x[at..]), simd.splat(inverse), simd.splat(ROUNDER));
+            simd.store(sum, &mut rounded[at..]);
         }
+        let (rounded, mut codes) = (black_box(&rounded), [0; RUN]);
+        for (code, x) in codes.iter_mut().zip(rounded) {
+            *code = x.to_bits() as i8;
+        }
+        let codes = *black_box(&codes);
         let (mut first, mut second) = (0, 0);
         for i in 0..RUN / 2 {
             first += i32::from(codes[i]);

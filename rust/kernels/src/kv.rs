@@ -111,21 +111,21 @@ impl Heads {
 
     /// Stores one token's keys and values at `slot` of one layer of a page.
     pub fn store(self, kv: &[f32], layer: &mut [f16], slot: usize) {
-        let PageLayout { key_size, value_size, .. } = self.layout(1);
-        let (keys, values) = kv.split_at(self.kv * self.dim);
-        let mut values = values.chunks_exact(self.dim);
-        for (key, head) in keys.chunks_exact(self.dim).zip(layer.chunks_exact_mut(self.head_len()))
-        {
-            let (start, step) = self.key_cells(slot);
-            self.storage.write(key, &mut head[start..], step);
-            if let Some(value) = values.next() {
-                self.storage.write(
-                    value,
-                    &mut head[key_size * PAGE_TOKENS + slot * value_size..],
-                    1,
-                );
-            }
+        for (part, values) in kv.chunks_exact(self.dim).enumerate() {
+            let (start, step) = self.cells(part, slot);
+            self.storage.write(values, &mut layer[start..], step);
         }
+    }
+
+    /// Where the `part`th [`Self::dim`] values of what [`Self::store`] takes start in a layer, and
+    /// the step from one of their cells to the next.
+    pub fn cells(self, part: usize, slot: usize) -> (usize, usize) {
+        let PageLayout { key_size, value_size, .. } = self.layout(1);
+        let (start, step) = match part < self.kv {
+            true => self.key_cells(slot),
+            false => (key_size * PAGE_TOKENS + slot * value_size, 1),
+        };
+        (part % self.kv * self.head_len() + start, step)
     }
 
     /// Where a key starts in its head, and the step from one of its cells to the next.

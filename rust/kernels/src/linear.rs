@@ -273,11 +273,11 @@ impl Linear {
             let out = unsafe {
                 quantized.slice(before * runs + own.start * rows..before * runs + own.end * rows)
             };
-            dispatch!(isa, |_| for row in 0..rows {
+            dispatch!(isa, |simd| for row in 0..rows {
                 let x = &products.x[starts[0] + row * products.strides[0]..][..columns];
                 let x = &x.as_chunks::<RUN>().0[own.clone()];
                 for (out, x) in out[row..].iter_mut().step_by(rows).zip(x) {
-                    *out = Activations::new(x);
+                    *out = Activations::new(simd, x);
                 }
             });
         });

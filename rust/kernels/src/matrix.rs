@@ -138,6 +138,8 @@ impl Matrix {
 pub struct Packer {
     arena: Buffer<u8>,
     slots: Vec<(Shape, Range<usize>)>,
+    /// The bytes of the arena that the system has provided.
+    touched: usize,
 }
 
 impl Packer {
@@ -156,7 +158,7 @@ impl Packer {
             (shape, start..end)
         };
         let slots = shapes.into_iter().map(place).collect();
-        Ok(Self { arena: Buffer::huge(end)?, slots })
+        Ok(Self { arena: Buffer::huge(end)?, slots, touched: 0 })
     }
 
     /// Copies in whole `rows`, as a file stores them, starting at `first_row` of a matrix.
@@ -164,7 +166,9 @@ impl Packer {
         let (shape, range) = self.slots[matrix].clone();
         assert!(first_row.is_multiple_of(PANEL) && rows.len().is_multiple_of(shape.row_bytes()));
         let size = shape.panel_bytes();
-        let panels = &mut self.arena[range][first_row * shape.row_bytes()..];
+        let start = range.start + first_row * shape.row_bytes();
+        self.touch(cpu, start + rows.len().next_multiple_of(size));
+        let panels = &mut self.arena[start..range.end];
         let isa = cpu.isa;
         cpu.pool.for_chunks(
             &mut panels[..rows.len().next_multiple_of(size)],
@@ -177,6 +181,19 @@ impl Packer {
                 );
             },
         );
+    }
+
+    /// Gets the arena's memory up to `end`, a huge page to each thread. Threads that meet in a new
+    /// one would each have the system clear it, which is most of the time of a load.
+    fn touch(&mut self, cpu: &mut Cpu, end: usize) {
+        const HUGE_PAGE: usize = 2 << 20;
+        if end > self.touched {
+            let more = (end - self.touched).next_multiple_of(2 * cpu.pool.threads() * HUGE_PAGE);
+            let end = self.arena.len().min(self.touched + more);
+            let fresh = &mut self.arena[self.touched..end];
+            cpu.pool.for_chunks(fresh, HUGE_PAGE, |_, page| page[0] = 0);
+            self.touched = end;
+        }
     }
 
     /// The matrices, in the order of their shapes.

@@ -3,6 +3,8 @@
 //! A lane is a row. One run of weights is unpacked into registers and stays there while the
 //! tokens go by, so unpacking is paid once per tile, and one token gets the same sums as many.
 
+use std::sync::atomic::{Ordering, compiler_fence};
+
 use crate::activations::{Activations, RUN};
 use crate::format::Block;
 use crate::matrix::{PANEL, PREFETCH_BYTES};
@@ -107,8 +109,11 @@ fn one<S: Simd, Q: Quantized>(simd: S, panel: &[u8], x: &[Activations], sums: &m
                 let share = Q::BYTES * S::LANES / runs;
                 fetch_ahead(interleaved, (strip * runs + run) * share, share);
                 sum = accumulate::<S, Q>(simd, &Q::unpack(block, run), &x[run], sum);
+                // Otherwise the compiler gathers a block's prefetches into one burst, during which
+                // the core waits for memory and computes nothing.
+                simd.store(sum, &mut sums[first_row..]);
+                compiler_fence(Ordering::SeqCst);
             });
-            simd.store(sum, &mut sums[first_row..]);
         }
     }
 }

@@ -46,7 +46,7 @@ pub struct Layer {
 
 impl Layer {
     /// The first position that a token sees.
-    fn first_seen(self, position: usize) -> usize {
+    pub fn first_seen(self, position: usize) -> usize {
         self.window.map_or(0, |window| (position + 1).saturating_sub(window))
     }
 }

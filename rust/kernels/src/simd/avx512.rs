@@ -1,19 +1,19 @@
-//! AVX-512 with VNNI: Intel since Cascade Lake, AMD since Zen 4.
+//! AVX-512: with VNNI, Intel since Cascade Lake and AMD since Zen 4; without it, Skylake.
 
 use std::arch::x86_64::*;
 
 use super::{FIRST_BYTES, Simd, intrinsics};
 
 #[derive(Clone, Copy, Debug)]
-pub(crate) struct Avx512(());
+pub(crate) struct Avx512<const VNNI: bool>(());
 
-impl Avx512 {
+impl<const VNNI: bool> Avx512<VNNI> {
     pub fn detect() -> Option<Self> {
         let present = is_x86_feature_detected!("avx512f")
             && is_x86_feature_detected!("avx512bw")
             && is_x86_feature_detected!("avx512dq")
             && is_x86_feature_detected!("avx512vl")
-            && is_x86_feature_detected!("avx512vnni");
+            && (!VNNI || is_x86_feature_detected!("avx512vnni"));
         present.then_some(Self(()))
     }
 
@@ -23,13 +23,44 @@ impl Avx512 {
         }
         fn doubled(low: __m256i, high: __m256i) -> __m512i { _mm512_inserti64x4::<1>(_mm512_castsi256_si512(low), high) }
         fn zip_words(a: __m512i, b: __m512i) -> [__m512i; 2] { [_mm512_unpacklo_epi32(a, b), _mm512_unpackhi_epi32(a, b)] }
+        // Only with `VNNI`.
         fn add_quads(sum: __m512i, unsigned: __m512i, signed: __m512i) -> __m512i {
             _mm512_dpbusd_epi32(sum, unsigned, signed)
         }
+        // Sums of two neighbouring products, in 16 bits.
+        fn add_pairs(sum: __m512i, unsigned: __m512i, signed: __m512i) -> __m512i {
+            _mm512_add_epi16(sum, _mm512_maddubs_epi16(unsigned, signed))
+        }
+        fn widen_onto(sum: __m512i, pairs: __m512i, factor: i16) -> __m512i {
+            _mm512_add_epi32(sum, _mm512_madd_epi16(pairs, _mm512_set1_epi16(factor)))
+        }
+    }
+
+    /// [`Simd::dot`] without VNNI.
+    #[inline(always)]
+    fn dot_by_pairs(self, bits: usize, codes: &[__m512i], x: &[[i8; 4]], bias: __m512i) -> __m512i {
+        // 16 bits hold 8 pair sums of 4-bit codes, 4 of 5-bit codes and 2 of 6-bit codes. They hold
+        // none of 8-bit codes, which are therefore taken a nibble at a time.
+        let room = if bits == 8 { 8 } else { 128 >> bits };
+        let (mut sum, [mut low, mut high]) = (bias, [self.splat_int(0); 2]);
+        for (i, (&word, &x)) in codes.iter().zip(x).enumerate() {
+            let x = self.splat_int(bytemuck::cast(x));
+            if bits == 8 {
+                low = self.add_pairs(low, self.field(word, 0, 0x0f0f_0f0f), x);
+                high = self.add_pairs(high, self.field(word, 4, 0x0f0f_0f0f), x);
+            } else {
+                low = self.add_pairs(low, word, x);
+            }
+            if (i + 1) % room == 0 || i + 1 == codes.len() {
+                sum = self.widen_onto(sum, low, 1);
+                low = self.splat_int(0);
+            }
+        }
+        if bits == 8 { self.widen_onto(sum, high, 16) } else { sum }
     }
 }
 
-impl Simd for Avx512 {
+impl<const VNNI: bool> Simd for Avx512<VNNI> {
     const LANES: usize = 16;
     const ROOMY: bool = true;
     type F = __m512;
@@ -41,8 +72,12 @@ impl Simd for Avx512 {
         fn avx512<R>(body: impl FnOnce() -> R) -> R {
             body()
         }
+        #[target_feature(enable = "avx512f,avx512bw,avx512dq,avx512vl")]
+        fn avx512bw<R>(body: impl FnOnce() -> R) -> R {
+            body()
+        }
         // SAFETY: `self` proves that these features were detected.
-        unsafe { avx512(body) }
+        unsafe { if VNNI { avx512(body) } else { avx512bw(body) } }
     }
 
     intrinsics! {
@@ -88,7 +123,10 @@ impl Simd for Avx512 {
     }
 
     #[inline(always)]
-    fn dot(self, _bits: usize, codes: &[__m512i], x: &[[i8; 4]], bias: __m512i) -> __m512i {
+    fn dot(self, bits: usize, codes: &[__m512i], x: &[[i8; 4]], bias: __m512i) -> __m512i {
+        if !VNNI {
+            return self.dot_by_pairs(bits, codes, x, bias);
+        }
         let mut sum = bias;
         for (&codes, &x) in codes.iter().zip(x) {
             sum = self.add_quads(sum, codes, self.splat_int(bytemuck::cast(x)));

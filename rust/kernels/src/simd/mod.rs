@@ -104,7 +104,9 @@ pub(crate) enum Detected {
     #[cfg(target_arch = "x86_64")]
     Avx2(avx2::Avx2),
     #[cfg(target_arch = "x86_64")]
-    Avx512(avx512::Avx512),
+    Avx512(avx512::Avx512<true>),
+    #[cfg(target_arch = "x86_64")]
+    Avx512Bw(avx512::Avx512<false>),
     #[cfg(target_arch = "aarch64")]
     Neon(neon::Neon),
 }
@@ -116,6 +118,8 @@ impl Isa {
             #[cfg(target_arch = "x86_64")]
             avx512::Avx512::detect().map(Detected::Avx512),
             #[cfg(target_arch = "x86_64")]
+            avx512::Avx512::detect().map(Detected::Avx512Bw),
+            #[cfg(target_arch = "x86_64")]
             avx2::Avx2::detect().map(Detected::Avx2),
             #[cfg(target_arch = "aarch64")]
             neon::Neon::detect().map(Detected::Neon),
@@ -124,6 +128,22 @@ impl Isa {
         .into_iter()
         .flatten()
         .map(Self)
+    }
+
+    /// Those of this machine's features that any of the kernels use.
+    pub fn features() -> Vec<&'static str> {
+        #[allow(unused_macros)]
+        macro_rules! detect {
+            ($is:ident: $($name:tt)*) => { [$(($name, std::arch::$is!($name))),*] };
+        }
+        #[cfg(target_arch = "x86_64")]
+        let all = detect!(is_x86_feature_detected:
+            "avx2" "fma" "f16c" "avx512f" "avx512bw" "avx512dq" "avx512vl" "avx512vnni");
+        #[cfg(target_arch = "aarch64")]
+        let all = detect!(is_aarch64_feature_detected: "neon" "dotprod");
+        #[cfg(not(any(target_arch = "x86_64", target_arch = "aarch64")))]
+        let all: [(_, bool); 0] = [];
+        all.into_iter().filter_map(|(name, present)| present.then_some(name)).collect()
     }
 
     /// The fastest that this machine can run.
@@ -144,6 +164,8 @@ impl Isa {
             Detected::Avx2(_) => "avx2",
             #[cfg(target_arch = "x86_64")]
             Detected::Avx512(_) => "avx512",
+            #[cfg(target_arch = "x86_64")]
+            Detected::Avx512Bw(_) => "avx512bw",
             #[cfg(target_arch = "aarch64")]
             Detected::Neon(_) => "neon",
         }
@@ -159,6 +181,8 @@ macro_rules! dispatch {
             $crate::simd::Detected::Avx2(simd) => dispatch!(@with simd, $simd, $body),
             #[cfg(target_arch = "x86_64")]
             $crate::simd::Detected::Avx512(simd) => dispatch!(@with simd, $simd, $body),
+            #[cfg(target_arch = "x86_64")]
+            $crate::simd::Detected::Avx512Bw(simd) => dispatch!(@with simd, $simd, $body),
             #[cfg(target_arch = "aarch64")]
             $crate::simd::Detected::Neon(simd) => dispatch!(@with simd, $simd, $body),
         }
