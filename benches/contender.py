@@ -1,87 +1,158 @@
-"""One engine in a process of its own, so that its memory and its threads are its own.
-
-Each line of stdin is a prompt, as JSON. The answer is a line of figures.
-"""
+"""One engine in a process of its own, so that its memory and its threads are its own."""
 
 import asyncio
+import importlib
 import json
+import subprocess
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from dataclasses import asdict, dataclass
+from typing import Any, Literal
 
 from process import memory
 
-Figures = dict[str, float]
-Run = Callable[[list[int]], Figures]
+Prompt = list[int]
+Ask = Callable[..., float]
+"""Calls a method of an engine, given its name and arguments."""
 
 
-def rushlight(
-    path: str, kernels: str, threads: int, steps: int, context: int, kv_per_token: int
-) -> Run:
+@dataclass(frozen=True, slots=True)
+class Setup:
+    engine: Literal["rushlight", "llama_cpp"]
+    path: str
+    threads: int
+    context: int
+    """For each stream."""
+    streams: int
+    options: Mapping[str, Any]
+
+
+class Rushlight:
     """Through the public async API, with default sampling and the text of every chunk."""
-    from rushlight import AsyncModel
 
-    runner = asyncio.Runner()
-    # Like llama.cpp it gets the KV memory of one context, which leaves none to a prefix cache.
-    kv_memory = -(-context // 32) * 32 * kv_per_token
-    model = runner.run(
-        AsyncModel.load(
-            path,
-            threads=threads,
-            kernels=kernels,
-            context_length=context,
-            kv_memory=kv_memory,
-            drafting=False,
+    def __init__(self, setup: Setup) -> None:
+        from rushlight import AsyncModel
+
+        self.run = asyncio.Runner().run
+        options: Any = {"threads": setup.threads, "context_length": setup.context, **setup.options}
+        self.model = self.run(AsyncModel.load(setup.path, **options))
+
+    def read(self, prompt: Prompt, stream: int) -> float:
+        """Seconds until the first token. The start of the prompt may have been read before."""
+        start = time.perf_counter()
+        self.run(self.model.generate(prompt, max_tokens=1, ignore_eos=True))
+        return time.perf_counter() - start
+
+    def decode(self, prompts: list[Prompt], steps: int) -> float:
+        """Tokens per second after prompts that have been read, while all streams are running."""
+
+        async def times(prompt: Prompt) -> list[float]:
+            stream = self.model.stream(prompt, max_tokens=steps + 1, ignore_eos=True)
+            return [time.perf_counter() async for _ in stream]
+
+        async def together() -> list[list[float]]:
+            return await asyncio.gather(*map(times, prompts))
+
+        streams = self.run(together())
+        late = max(streams, key=lambda times: times[0])
+        # Chunks come a step at a time, so one stream's are a clock for all.
+        end = min(times[-1] for times in streams)
+        shared = [moment for moment in late if moment <= end]
+        return len(prompts) * (len(shared) - 1) / (shared[-1] - shared[0])
+
+
+class LlamaCpp:
+    """Its forward passes alone, through its C interface: it isn't charged for sampling or text."""
+
+    def __init__(self, setup: Setup) -> None:
+        import llama_cpp
+
+        self.c = c = llama_cpp
+        self.silence = c.llama_log_callback(lambda *_: None)
+        c.llama_log_set(self.silence, None)
+        c.llama_backend_init()
+        model = c.llama_model_load_from_file(setup.path.encode(), c.llama_model_default_params())
+        options = c.llama_context_default_params()
+        options.n_ctx, options.n_seq_max = setup.streams * setup.context, setup.streams
+        options.n_threads = options.n_threads_batch = setup.threads
+        options.flash_attn_type = int(setup.options["flash"])
+        self.context = c.llama_init_from_model(model, options)
+        self.batch = c.llama_batch_init(max(setup.context, setup.streams), 0, 1)
+        self.cached: list[Prompt] = [[] for _ in range(setup.streams)]
+
+    def read(self, prompt: Prompt, stream: int) -> float:
+        known = len(cached) if prompt[: len(cached := self.cached[stream])] == cached else 0
+        self.cached[stream] = prompt
+        self._cut(stream, known)
+        last = len(prompt) - 1
+        return self._run([(prompt[at], at, stream, at == last) for at in range(known, last + 1)])
+
+    def decode(self, prompts: list[Prompt], steps: int) -> float:
+        for stream, prompt in enumerate(prompts):
+            self._cut(stream, len(prompt))
+        seconds = sum(
+            self._run([(p[step], len(p) + step, stream, True) for stream, p in enumerate(prompts)])
+            for step in range(steps)
         )
-    )
+        return len(prompts) * steps / seconds
 
-    async def run(prompt: list[int]) -> Figures:
+    def _cut(self, stream: int, length: int) -> None:
+        self.c.llama_memory_seq_rm(self.c.llama_get_memory(self.context), stream, length, -1)
+
+    def _run(self, rows: list[tuple[int, int, int, bool]]) -> float:
+        """Seconds for rows of a token, its position, its stream and whether it wants logits."""
+        batch = self.batch
+        batch.n_tokens = len(rows)
+        for at, row in enumerate(rows):
+            batch.token[at], batch.pos[at], batch.seq_id[at][0], batch.logits[at] = row
+            batch.n_seq_id[at] = 1
         start = time.perf_counter()
-        stream = model.stream(prompt, max_tokens=steps + 1, ignore_eos=True)
-        times = [time.perf_counter() async for _ in stream]
-        return {
-            "prefill": len(prompt) / (times[0] - start),
-            "decode": steps / (times[steps] - times[0]),
-        }
-
-    return lambda prompt: runner.run(run(prompt))
+        if status := self.c.llama_decode(self.context, batch):
+            raise RuntimeError(f"llama_decode returned {status}")
+        return time.perf_counter() - start
 
 
-def llama_cpp(path: str, attention: str, threads: int, steps: int, context: int, _: int) -> Run:
-    """Its forward passes alone: it isn't charged for sampling or text."""
-    from llama_cpp import Llama
+@contextmanager
+def started(setups: Mapping[str, Setup]) -> Iterator[dict[str, Ask]]:
+    """A process for each setup. Its first call must be `load`, which returns the seconds."""
 
-    model = Llama(
-        path,
-        n_ctx=context,
-        n_threads=threads,
-        n_threads_batch=threads,
-        flash_attn=attention == "flash",
-        verbose=False,
-    )
+    def ask(process: subprocess.Popen[str]) -> Ask:
+        def call(*message: object) -> float:
+            assert process.stdin is not None
+            assert process.stdout is not None
+            print(json.dumps(message), file=process.stdin, flush=True)
+            return float(process.stdout.readline())
 
-    def run(prompt: list[int]) -> Figures:
-        # The same prompt again is still in its cache, as it is in Rushlight's.
-        is_cached = model.n_tokens > 0 and model.input_ids[: len(prompt)].tolist() == prompt
-        model.n_tokens = len(prompt) - 1 if is_cached else 0
-        start = time.perf_counter()
-        model.eval(prompt[model.n_tokens :])
-        middle = time.perf_counter()
-        for step in range(steps):
-            model.eval([prompt[step % len(prompt)]])
-        end = time.perf_counter()
-        return {"prefill": len(prompt) / (middle - start), "decode": steps / (end - middle)}
+        call("peak")  # Waits for its imports.
+        return call
 
-    return run
+    with ExitStack() as stack:
+        pipe, asks = subprocess.PIPE, {}
+        for name, setup in setups.items():
+            command = [sys.executable, __file__, json.dumps(asdict(setup))]
+            process = subprocess.Popen(command, stdin=pipe, stdout=pipe, text=True)
+            asks[name] = ask(stack.enter_context(process))
+        yield asks
 
 
 def main() -> None:
-    engine, path, variant, *numbers = sys.argv[1:]
-    engines: dict[str, Callable[..., Run]] = {"rushlight": rushlight, "llama.cpp": llama_cpp}
-    run = engines[engine](path, variant, *map(int, numbers))
+    setup = Setup(**json.loads(sys.argv[1]))
+    importlib.import_module(setup.engine)
+    engine: Rushlight | LlamaCpp
     for line in sys.stdin:
-        # Mapped pages count. `getrusage` would not do: its peak survives `exec`.
-        print(json.dumps({**run(json.loads(line)), "peak": memory("VmHWM")}), flush=True)
+        method, *arguments = json.loads(line)
+        if method == "load":
+            start = time.perf_counter()
+            engine = Rushlight(setup) if setup.engine == "rushlight" else LlamaCpp(setup)
+            figure = time.perf_counter() - start
+        elif method == "peak":
+            # Mapped pages count. `getrusage` would not do: its peak survives `exec`.
+            figure = memory("VmHWM")
+        else:
+            figure = getattr(engine, method)(*arguments)
+        print(figure, flush=True)
 
 
 if __name__ == "__main__":
