@@ -12,6 +12,7 @@ import_exception!(rushlight._errors, GrammarError);
 import_exception!(rushlight._errors, ContextLengthError);
 import_exception!(rushlight._errors, OverloadedError);
 import_exception!(rushlight._errors, SnapshotError);
+import_exception!(rushlight._errors, DeviceError);
 
 pub fn exception(error: Error) -> PyErr {
     let message = error.to_string();
@@ -20,6 +21,7 @@ pub fn exception(error: Error) -> PyErr {
         Error::Invalid(_) => PyValueError::new_err(message),
         Error::Grammar(_) => GrammarError::new_err(message),
         Error::Snapshot(_) => SnapshotError::new_err(message),
+        Error::Device(_) => DeviceError::new_err(message),
         Error::ContextLength { prompt, context } => {
             ContextLengthError::new_err((message, prompt, context))
         }

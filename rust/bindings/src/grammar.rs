@@ -59,6 +59,20 @@ impl Grammar {
         run(py, || grammar::Grammar::json_schema(json, &options)).map(Self)
     }
 
+    /// Each schema is the arguments of `json_schema`.
+    #[staticmethod]
+    fn composed(
+        py: Python<'_>,
+        text: &str,
+        schemas: Vec<(String, Vec<String>, u32, bool)>,
+    ) -> PyResult<Self> {
+        let with_options = |(json, property_order, max_whitespace, allow_unenforced)| {
+            (json, SchemaOptions { property_order, max_whitespace, allow_unenforced })
+        };
+        let schemas: Vec<_> = schemas.into_iter().map(with_options).collect();
+        run(py, || grammar::Grammar::composed(text, &schemas)).map(Self)
+    }
+
     fn unenforced(&self) -> &[String] {
         self.0.unenforced()
     }

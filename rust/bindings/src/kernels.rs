@@ -29,6 +29,12 @@ pub fn available_kernels() -> Vec<&'static str> {
     Isa::available().map(Isa::name).collect()
 }
 
+/// Those of this CPU's features that any of the kernels use.
+#[pyfunction]
+pub fn cpu_features() -> Vec<&'static str> {
+    Isa::features()
+}
+
 #[pyfunction]
 pub fn quantize(format: &str, weights: PyReadonlyArray1<'_, f32>) -> PyResult<Vec<u8>> {
     let weights = weights.as_slice()?;

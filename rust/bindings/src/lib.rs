@@ -1,5 +1,6 @@
 //! `rushlight._core`: the engine as Python sees it. `python/rushlight/_core.pyi` has the types.
 
+mod device;
 mod error;
 mod grammar;
 mod kernels;
@@ -13,10 +14,13 @@ mod wake;
 #[pyo3::pymodule]
 mod _core {
     #[pymodule_export]
+    use crate::device::Device;
+    #[pymodule_export]
     use crate::grammar::{Grammar, builtin_grammars};
     #[pymodule_export]
     use crate::kernels::{
-        available_kernels, dequantize, multiply, multiply_rate, quantize, read_bandwidth,
+        available_kernels, cpu_features, dequantize, multiply, multiply_rate, quantize,
+        read_bandwidth,
     };
     #[pymodule_export]
     use crate::matcher::{Matcher, Vocabulary};

@@ -14,6 +14,7 @@ use rushlight_engine::{
 };
 use rushlight_kernels::{KvType, PAGE_TOKENS};
 
+use crate::device::Device;
 use crate::error::{brief, detached};
 use crate::matcher::Matcher;
 use crate::request::Request;
@@ -63,9 +64,11 @@ impl Model {
                 )));
             }
         };
+        let device: Option<PyRef<'_, Device>> = options.get_item("device")?.extract()?;
+        let device = device.map(|device| Arc::clone(&device.0) as _);
         let options = from_items!(options, LoadOptions {
             cache, context_length, threads, kernels, mmap, kv_memory, memory_limit, max_concurrency, max_queue, batch_tokens, drafting;
-            quantize: quantize, kv_type: kv_type
+            quantize: quantize, kv_type: kv_type, device: device
         });
 
         let (mut interruption, mut due) = (None, Instant::now());
@@ -95,6 +98,11 @@ impl Model {
             ],
             heads: info.heads.queries, kv_heads: info.heads.kv, head_size: info.heads.dim, formats: formats
         )
+    }
+
+    /// What the load has for the log: notes, and warnings.
+    fn remarks(&self) -> (Vec<String>, Vec<String>) {
+        (self.0.info.notes.clone(), self.0.info.warnings.clone())
     }
 
     fn recommended<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyDict>> {
@@ -149,7 +157,7 @@ impl Model {
             }
         );
         let grammar = matcher.map(|matcher| matcher.0.clone());
-        let generation = from_items!(options, Generation { max_tokens, stop, ignore_eos, logprobs, chat; sampling: sampling, grammar: grammar });
+        let generation = from_items!(options, Generation { max_tokens, stop, ignore_eos, logprobs, chat, spell_controls; sampling: sampling, grammar: grammar });
         let prompt = read_prompt(prompt)?;
         let (order, text) = detached(py, || self.0.generation(prompt, generation))?;
         Ok((order.into(), text))

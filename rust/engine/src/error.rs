@@ -41,6 +41,9 @@ pub enum Error {
          load it in each worker, after the fork"
     )]
     Forked,
+    /// A device is absent, out of memory, or has failed.
+    #[error("{0}")]
+    Device(String),
     /// The system refused memory or threads, or the model computed nonsense.
     #[error("{0}")]
     Failed(String),

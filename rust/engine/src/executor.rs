@@ -1,8 +1,12 @@
 //! What the scheduler asks of a device: one forward pass over a flat batch.
 
+use std::fmt::Debug;
 use std::ops::Range;
+use std::sync::Arc;
 
-use crate::{Page, Profile, Result, Token};
+use rushlight_kernels::Pool;
+
+use crate::{Frames, Page, Plan, Profile, Progress, Result, Token};
 
 /// The largest batch that an executor is prepared for.
 #[derive(Clone, Copy, Debug)]
@@ -28,7 +32,7 @@ pub struct Segment<'a> {
 /// Runs a model.
 pub trait Executor: Send {
     /// Extends each segment's cache, and returns a row of logits for each output, in order.
-    fn forward(&mut self, batch: &mut [Segment<'_>]) -> &mut [f32];
+    fn forward(&mut self, batch: &mut [Segment<'_>]) -> Result<&mut [f32]>;
 
     /// Where the time of its passes has gone, if it knows.
     fn profile(&self) -> Profile {
@@ -39,4 +43,34 @@ pub trait Executor: Send {
     /// pages that it lands in are the sequence's own.
     fn shift(&mut self, pages: &mut [Page], positions: Range<usize>, distance: usize)
     -> Result<()>;
+}
+
+/// Something other than the CPU executor that can run a plan, in memory of its own.
+pub trait Device: Debug + Send + Sync {
+    /// As users name it.
+    fn name(&self) -> &str;
+
+    /// The bytes that it has free, or `None` if its memory is the process's.
+    fn free_memory(&self) -> Result<Option<usize>>;
+
+    /// Takes the plan's weights, and makes room for so many pages. `pool` is for converting.
+    fn load(
+        &self,
+        plan: Plan,
+        pages: usize,
+        pool: &mut Pool,
+        progress: &mut Progress<'_>,
+    ) -> Result<Loaded>;
+}
+
+/// A plan on a [`Device`].
+pub struct Loaded {
+    /// Every page of its batches must be in one of the `frames`.
+    pub executor: Box<dyn Executor>,
+    /// The memory of its cache.
+    pub frames: Arc<dyn Frames>,
+    /// What the user may want to know about the load.
+    pub notes: Vec<String>,
+    /// What the user should know.
+    pub warnings: Vec<String>,
 }

@@ -1,8 +1,10 @@
 //! Turns a checkpoint and the options of a load into a model that runs.
 
 use std::collections::BTreeMap;
+use std::panic::resume_unwind;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
+use std::thread;
 
 use rushlight_kernels::{Cpu, Format, Heads, Isa, KvType, PAGE_TOKENS, Pool};
 
@@ -11,14 +13,16 @@ use crate::plan::Op;
 use crate::serve::{Engine, Scheduler};
 use crate::snapshot::Identity;
 use crate::{
-    BatchLimits, Checkpoint, CpuExecutor, Error, KvPool, Model, Plan, Progress, Recipe,
-    Recommended, Result,
+    BatchLimits, Checkpoint, CpuExecutor, Device, Error, Executor, KvPool, Model, Plan, Progress,
+    Recipe, Recommended, Result,
 };
 
 /// The longest context that a model gets without being asked.
 const DEFAULT_CONTEXT: usize = 32_768;
 /// Positions stay exact in single precision up to here.
 const MAX_CONTEXT: usize = 1 << 24;
+/// Contexts that a device's cache has room for by default.
+const DEVICE_CONTEXTS: usize = 4;
 const MAX_THREADS: usize = 1024;
 const MAX_BATCH: usize = 1 << 16;
 /// Rows of logits that a batch has room for even with few streams, for the sake of `logits`.
@@ -33,6 +37,8 @@ pub struct LoadOptions {
     pub cache: PathBuf,
     /// Tokens per request.
     pub context_length: Option<usize>,
+    /// What runs it, if not the CPU executor.
+    pub device: Option<Arc<dyn Device>>,
     /// Threads that compute.
     pub threads: usize,
     /// The name of an instruction set.
@@ -77,35 +83,34 @@ pub struct Info {
     pub kv_bytes_per_token: usize,
     pub kv_memory: usize,
     pub recommended: Recommended,
+    /// From a device, for the log.
+    pub notes: Vec<String>,
+    pub warnings: Vec<String>,
 }
 
 impl Model {
     /// Loads a GGUF file or a safetensors folder.
     pub fn load(path: &Path, options: &LoadOptions, progress: &mut Progress<'_>) -> Result<Self> {
         options.validate()?;
-        let mut cpu = options.cpu()?;
-        let checkpoint = Checkpoint::open(path)?;
-        let mut plan = checkpoint.plan()?;
-        plan.set_kv_type(options.kv_type)?;
-        // The tokenizer's scratch is gone before the weights arrive, which keeps the peak low.
-        let tokenizer = Arc::new(checkpoint.tokenizer()?);
-        if let Some(recipe) = options.quantize.or(plan.needs_converting.then_some(Recipe::F16)) {
-            recipe.apply(&mut plan, &checkpoint.files, &options.cache, &mut cpu.pool, progress)?;
-        }
-        let info = describe(&checkpoint, &plan, &cpu, options)?;
-        plan.set_context(info.context_length);
-        let identity = Identity::new(&info.architecture, &plan, info.kernels, &options.cache);
-        drop(checkpoint);
-
+        let cpu = options.cpu()?;
+        let (isa, checkpoint) = (cpu.isa, Checkpoint::open(path)?);
+        let plan = checkpoint.plan()?;
         let tokens = options.batch_tokens;
         let limits =
             BatchLimits { tokens, outputs: options.max_concurrency.max(MIN_OUTPUTS).min(tokens) };
-        let pool = KvPool::new(plan.layout(), info.kv_memory / plan.layout().bytes());
         // One more token brings in more experts, where in a dense model it meets the same weights.
         let has_experts = plan.ops.iter().any(|op| matches!(op, Op::Experts { .. }));
         let draft_cost = if has_experts { 0.6 } else { 0.3 };
-        let isa = cpu.isa;
-        let executor = Box::new(CpuExecutor::new(plan, cpu, limits, info.mmap, progress)?);
+
+        // A tokenizer takes one thread about as long as a small model's weights take all of them.
+        let (tokenizer, running) = thread::scope(|scope| {
+            let reader = thread::Builder::new().spawn_scoped(scope, || checkpoint.tokenizer());
+            let reader = reader.context("can't start a thread")?;
+            let running = Running::new(&checkpoint, plan, cpu, limits, options, progress);
+            let tokenizer = reader.join().unwrap_or_else(|panic| resume_unwind(panic));
+            Ok::<_, Error>((Arc::new(tokenizer?), running?))
+        })?;
+        let Running { info, identity, executor, pool } = running;
         let scheduler = Scheduler::new(
             executor,
             pool,
@@ -119,6 +124,43 @@ impl Model {
             .max_queue
             .map_or(usize::MAX, |queue| queue.saturating_add(options.max_concurrency));
         Ok(Self::new(info, tokenizer, identity, Engine::start(scheduler, capacity)?))
+    }
+}
+
+/// All of a model but its tokenizer.
+struct Running {
+    info: Info,
+    identity: Identity,
+    executor: Box<dyn Executor>,
+    pool: KvPool,
+}
+
+impl Running {
+    fn new(
+        checkpoint: &Checkpoint,
+        mut plan: Plan,
+        mut cpu: Cpu,
+        limits: BatchLimits,
+        options: &LoadOptions,
+        progress: &mut Progress<'_>,
+    ) -> Result<Self> {
+        plan.set_kv_type(options.kv_type)?;
+        if let Some(recipe) = options.quantize.or(plan.needs_converting.then_some(Recipe::F16)) {
+            recipe.apply(&mut plan, &checkpoint.files, &options.cache, &mut cpu.pool, progress)?;
+        }
+        let mut info = describe(checkpoint, &plan, &cpu, options)?;
+        plan.set_context(info.context_length);
+        let device = options.device.as_deref();
+        let made_on = format!("{} {}", device.map_or("cpu", Device::name), info.kernels);
+        let identity = Identity::new(&info.architecture, &plan, &made_on, &options.cache);
+        let pool = KvPool::new(plan.layout(), info.kv_memory / plan.layout().bytes());
+        let Some(device) = device else {
+            let executor = Box::new(CpuExecutor::new(plan, cpu, limits, info.mmap, progress)?);
+            return Ok(Self { info, identity, executor, pool });
+        };
+        let loaded = device.load(plan, pool.capacity(), &mut cpu.pool, progress)?;
+        (info.notes, info.warnings) = (loaded.notes, loaded.warnings);
+        Ok(Self { info, identity, executor: loaded.executor, pool: pool.on(loaded.frames) })
     }
 }
 
@@ -137,7 +179,17 @@ impl LoadOptions {
                 )));
             }
         }
-        Ok(())
+        let for_the_cpu = [
+            ("mmap=True", self.mmap == Some(true)),
+            ("a kv_type of q8_0", self.kv_type != KvType::F16),
+        ];
+        match (&self.device, for_the_cpu.iter().find(|(_, given)| *given)) {
+            (Some(device), Some((option, _))) => Err(Error::Device(format!(
+                "{} can't do {option}; leave that out, or use device=\"cpu\"",
+                device.name()
+            ))),
+            _ => Ok(()),
+        }
     }
 
     fn cpu(&self) -> Result<Cpu> {
@@ -159,27 +211,55 @@ impl LoadOptions {
     }
 }
 
-fn describe(
-    checkpoint: &Checkpoint,
-    plan: &Plan,
-    cpu: &Cpu,
-    options: &LoadOptions,
-) -> Result<Info> {
-    let (sizes, weights, limit) = (plan.sizes, plan.weight_bytes(), options.memory_limit);
+/// Whether to run from the file, and the bytes for the KV cache.
+fn host_memory(weights: usize, one_context: usize, options: &LoadOptions) -> Result<(bool, usize)> {
+    let limit = options.memory_limit;
     let mmap = options.mmap.unwrap_or(weights > limit / 2);
     if weights > limit && !mmap {
         refuse!(
             "the weights take {weights} bytes, but this process may use {limit}; try mmap=True, or a smaller quantization"
         );
     }
-    let page_bytes = plan.layout().bytes();
     // The prefix cache comes to fill this, and several workers may share a machine.
-    let (left, wanted) = (
-        limit - if mmap { weights.min(limit / 2) } else { weights },
-        options.context_length.unwrap_or(sizes.context.min(DEFAULT_CONTEXT)),
-    );
-    let one_context = wanted.div_ceil(PAGE_TOKENS).saturating_mul(page_bytes);
-    let kv_memory = options.kv_memory.unwrap_or(one_context.clamp(left / 8, left / 2));
+    let left = limit - if mmap { weights.min(limit / 2) } else { weights };
+    Ok((mmap, options.kv_memory.unwrap_or(one_context.clamp(left / 8, left / 2))))
+}
+
+/// The bytes for the KV cache, all of which a device allocates at load.
+fn device_memory(
+    device: &dyn Device,
+    weights: usize,
+    ample: usize,
+    options: &LoadOptions,
+) -> Result<usize> {
+    let free = device.free_memory()?.unwrap_or(options.memory_limit);
+    let kv_memory = options.kv_memory.unwrap_or(ample.min(free.saturating_sub(weights) / 2));
+    if weights.saturating_add(kv_memory) >= free {
+        return Err(Error::Device(format!(
+            "{} has {free} bytes free, but the weights take {weights} and the KV cache {kv_memory}; \
+             lower kv_memory, or use a smaller quantization",
+            device.name()
+        )));
+    }
+    Ok(kv_memory)
+}
+
+fn describe(
+    checkpoint: &Checkpoint,
+    plan: &Plan,
+    cpu: &Cpu,
+    options: &LoadOptions,
+) -> Result<Info> {
+    let (sizes, page_bytes) = (plan.sizes, plan.layout().bytes());
+    let wanted = options.context_length.unwrap_or(sizes.context.min(DEFAULT_CONTEXT));
+    let bytes_for = |tokens: usize| tokens.div_ceil(PAGE_TOKENS).saturating_mul(page_bytes);
+    let (mmap, kv_memory) = match &options.device {
+        None => host_memory(plan.weight_bytes(), bytes_for(wanted), options)?,
+        Some(device) => {
+            let ample = bytes_for(DEFAULT_CONTEXT.max(DEVICE_CONTEXTS * wanted));
+            (false, device_memory(&**device, plan.weight_bytes(), ample, options)?)
+        }
+    };
     let kv_tokens = kv_memory / page_bytes * PAGE_TOKENS;
     let context_length = options.context_length.unwrap_or(wanted.min(kv_tokens).max(1));
     if context_length > kv_tokens {
@@ -205,10 +285,12 @@ fn describe(
         context_length,
         trained_context_length: sizes.context,
         threads: cpu.pool.threads(),
-        kernels: cpu.isa.name(),
+        kernels: if options.device.is_some() { "candle" } else { cpu.isa.name() },
         mmap,
         kv_bytes_per_token: page_bytes / PAGE_TOKENS,
         kv_memory,
         recommended: checkpoint.recommended()?,
+        notes: Vec::new(),
+        warnings: Vec::new(),
     })
 }

@@ -8,17 +8,19 @@ use rushlight_kernels::{
     Activation, Heads, KvType, Layer, PageLayout, Pairing, Rotated, Routing, Write,
 };
 
-use crate::weight::Weight;
+pub use crate::weight::{Strip, Weight};
 use crate::{Error, Result};
 
 /// An index into [`Plan::slots`].
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub(crate) struct Slot(pub usize);
+pub struct Slot(pub usize);
 
 /// An index into [`Plan::weights`].
-pub(crate) type WeightId = usize;
+pub type WeightId = usize;
 
-pub(crate) enum Op {
+/// One step of a forward pass.
+#[allow(missing_docs)]
+pub enum Op {
     /// Looks up each token's row, and scales it.
     Embed {
         table: WeightId,
@@ -93,7 +95,8 @@ pub(crate) enum Op {
 }
 
 /// Rotary position embedding.
-pub(crate) struct Rope {
+#[allow(missing_docs)]
+pub struct Rope {
     /// Radians per position, for each pair of values that rotates.
     pub frequencies: Vec<f32>,
     /// Those to take instead if the context is longer than this.
@@ -103,9 +106,31 @@ pub(crate) struct Rope {
     pub magnitude: f32,
 }
 
+impl Rope {
+    /// Fills a row for each position: the cosines of its angles, and then their sines.
+    pub fn fill_turns(&self, positions: impl Iterator<Item = usize>, turns: &mut [f32]) {
+        let pairs = self.frequencies.len();
+        for (position, row) in positions.zip(turns.chunks_exact_mut(2 * pairs)) {
+            for (pair, frequency) in self.frequencies.iter().enumerate() {
+                // The angle is rounded to single precision, as it was in training.
+                let (sin, cos) = f64::from(position as f32 * frequency).sin_cos();
+                (row[pair], row[pairs + pair]) =
+                    (cos as f32 * self.magnitude, sin as f32 * self.magnitude);
+            }
+        }
+    }
+
+    /// Such a row that takes a key back by `distance` positions.
+    pub fn turns_back(&self, distance: usize) -> Vec<f32> {
+        let angles = self.frequencies.iter().map(|&turn| -(distance as f64) * f64::from(turn));
+        angles.clone().map(f64::cos).chain(angles.map(f64::sin)).map(|x| x as f32).collect()
+    }
+}
+
 /// The sizes that the rest of the engine needs to know.
 #[derive(Clone, Copy, Debug, Default)]
-pub(crate) struct Sizes {
+#[allow(missing_docs)]
+pub struct Sizes {
     pub layers: usize,
     pub hidden: usize,
     pub heads: Heads,
@@ -116,16 +141,17 @@ pub(crate) struct Sizes {
 
 /// A model's forward pass, with the weights that it needs.
 #[derive(Default)]
+#[allow(missing_docs)]
 pub struct Plan {
-    pub(crate) sizes: Sizes,
-    pub(crate) ropes: Vec<Rope>,
+    pub sizes: Sizes,
+    pub ropes: Vec<Rope>,
     /// Which of them each layer's keys have.
-    pub(crate) layer_ropes: Vec<usize>,
-    pub(crate) ops: Vec<Op>,
+    pub layer_ropes: Vec<usize>,
+    pub ops: Vec<Op>,
     /// The width of each slot.
-    pub(crate) slots: Vec<usize>,
-    pub(crate) logits: Slot,
-    pub(crate) weights: Vec<Weight>,
+    pub slots: Vec<usize>,
+    pub logits: Slot,
+    pub weights: Vec<Weight>,
     pub(crate) parameters: usize,
     /// Whether the weights are in a form that is too slow to convert at every load.
     pub(crate) needs_converting: bool,

@@ -25,12 +25,14 @@ pub(crate) enum Role {
     Ordinary,
 }
 
+/// A matrix of a plan.
 #[derive(Clone)]
-pub(crate) struct Weight {
+#[allow(missing_docs)]
+pub struct Weight {
     pub name: String,
-    pub role: Role,
+    pub(crate) role: Role,
     pub shape: Shape,
-    pub source: Source,
+    pub(crate) source: Source,
     pub bias: Option<Vec<f32>>,
 }
 
@@ -41,30 +43,41 @@ type Derive = dyn Fn(usize, &mut [f32]) + Send + Sync;
 pub(crate) enum Source {
     /// The rows themselves.
     Stored(Bytes),
+    Memory(Arc<[u8]>),
     /// What the rows are worked out from, and how.
     Derived(Vec<Bytes>, Arc<Derive>),
 }
 
 impl Weight {
+    /// One that no file has. Its format needn't be one that can be written.
+    pub fn in_memory(shape: Shape, rows: Vec<u8>) -> Self {
+        let source = Source::Memory(rows.into());
+        Self { name: String::new(), role: Role::Ordinary, shape, source, bias: None }
+    }
+
     /// The bytes of files that it comes from.
-    pub fn inputs(&self) -> &[Bytes] {
+    pub(crate) fn inputs(&self) -> &[Bytes] {
         match &self.source {
             Source::Stored(bytes) => std::slice::from_ref(bytes),
+            Source::Memory(_) => &[],
             Source::Derived(inputs, _) => inputs,
         }
     }
 
     /// The `index`th run of `count` rows.
-    pub fn part(&self, index: usize, count: usize) -> Self {
+    pub(crate) fn part(&self, index: usize, count: usize) -> Self {
         self.rows(index * count..(index + 1) * count)
     }
 
-    pub fn rows(&self, rows: Range<usize>) -> Self {
+    pub(crate) fn rows(&self, rows: Range<usize>) -> Self {
         let (shape, first) = (Shape { rows: rows.len(), ..self.shape }, rows.start);
         let source = match self.source.clone() {
             Source::Stored(bytes) => Source::Stored(
                 bytes.part(first * shape.row_bytes(), shape.bytes()).expect("the rows are its own"),
             ),
+            Source::Memory(bytes) => {
+                Source::Memory(bytes[first * shape.row_bytes()..][..shape.bytes()].into())
+            }
             Source::Derived(inputs, derive) => {
                 Source::Derived(inputs, Arc::new(move |row, out| derive(first + row, out)))
             }
@@ -80,7 +93,7 @@ impl Weight {
     }
 
     /// Blocks run along rows, so a quantized matrix has to be encoded anew, and more finely.
-    pub fn transposed(self) -> Self {
+    pub(crate) fn transposed(self) -> Self {
         let Shape { format, rows, columns } = self.shape;
         let format = match format.is_quantized() {
             true if rows.is_multiple_of(Format::Q8_0.block_weights()) => Format::Q8_0,
@@ -123,21 +136,28 @@ impl Weight {
         Ok(())
     }
 
-    fn decode(&self, first: usize, out: &mut [f32]) {
-        let size = self.shape.row_bytes();
+    fn stored(&self) -> Option<&[u8]> {
         match &self.source {
-            Source::Stored(bytes) => self
-                .shape
-                .format
-                .dequantize(&bytes[first * size..][..out.len() / self.shape.columns * size], out),
-            Source::Derived(_, derive) => derive(first, out),
+            Source::Stored(bytes) => Some(bytes),
+            Source::Memory(bytes) => Some(bytes),
+            Source::Derived(..) => None,
+        }
+    }
+
+    fn decode(&self, first: usize, out: &mut [f32]) {
+        let (Shape { format, columns, .. }, size) = (self.shape, self.shape.row_bytes());
+        if let Source::Derived(_, derive) = &self.source {
+            derive(first, out);
+        } else if let Some(bytes) = self.stored() {
+            format.dequantize(&bytes[first * size..][..out.len() / columns * size], out);
         }
     }
 }
 
 /// Some rows of a weight.
-pub(crate) struct Strip<'a> {
+pub struct Strip<'a> {
     weight: &'a Weight,
+    /// Which.
     pub rows: Range<usize>,
 }
 
@@ -148,9 +168,7 @@ impl<'a> Strip<'a> {
         const PIECE: usize = 1 << 16;
         let (weight, shape) = (self.weight, Shape { format, ..self.weight.shape });
         let size = shape.row_bytes();
-        if let Source::Stored(bytes) = &weight.source
-            && shape == weight.shape
-        {
+        if let Some(bytes) = weight.stored().filter(|_| shape == weight.shape) {
             return Ok(Cow::Borrowed(&bytes[self.rows.start * size..self.rows.end * size]));
         }
         let (mut out, step) = (vec![0; self.rows.len() * size], PIECE.div_ceil(shape.columns));

@@ -32,16 +32,15 @@ fn run(path: &Path, mmap: bool) {
 
     let region = Region::new(ALLOCATOR);
     // A prefill, then a deep decode beside another prefill.
-    executor.forward(&mut [Segment {
-        tokens: &tokens,
-        position: 0,
-        pages: &mut first,
-        outputs: 0,
-    }]);
-    let logits = executor.forward(&mut [
-        Segment { tokens: &[7], position: 300, pages: &mut first, outputs: 1 },
-        Segment { tokens: &tokens, position: 0, pages: &mut second, outputs: 7 },
-    ]);
+    executor
+        .forward(&mut [Segment { tokens: &tokens, position: 0, pages: &mut first, outputs: 0 }])
+        .unwrap();
+    let logits = executor
+        .forward(&mut [
+            Segment { tokens: &[7], position: 300, pages: &mut first, outputs: 1 },
+            Segment { tokens: &tokens, position: 0, pages: &mut second, outputs: 7 },
+        ])
+        .unwrap();
     let change = region.change();
     assert_eq!((change.allocations, change.reallocations), (0, 0));
     assert!(logits.len() == 8 * models::WIDTH && logits.iter().all(|logit| logit.is_normal()));

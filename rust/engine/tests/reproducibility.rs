@@ -22,6 +22,7 @@ fn last_logits(path: &Path, isa: Isa, threads: usize, chunk: usize, mmap: bool) 
     for (position, tokens) in (0..).step_by(chunk).zip(all.chunks(chunk)) {
         logits = executor
             .forward(&mut [Segment { tokens, position, pages: &mut pages, outputs: 1 }])
+            .unwrap()
             .to_vec();
     }
     logits

@@ -6,7 +6,7 @@ use regex_syntax::hir::{ClassUnicode, ClassUnicodeRange};
 use crate::ast::{Builder, Count, Expr, Rule, Tokens};
 use crate::components::Components;
 use crate::shortest::Shortest;
-use crate::{Error, Grammar, Result};
+use crate::{Error, Grammar, Result, SchemaOptions, schema};
 
 /// Finding a line takes a pass over the text, so a flood of warnings is cut short.
 const MAX_WARNINGS: usize = 100;
@@ -41,6 +41,11 @@ struct Parser<'a> {
 impl Grammar {
     /// Compiles GBNF. The sentences are those of the rule `root`.
     pub fn gbnf(text: &str) -> Result<Self> {
+        Self::composed(text, &[])
+    }
+
+    /// The same, where the rules `schema0`, `schema1` and so on are the instances of JSON Schemas.
+    pub fn composed(text: &str, schemas: &[(String, SchemaOptions)]) -> Result<Self> {
         let text = text.strip_prefix('\u{feff}').unwrap_or(text);
         let (names, uses, warnings) = Default::default();
         let mut parser = Parser { text, at: 0, ast: Builder::new(), names, uses, warnings };
@@ -49,12 +54,22 @@ impl Grammar {
             parser.rule()?;
             parser.skip(true);
         }
-        parser.finish()
+        let mut required = Vec::new();
+        for (index, (json, options)) in schemas.iter().enumerate() {
+            if let Some(named) = parser.names.get_mut(&*format!("schema{index}")) {
+                let (instances, _) = schema::build(&mut parser.ast, json, options)?;
+                required.push(instances);
+                parser.ast.define(named.rule, instances);
+                named.defined = Some(named.first_seen);
+            }
+        }
+        parser.finish(&required)
     }
 }
 
 impl<'a> Parser<'a> {
-    fn finish(mut self) -> Result<Grammar> {
+    /// Any of `required` that can't finish is an error, where a rule would only be pruned.
+    fn finish(mut self, required: &[Expr]) -> Result<Grammar> {
         if let Some((name, named)) = self.names.iter().find(|(_, named)| named.defined.is_none()) {
             return Err(self.error(named.first_seen, format!("no rule is named `{name}`")));
         }
@@ -64,7 +79,9 @@ impl<'a> Parser<'a> {
             ));
         };
         let shortest = Shortest::new(&self.ast)?;
-        if shortest.of(root.call).is_none() {
+        if required.iter().any(|&expr| shortest.of(expr).is_none()) {
+            return Err(Error::new("nothing can satisfy one of the schemas"));
+        } else if shortest.of(root.call).is_none() {
             let message = "`root` can never finish, so the grammar has no sentence";
             return Err(self.error(root.defined.unwrap_or(0), message));
         }

@@ -142,10 +142,12 @@ impl CpuExecutor {
 }
 
 impl Executor for CpuExecutor {
-    fn forward(&mut self, batch: &mut [Segment<'_>]) -> &mut [f32] {
+    fn forward(&mut self, batch: &mut [Segment<'_>]) -> Result<&mut [f32]> {
         let mut clock = (Instant::now(), self.cpu.pool.shared_time());
         self.slots.rows = batch.iter().map(|segment| segment.tokens.len()).sum();
-        self.ropes.iter_mut().for_each(|(rope, turns)| fill_turns(rope, batch, turns));
+        for (rope, turns) in &mut self.ropes {
+            rope.fill_turns(batch.iter().flat_map(History::positions), turns);
+        }
         for index in 0..self.ops.len() {
             // What follows the last attention is only for logits.
             if self.slots.rows == 0 {
@@ -159,7 +161,7 @@ impl Executor for CpuExecutor {
                 [clock.0 - before.0, clock.1 - before.1].map(|time| time.as_secs_f64());
             self.profile.add(kind, Cost { seconds, serial_seconds: seconds - shared, ..work });
         }
-        self.slots.get(self.logits)
+        Ok(self.slots.get(self.logits))
     }
 
     fn profile(&self) -> Profile {
@@ -173,10 +175,7 @@ impl Executor for CpuExecutor {
         distance: usize,
     ) -> Result<()> {
         let Self { cpu, heads, ropes, layer_ropes, .. } = self;
-        let turns_back = |(rope, _): &(Rope, _)| -> Vec<f32> {
-            let angles = rope.frequencies.iter().map(|&turn| -(distance as f64) * f64::from(turn));
-            angles.clone().map(f64::cos).chain(angles.map(f64::sin)).map(|x| x as f32).collect()
-        };
+        let turns_back = |(rope, _): &(Rope, _)| rope.turns_back(distance);
         let (turns, layout): (Vec<_>, _) =
             (ropes.iter().map(turns_back).collect(), heads.layout(layer_ropes.len()));
         let of_layer =
@@ -200,19 +199,6 @@ impl Executor for CpuExecutor {
             from += len;
         }
         Ok(())
-    }
-}
-
-fn fill_turns(rope: &Rope, batch: &[Segment<'_>], turns: &mut [f32]) {
-    let pairs = rope.frequencies.len();
-    let positions = batch.iter().flat_map(History::positions);
-    for (position, row) in positions.zip(turns.chunks_exact_mut(2 * pairs)) {
-        for (pair, frequency) in rope.frequencies.iter().enumerate() {
-            // The angle is rounded to single precision, as it was in training.
-            let (sin, cos) = f64::from(position as f32 * frequency).sin_cos();
-            (row[pair], row[pairs + pair]) =
-                (cos as f32 * rope.magnitude, sin as f32 * rope.magnitude);
-        }
     }
 }
 

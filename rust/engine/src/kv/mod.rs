@@ -6,7 +6,7 @@ mod table;
 
 pub(crate) use self::cache::{PrefixCache, Scope};
 pub(crate) use self::page::page_buffer;
-pub use self::page::{KvPool, Page};
+pub use self::page::{Frames, KvPool, Page};
 pub(crate) use self::table::{Shifted, Table};
 
 use crate::Token;

@@ -1,25 +1,54 @@
 //! The memory of the KV cache: counted pages under one budget.
 
+use std::collections::BTreeSet;
 use std::ops::Range;
-use std::sync::Arc;
-use std::sync::atomic::AtomicUsize;
-use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use rushlight_kernels::{Buffer, PageLayout, Shared};
 
 use crate::{Error, Result};
 
-/// Hands out pages up to a budget. Memory is taken as it is used, and returned with the page.
+/// A device's memory for pages: a numbered frame for each place in the budget.
+#[allow(missing_docs)]
+pub trait Frames: Send + Sync {
+    /// What an earlier request left may not be finite, which no mask would hide.
+    fn clear(&self, frame: usize) -> Result<()>;
+    fn copy(&self, from: usize, to: usize) -> Result<()>;
+    /// From the layout that a page has in a snapshot.
+    fn upload(&self, page: &[u8], frame: usize) -> Result<()>;
+    /// Into that layout. `page` starts out zeroed.
+    fn download(&self, frame: usize, page: &mut [u8]) -> Result<()>;
+}
+
+/// Hands out pages up to a budget. In the host's memory, a page is allocated when it is taken and
+/// freed when it is returned.
 pub struct KvPool {
     layout: PageLayout,
     capacity: usize,
-    used: Arc<AtomicUsize>,
+    places: Arc<Mutex<Places>>,
+    frames: Option<Arc<dyn Frames>>,
+}
+
+#[derive(Default)]
+struct Places {
+    /// Those from here on have never been taken.
+    fresh: usize,
+    returned: BTreeSet<usize>,
+}
+
+fn lock(places: &Mutex<Places>) -> MutexGuard<'_, Places> {
+    places.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 impl KvPool {
     /// A pool of at most `capacity` pages.
     pub fn new(layout: PageLayout, capacity: usize) -> Self {
-        Self { layout, capacity, used: Arc::default() }
+        Self { layout, capacity, places: Arc::default(), frames: None }
+    }
+
+    /// The same, with its pages on a device.
+    pub fn on(self, frames: Arc<dyn Frames>) -> Self {
+        Self { frames: Some(frames), ..self }
     }
 
     /// Pages in the budget.
@@ -29,7 +58,8 @@ impl KvPool {
 
     /// Pages in use.
     pub fn used(&self) -> usize {
-        self.used.load(Relaxed)
+        let places = lock(&self.places);
+        places.fresh - places.returned.len()
     }
 
     /// Pages left in the budget.
@@ -39,23 +69,57 @@ impl KvPool {
 
     /// Takes one of the [`free`](Self::free) pages.
     pub fn allocate(&mut self) -> Result<Page> {
-        let mut page = Page::outside_budget(page_buffer(self.layout)?);
-        self.make_writable(&mut page)?;
-        Ok(page)
+        let lease = self.lease();
+        let memory = match &self.frames {
+            Some(frames) => {
+                frames.clear(lease.place).map(|()| Memory::Device(Arc::clone(frames)))?
+            }
+            None => Memory::Own(Arc::new(page_buffer(self.layout)?)),
+        };
+        Ok(Page { memory, lease: Some(lease) })
     }
 
-    /// Copies a page if anyone else can see it. Unless it [is private](Page::is_private), this
-    /// takes one of the free pages.
+    /// Whether the executor can read a page where it lies. A device can't read a snapshot's.
+    pub(crate) fn reaches(&self, page: &Page) -> bool {
+        self.frames.is_none() || page.frame().is_some()
+    }
+
+    /// Copies a page if anyone else can see it, or if the executor can't. Unless it
+    /// [is private](Page::is_private), this takes one of the free pages.
     pub(crate) fn make_writable(&mut self, page: &mut Page) -> Result<()> {
-        if !matches!(&page.memory, Memory::Own(buffer) if Arc::strong_count(buffer) == 1) {
-            page.memory = page.copied(self.layout)?.memory;
-        }
-        if !page.is_private() {
-            assert!(self.free() > 0, "the KV budget is spent");
-            self.used.fetch_add(1, Relaxed);
-            page.lease = Some(Arc::new(Lease(Arc::clone(&self.used))));
+        match &self.frames {
+            Some(_) if page.is_private() => {}
+            Some(frames) => {
+                let lease = self.lease();
+                match page.frame() {
+                    Some(frame) => frames.copy(frame, lease.place)?,
+                    None => frames.upload(page.bytes(), lease.place)?,
+                }
+                *page = Page { memory: Memory::Device(Arc::clone(frames)), lease: Some(lease) };
+            }
+            None => {
+                if !matches!(&page.memory, Memory::Own(buffer) if Arc::strong_count(buffer) == 1) {
+                    page.memory = page.copied(self.layout)?.memory;
+                }
+                if !page.is_private() {
+                    page.lease = Some(self.lease());
+                }
+            }
         }
         Ok(())
+    }
+
+    fn lease(&self) -> Arc<Lease> {
+        assert!(self.free() > 0, "the KV budget is spent");
+        let mut places = lock(&self.places);
+        let place = places.returned.pop_first().unwrap_or(places.fresh);
+        places.fresh = places.fresh.max(place + 1);
+        Arc::new(Lease { place, places: Arc::clone(&self.places) })
+    }
+
+    /// The shape of its pages.
+    pub(crate) fn layout(&self) -> PageLayout {
+        self.layout
     }
 }
 
@@ -81,13 +145,18 @@ pub struct Page {
 enum Memory {
     Own(Arc<Buffer<u8>>),
     Borrowed(Shared, Range<usize>),
+    /// In the frame that its lease names.
+    Device(Arc<dyn Frames>),
 }
 
-struct Lease(Arc<AtomicUsize>);
+struct Lease {
+    place: usize,
+    places: Arc<Mutex<Places>>,
+}
 
 impl Drop for Lease {
     fn drop(&mut self) {
-        self.0.fetch_sub(1, Relaxed);
+        lock(&self.places).returned.insert(self.place);
     }
 }
 
@@ -100,21 +169,32 @@ impl Page {
         Self { memory: Memory::Borrowed(Arc::clone(memory), range), lease: None }
     }
 
-    /// The same memory, without a place in the budget.
-    pub(crate) fn lent(&self) -> Self {
-        Self { memory: self.memory.clone(), lease: None }
+    /// The same without a place in the budget: its own memory, unless that is a device's.
+    pub(crate) fn lent(&self, layout: PageLayout) -> Result<Self> {
+        match &self.memory {
+            Memory::Device(_) => self.copied(layout),
+            memory => Ok(Self { memory: memory.clone(), lease: None }),
+        }
     }
 
-    /// A copy, without a place in the budget.
+    /// A copy in the host's memory, without a place in the budget.
     pub(crate) fn copied(&self, layout: PageLayout) -> Result<Self> {
         let mut buffer = page_buffer(layout)?;
-        buffer.copy_from_slice(self.bytes());
+        match (&self.memory, self.place()) {
+            (Memory::Device(frames), Some(frame)) => frames.download(frame, &mut buffer)?,
+            _ => buffer.copy_from_slice(self.bytes()),
+        }
         Ok(Self::outside_budget(buffer))
     }
 
     /// Its place in the budget, as a number that only its clones have too.
     pub(crate) fn place(&self) -> Option<usize> {
-        self.lease.as_ref().map(|lease| Arc::as_ptr(lease).addr())
+        self.lease.as_ref().map(|lease| lease.place)
+    }
+
+    /// Its frame, if it is on a device.
+    pub fn frame(&self) -> Option<usize> {
+        self.place().filter(|_| matches!(self.memory, Memory::Device(_)))
     }
 
     /// Whether it has a place in the budget to itself, which dropping it would free.
@@ -126,6 +206,7 @@ impl Page {
         match &self.memory {
             Memory::Own(buffer) => buffer,
             Memory::Borrowed(memory, range) => &(**memory).as_ref()[range.clone()],
+            Memory::Device(_) => panic!("a device's page is read through its frame"),
         }
     }
 

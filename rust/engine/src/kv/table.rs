@@ -55,7 +55,7 @@ impl Table {
     /// The same outside the budget. A partial last page is copied, since its sequence writes on.
     pub fn lent(&self, layout: PageLayout) -> Result<Self> {
         let (full, last) = self.pages.split_at(self.positions() / PAGE_TOKENS);
-        let mut pages: Vec<_> = full.iter().map(Page::lent).collect();
+        let mut pages: Vec<_> = full.iter().map(|page| page.lent(layout)).collect::<Result<_>>()?;
         if !self.positions().is_multiple_of(PAGE_TOKENS) {
             pages.push(last[0].copied(layout)?);
         }

@@ -59,6 +59,8 @@ pub struct Generation {
     pub grammar: Option<Matcher>,
     /// Whether the prompt is a chat. Then, and under a grammar, thinking is kept out of the text.
     pub chat: bool,
+    /// Whether control tokens are spelled out in the text, as a parser of tool calls needs them.
+    pub spell_controls: bool,
 }
 
 /// What a generation's tokens don't say about where it stood.

@@ -27,7 +27,7 @@ fn next_token(history: impl Iterator<Item = Token>) -> Token {
 }
 
 impl Executor for Hasher {
-    fn forward(&mut self, batch: &mut [Segment<'_>]) -> &mut [f32] {
+    fn forward(&mut self, batch: &mut [Segment<'_>]) -> Result<&mut [f32]> {
         let Self(logits, log, limits) = self;
         let sizes: Vec<_> = batch.iter().map(|segment| segment.tokens.len()).collect();
         assert!(sizes.iter().sum::<usize>() <= limits.tokens);
@@ -45,7 +45,7 @@ impl Executor for Hasher {
             }
         }
         assert!(logits.len() <= limits.outputs * VOCABULARY);
-        logits
+        Ok(logits)
     }
 
     fn shift(

@@ -81,8 +81,12 @@ impl Scheduler {
             self.store.publish(sequence);
             // The cache takes no shifted pages, but the stream's snapshot will need them.
             if let (Some(scope), Some(_)) = (&sequence.scope, sequence.table.shifted) {
-                let pages = sequence.table.pages.iter().map(|page| page.lent()).collect();
-                sequence.mailbox.leave(scope.clone(), Table { pages, ..sequence.table });
+                let layout = self.store.pool.layout();
+                let lend = || sequence.table.pages.iter().map(|page| page.lent(layout)).collect();
+                // If they can't be had from a device, the snapshot computes them again.
+                if let Ok(pages) = catch_panic(lend) {
+                    sequence.mailbox.leave(scope.clone(), Table { pages, ..sequence.table });
+                }
             }
             sequence.detach();
         }
@@ -145,8 +149,7 @@ impl Scheduler {
         }
         let outcome = catch_panic(|| {
             self.draft(&shares);
-            self.run(&shares);
-            Ok(())
+            self.run(&shares)
         });
         if let Err(error) = outcome {
             for (sequence, _) in members(&mut self.sequences, &shares) {
@@ -293,14 +296,14 @@ impl Scheduler {
         }
     }
 
-    fn run(&mut self, shares: &[usize]) {
+    fn run(&mut self, shares: &[usize]) -> Result<()> {
         let begun = Instant::now();
         let mut batch: Vec<_> = members(&mut self.sequences, shares)
             .map(|(sequence, tokens)| sequence.segment(tokens))
             .collect();
         let outputs: usize = batch.iter().map(|segment| segment.outputs).sum();
         let size: usize = batch.iter().map(|segment| segment.tokens.len()).sum();
-        let mut logits = self.executor.forward(&mut batch);
+        let mut logits = self.executor.forward(&mut batch)?;
         let vocabulary = logits.len() / outputs.max(1);
         let time_per_token = begun.elapsed().as_secs_f64() / size as f64;
 
@@ -322,6 +325,7 @@ impl Scheduler {
             totals.accepted_tokens += kept as u64;
             totals.generated_tokens += (sequence.generated() - generated) as u64;
         }
+        Ok(())
     }
 }
 

@@ -113,27 +113,35 @@ impl Store {
         index: usize,
         victims: impl FnOnce(&[Sequence]) -> Vec<usize>,
     ) -> Result<bool> {
-        if !self.make_room(&sequences[index]) {
+        let (writes, own) = (sequences[index].writes(), &sequences[index].table.pages);
+        // Pages that a device has to be given count as written.
+        let distant =
+            (0..own.len()).filter(|at| !self.pool.reaches(&own[*at]) && !writes.contains(at));
+        let mut writes: Vec<_> = distant.chain(writes.clone()).collect();
+        writes.sort_unstable();
+        if !self.make_room(&sequences[index], &writes) {
             let victims = victims(sequences);
-            let (writes, own) = (sequences[index].writes(), &sequences[index].table.pages);
             let others =
                 (0..sequences.len()).filter(|other| *other != index && !victims.contains(other));
             let staying = others.flat_map(|other| &sequences[other].table.pages);
-            let read =
-                own.iter().enumerate().filter(|(at, _)| !writes.contains(at)).map(|(_, page)| page);
+            let read = own
+                .iter()
+                .enumerate()
+                .filter(|(at, _)| writes.binary_search(at).is_err())
+                .map(|(_, page)| page);
             if places(staying.chain(read)) + writes.len() > self.pool.capacity() {
                 return Ok(false);
             }
             for victim in victims {
                 self.publish(&sequences[victim]);
                 sequences[victim].detach();
-                if self.make_room(&sequences[index]) {
+                if self.make_room(&sequences[index], &writes) {
                     break;
                 }
             }
         }
         let sequence = &mut sequences[index];
-        for at in sequence.writes() {
+        for at in writes {
             match sequence.table.pages.get_mut(at) {
                 Some(page) => self.pool.make_writable(page)?,
                 None => sequence.table.pages.push(self.pool.allocate()?),
@@ -143,8 +151,8 @@ impl Store {
     }
 
     /// Takes from the cache until the pages that a sequence lacks are free, if that is enough.
-    fn make_room(&mut self, sequence: &Sequence) -> bool {
-        let written = || sequence.writes().map(|at| sequence.table.pages.get(at));
+    fn make_room(&mut self, sequence: &Sequence, writes: &[usize]) -> bool {
+        let written = || writes.iter().map(|&at| sequence.table.pages.get(at));
         let is_written = |page: &Page| written().flatten().any(|own| own.place() == page.place());
         while written().filter(|page| !page.is_some_and(Page::is_private)).count()
             > self.pool.free()

@@ -47,11 +47,12 @@ pub(super) struct Transcript {
     phase: Phase,
     reasoning: TextStream,
     answer: TextStream,
+    spell_controls: bool,
 }
 
 impl Transcript {
-    pub fn new(phase: Phase, answer: TextStream) -> Self {
-        Self { phase, reasoning: TextStream::new(vec![CLOSE.into()]), answer }
+    pub fn new(phase: Phase, answer: TextStream, spell_controls: bool) -> Self {
+        Self { phase, reasoning: TextStream::new(vec![CLOSE.into()]), answer, spell_controls }
     }
 
     pub fn is_thinking(&self) -> bool {
@@ -79,7 +80,7 @@ impl Transcript {
         allowed: Option<bool>,
         last: bool,
     ) -> Entry {
-        let text = tokenizer.text(token);
+        let text = if self.spell_controls { tokenizer.piece(token) } else { tokenizer.text(token) };
         let (phase, thought, said): (_, &[u8], &[u8]) = match self.phase {
             Phase::Undecided(open) if token == open => (Phase::Thinking(0), &[], &[]),
             Phase::Thinking(matched) => match search(matched, tokenizer.thought(token)) {

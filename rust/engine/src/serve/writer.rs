@@ -42,8 +42,16 @@ impl Writer {
         room: usize,
         tokenizer: &Tokenizer,
     ) -> Result<(Self, String)> {
-        let Generation { sampling, max_tokens, stop, ignore_eos, logprobs, mut grammar, chat } =
-            generation;
+        let Generation {
+            sampling,
+            max_tokens,
+            stop,
+            ignore_eos,
+            logprobs,
+            mut grammar,
+            chat,
+            spell_controls,
+        } = generation;
         let resumes = resumes.unwrap_or(Resumption { prompt: tokens.len(), flushed_at: 0 });
         let prompt = tokens.get(..resumes.prompt).ok_or_else(misfit)?;
         // A grammar that names the marks says for itself what goes between them.
@@ -61,7 +69,7 @@ impl Writer {
             generated: BTreeMap::new(),
             stopped: false,
             room: max_tokens.unwrap_or(room).min(room),
-            transcript: Transcript::new(phase, answer),
+            transcript: Transcript::new(phase, answer, spell_controls),
             drafter: Drafter::new(grammar.is_some()),
             constraint: None,
             mask: Vec::new(),

@@ -43,8 +43,8 @@ struct Unread {
 }
 
 impl Identity {
-    /// `cache` is a folder for results that are worth keeping.
-    pub fn new(architecture: &str, plan: &Plan, kernels: &str, cache: &Path) -> Self {
+    /// `made_on` names the device and the kernels. `cache` is a folder for results that are worth keeping.
+    pub fn new(architecture: &str, plan: &Plan, made_on: &str, cache: &Path) -> Self {
         let hash = |values: &[f32]| xxh3_128(bytemuck::cast_slice(values));
         let heads = plan.sizes.heads;
         let outline = format!("{architecture} {} {} {}", heads.queries, heads.kv, heads.dim);
@@ -74,7 +74,7 @@ impl Identity {
         let cache = cache.join("fingerprints");
         Self {
             layout: plan.layout(),
-            made_on: format!("rushlight {} cpu {kernels}", env!("CARGO_PKG_VERSION")),
+            made_on: format!("rushlight {} {made_on}", env!("CARGO_PKG_VERSION")),
             settings: combine(settings),
             weights: OnceLock::new(),
             unread: Mutex::new(Some(Unread {

@@ -1,0 +1,36 @@
+//! Devices other than the CPU executor.
+
+use std::sync::Arc;
+
+use pyo3::prelude::*;
+use rushlight_gpu::{Check, Gpu};
+
+use crate::error::detached;
+
+#[pyclass(frozen, module = "rushlight._core")]
+pub struct Device(pub Arc<Gpu>);
+
+#[pymethods]
+impl Device {
+    #[new]
+    fn new(py: Python<'_>, name: &str) -> PyResult<Self> {
+        detached(py, || Gpu::open(name)).map(|gpu| Self(Arc::new(gpu)))
+    }
+
+    /// The kinds of GPU that this build has.
+    #[staticmethod]
+    fn built_in() -> Vec<&'static str> {
+        Gpu::BUILT_IN.to_vec()
+    }
+
+    /// For each comparison: its name, its error, and why it failed if it did.
+    fn check(&self, py: Python<'_>) -> PyResult<Vec<(String, f32, Option<String>)>> {
+        let row = |Check { name, error, problem }| (name, error, problem);
+        detached(py, || Ok(self.0.check().into_iter().map(row).collect()))
+    }
+
+    /// Bytes per second that its memory moves.
+    fn bandwidth(&self, py: Python<'_>) -> PyResult<f64> {
+        detached(py, || self.0.bandwidth())
+    }
+}

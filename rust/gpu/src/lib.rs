@@ -1,0 +1,20 @@
+//! Runs a plan on a device of candle's: CUDA, Metal, or its CPU, which proves the code without one.
+//!
+//! Every operation is written in candle's portable ones. A few have a [fast path](operations),
+//! which is used only once it has agreed with its portable twin on the device itself.
+
+mod attention;
+mod batch;
+mod cache;
+mod checks;
+mod device;
+mod error;
+mod executor;
+mod experts;
+mod matrix;
+mod operations;
+mod probes;
+mod rows;
+
+pub use checks::Check;
+pub use device::Gpu;
