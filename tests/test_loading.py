@@ -258,7 +258,7 @@ def test_bars_go_to_stderr_and_only_when_wanted(model_file, capfd, progress):
         ({"kernels": "mmx"}, ValueError),
         ({"revision": "main"}, ValueError),
         ({"device": "abacus"}, ValueError),
-        ({"device": "cuda:0"}, DeviceError),
+        ({"device": "cuda:99"}, DeviceError),
         ({"n_ctx": 512}, TypeError),
     ],
     ids=str,

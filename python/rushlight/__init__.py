@@ -16,10 +16,21 @@ from ._grammar import Grammar
 from ._loading import LoadOptions
 from ._model import AsyncModel, Model
 from ._options import GenerateOptions, PrefillOptions, ResumeOptions
-from ._results import Chunk, Logprob, ModelInfo, Reply, Stats, Timings, Usage
+from ._results import (
+    Chunk,
+    Logprob,
+    ModelInfo,
+    Reply,
+    Stats,
+    Timings,
+    ToolCall,
+    ToolCallDelta,
+    Usage,
+)
 from ._snapshot import Snapshot
 from ._stream import AsyncStream, Stream
 from ._tokenizer import Message, Prompt, Tokenizer
+from ._tools.definitions import Tool, ToolChoice
 from ._vocabulary import Matcher, Vocabulary
 
 __version__ = _VERSION
@@ -54,6 +65,10 @@ __all__ = [
     "Stream",
     "Timings",
     "Tokenizer",
+    "Tool",
+    "ToolCall",
+    "ToolCallDelta",
+    "ToolChoice",
     "Usage",
     "Vocabulary",
 ]

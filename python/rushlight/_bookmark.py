@@ -3,7 +3,7 @@
 import json
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from typing import Any, Self, get_args
 
 from . import _checks, _options
@@ -11,9 +11,12 @@ from ._compiled import Kind
 from ._errors import SnapshotError
 from ._grammar import Grammar
 from ._snapshot import Snapshot
+from ._tools.formats import FORMATS
+from ._tools.syntax import Syntax
 
 # These belong to one call. A salt may be a secret, and the others have done their work.
 _LEFT_OUT = {"cache_salt", "timeout", "snapshot", "template_args", "response_format"}
+_LEFT_OUT |= {"tools", "tool_choice", "parallel_tool_calls"}
 
 
 @dataclass(frozen=True, slots=True)
@@ -24,13 +27,15 @@ class Bookmark:
     prompt_tokens: int
     flushed_at: int
     """The number of tokens when the stream last ended, and so released the text that it held."""
+    calls: Syntax | None = None
 
     def dump(self) -> str:
         options = {name: value for name, value in self.options.items() if name not in _LEFT_OUT}
         options["logit_bias"] = {t: None if b == -math.inf else b for t, b in options["logit_bias"]}
         options["grammar"] = options["grammar"] and options["grammar"]._recipe
         place = {"chat": self.chat, "prompt_tokens": self.prompt_tokens}
-        return json.dumps({"options": options, **place, "flushed_at": self.flushed_at})
+        calls = {"calls": asdict(self.calls)} if self.calls else {}
+        return json.dumps({"options": options, **place, "flushed_at": self.flushed_at, **calls})
 
     @classmethod
     def of(cls, snapshot: Snapshot) -> Self:
@@ -46,10 +51,11 @@ class Bookmark:
             options["logit_bias"] = {t: -math.inf if b is None else b for t, b in biases}
             options["grammar"] = options["grammar"] and _grammar(*options["grammar"])
             _options.resolve(options, {})
-            counts = (
+            prompt_tokens, flushed_at = (
                 _checks.integer(name, saved[name]) for name in ("prompt_tokens", "flushed_at")
             )
-            return cls(options, _checks.instance("chat", saved["chat"], bool), *counts)
+            chat, calls = _checks.instance("chat", saved["chat"], bool), saved.get("calls")
+            return cls(options, chat, prompt_tokens, flushed_at, calls and _syntax(**calls))
         except (ValueError, TypeError, KeyError, AttributeError, OverflowError) as error:
             raise SnapshotError(
                 f"the snapshot's options are damaged, or need a newer Rushlight: {error!r}"
@@ -59,4 +65,14 @@ class Bookmark:
 def _grammar(kind: Kind, arguments: list[Any]) -> Grammar:
     if kind not in get_args(Kind):
         raise ValueError(f"no grammar is of the kind {kind!r}")
-    return Grammar._of((kind, tuple(tuple(a) if isinstance(a, list) else a for a in arguments)))
+    return Grammar._of((kind, _frozen(arguments)))
+
+
+def _frozen(value: Any) -> Any:
+    return tuple(map(_frozen, value)) if isinstance(value, list) else value
+
+
+def _syntax(format: str, names: object, after_text: bool, key: str) -> Syntax:
+    if format not in FORMATS:
+        raise ValueError(f"no format of tool calls is named {format!r}")
+    return Syntax(format, list(_checks.strings("names", names)), after_text, key)

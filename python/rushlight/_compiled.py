@@ -7,7 +7,7 @@ from typing import Any, Literal, TypeAlias
 from . import _core
 from ._errors import GrammarError
 
-Kind: TypeAlias = Literal["gbnf", "regex", "choice", "json_schema"]
+Kind: TypeAlias = Literal["gbnf", "regex", "choice", "json_schema", "composed"]
 Recipe: TypeAlias = tuple[Kind, tuple[Any, ...]]
 """A constructor of `_core.Grammar` and its arguments. Snapshots store it."""
 
@@ -47,7 +47,13 @@ def _compile(recipe: Recipe) -> _core.Grammar:
 
 
 def _size(recipe: Recipe, grammar: _core.Grammar) -> int:
-    return grammar.memory() + len(recipe[1][0])
+    return grammar.memory() + _length(recipe[1])
+
+
+def _length(source: object) -> int:
+    if isinstance(source, tuple):
+        return sum(map(_length, source))
+    return len(source) if isinstance(source, str) else 0
 
 
 compiled = _Cache().get

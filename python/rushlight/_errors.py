@@ -60,4 +60,4 @@ class OverloadedError(RushlightError):
 
 
 class DeviceError(RushlightError):
-    """The device that was asked for isn't available."""
+    """A device is absent or not built in, is out of memory, or has failed."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 import json
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
@@ -15,6 +16,8 @@ from ._job import Job, tokenize
 from ._loading import Loaded
 from ._results import Chunk, Logprob, Reply, Timings, Usage
 from ._snapshot import Snapshot
+from ._tools import definitions, formats, syntax
+from ._tools.reader import Reader
 
 
 class Generation(Job):
@@ -22,24 +25,58 @@ class Generation(Job):
     _start: _core._Prompt
     _mark: Bookmark
     _parse: Callable[[str], Any]
+    _reader: Reader | None = None
+    _earlier = ""
+    """The text from before it was resumed."""
 
     def prepare(self) -> _core.Order:
         options = self._options
-        tokens, chat = tokenize(self._model, self._prompt, False, options["template_args"])
+        tokens, chat = tokenize(
+            self._model, self._prompt, False, options["template_args"], options["tools"]
+        )
         grammar = options["response_format"] if options["grammar"] is None else options["grammar"]
         if grammar is not None and not isinstance(grammar, Grammar):
             grammar = Grammar.json_schema(grammar)
         self._parse = grammar._parse if grammar else json.loads
         self._start = self._core_prompt(tokens, None)
-        self._mark = Bookmark({**options, "grammar": grammar}, chat, len(tokens), 0)
-        return self._order()[0]
+        calls, grammar = self._with_calls(tokens, grammar)
+        self._mark = Bookmark({**options, "grammar": grammar}, chat, len(tokens), 0, calls)
+        return self._order()
 
-    def _order(self) -> tuple[_core.Order, str]:
+    def _with_calls(
+        self, tokens: list[int], answer: Grammar | None
+    ) -> tuple[syntax.Syntax | None, Grammar | None]:
+        """How to find the calls in a turn, if it may have any, and the grammar of such turns."""
+        options, tokenizer = self._options, self._model.tokenizer
+        choice = options["tool_choice"]
+        if not options["tools"] or (answer and choice == "none"):
+            return None, answer
+        if answer and answer._recipe[0] != "json_schema":
+            raise ValueError("tools go together with a JSON Schema, but with no other grammar")
+        schemas = definitions.callable_schemas(options["tools"], choice)
+        key = hashlib.sha256(repr((options["seed"], tokens)).encode()).hexdigest()[:32]
+        kind = formats.detect(tokenizer._template or "")
+        calls = syntax.Syntax(kind, list(schemas), not (answer and choice == "auto"), key)
+        several = options["parallel_tool_calls"]
+        grammar = syntax.grammar(calls, schemas, choice, several, answer, tokenizer._token_id)
+        return None if choice == "none" else calls, grammar
+
+    def _new_reader(self) -> Reader | None:
+        if self._mark.calls is None:
+            return None
+        reader = Reader(self._mark.calls)
+        reader.read(self._earlier, last=self._mark.flushed_at == len(self._start["tokens"]))
+        return reader
+
+    def _order(self) -> _core.Order:
         core, options = self._model.core, self._mark.options
         grammar = options["grammar"]
         matcher = grammar and _core.Matcher(grammar._core, core.tokenizer().vocabulary(), True)
         settings = {**options, "seed": options["seed"] % 2**64, "chat": self._mark.chat}
-        return core.generation(self._start, settings, matcher)
+        settings["spell_controls"] = self._mark.calls is not None
+        order, self._earlier = core.generation(self._start, settings, matcher)
+        self._reader = self._new_reader()
+        return order
 
     def bookmark(self, request: _core.Request, timeout: float | None) -> _core.Request:
         """Asks for a snapshot at the last chunk that the caller has had."""
@@ -56,17 +93,30 @@ class Generation(Job):
 
     def chunk(self, output: _core._Output) -> Chunk:
         text, reasoning, tokens, _ = output
-        return Chunk(text, tokens, self._logprobs(output), reasoning)
+        text, deltas = self._reader.read(text) if self._reader else (text, [])
+        return Chunk(text, tokens, self._logprobs(output), reasoning, deltas)
+
+    def last_chunk(self) -> Chunk | None:
+        """After the engine's last: text that was held back because it might have begun a call."""
+        text = self._reader.read("", last=True)[0] if self._reader else ""
+        return Chunk(text, [], self._logprobs(("", "", [], []))) if text else None
 
     def reply(self, end: _core._End) -> Reply:
         output, reason, (cached, shifted), seconds = end
         text, reasoning, tokens, _ = output
         options = self._mark.options
         limit = "max_tokens" if len(tokens) == options["max_tokens"] else "a full context"
+        if reader := self._new_reader():
+            text, _ = reader.read(text, last=True)
+        calls = reader.calls if reader else []
         return Reply(
             text,
             tokens,
-            "length" if reason == "length" else "stop",
+            "length"
+            if reason == "length"
+            else "tool_calls"
+            if calls and reason == "end"
+            else "stop",
             Usage(len(self._start["tokens"]), cached, len(tokens), shifted),
             Timings(*seconds),
             options["seed"],
@@ -74,6 +124,7 @@ class Generation(Job):
             reasoning or None,
             self._parse,
             {"end": None, "stop string": "a stop string", "length": limit}[reason],
+            tool_calls=calls,
         )
 
     def _logprobs(self, output: _core._Output) -> list[Logprob] | None:
@@ -108,8 +159,8 @@ class Resumption(Generation):
         self._mark = replace(mark, options=self._options)
         resumes = mark.prompt_tokens, mark.flushed_at
         self._start = self._core_prompt(self._snapshot.tokens, resumes)
-        order, earlier = self._order()
-        self._parse = partial(_parse_after, earlier)
+        order = self._order()
+        self._parse = partial(_parse_after, self._earlier)
         return order
 
 

@@ -7,13 +7,14 @@ import math
 import threading
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from . import _checks, _core, _options
 from ._errors import RushlightError
 from ._loading import Loaded
 from ._tokenizer import Prompt
+from ._tools.definitions import Tool
 
 
 def tokenize(
@@ -21,6 +22,7 @@ def tokenize(
     prompt: Prompt,
     special: bool,
     template_args: Mapping[str, Any] | None,
+    tools: Sequence[Tool] | None,
     *,
     opening: bool = True,
 ) -> tuple[list[int], bool]:
@@ -33,9 +35,11 @@ def tokenize(
     items: list[Any] = [] if isinstance(prompt, str) else list(prompt)
     if items and isinstance(items[0], Mapping):
         variables = {"add_generation_prompt": opening, **(template_args or {})}
-        return model.tokenizer.encode_chat(items, special=special, template_args=variables), True
-    if template_args:
-        raise ValueError("template_args need a prompt that is a list of messages")
+        encode = model.tokenizer.encode_chat
+        return encode(items, special=special, template_args=variables, tools=tools), True
+    if template_args or tools:
+        given = "tools" if tools else "template_args"
+        raise ValueError(f"{given} need a prompt that is a list of messages")
     if isinstance(prompt, str):
         return model.tokenizer.encode(prompt, special=special, add_bos=True), False
     return _checks.token_ids(items, model.info.vocab_size), False
@@ -126,6 +130,6 @@ class Prefill(Job):
         super().begin()
 
     def prepare(self) -> _core.Order:
-        variables = self._options["template_args"]
-        tokens, _ = tokenize(self._model, self._prompt, False, variables, opening=False)
+        variables, tools = self._options["template_args"], self._options["tools"]
+        tokens, _ = tokenize(self._model, self._prompt, False, variables, tools, opening=False)
         return self._model.core.prefill(self._core_prompt(tokens, None))

@@ -6,8 +6,7 @@ from contextlib import closing
 from dataclasses import dataclass
 from typing import TypedDict
 
-from . import _checks, _core, _sources, _system
-from ._errors import DeviceError
+from . import _checks, _core, _devices, _sources, _system
 from ._progress import Progress
 from ._results import ModelInfo
 from ._tokenizer import Tokenizer
@@ -25,10 +24,11 @@ class LoadOptions(TypedDict, total=False):
     context_length: int | None
     """Tokens per request: by default the model's, up to 32,768."""
     device: str
+    """`"cpu"` by default, or `"cuda[:N]"`, `"metal"`, `"auto"` or `"candle-cpu"`."""
     threads: int | None
     """By default, as many as the affinity mask and the cgroup's quota allow."""
     kernels: str | None
-    """`"avx512"`, `"avx2"`, `"neon"` or `"scalar"`, with the same bits: by default the fastest."""
+    """An instruction set, such as `"avx2"`: by default the fastest. All give the same bits."""
     mmap: bool | None
     """Runs from the file's own pages, which processes share: by default if they crowd memory."""
     kv_type: str | None
@@ -64,8 +64,10 @@ def load(source: str | os.PathLike[str], options: LoadOptions, progress: Progres
             _checks.instance(name, text, str)
     if (mmap := options.get("mmap")) is not None:
         _checks.instance("mmap", mmap, bool)
-    device = _device(options.get("device", "cpu"))
     settings = _core_settings(options)
+    needs_cpu = bool(mmap) or str(settings["kv_type"]).lower() != "f16"
+    wanted = _checks.instance("device", options.get("device", "cpu"), str)
+    device, settings["device"] = _devices.choose(wanted, needs_cpu)
 
     path = _sources.locate(source, options.get("revision"), progress=progress.visible)
     with closing(progress):
@@ -73,7 +75,10 @@ def load(source: str | os.PathLike[str], options: LoadOptions, progress: Progres
     concurrency = options.get("max_concurrency", 16)
     info = ModelInfo(**core.info(), device=device, max_concurrency=concurrency)
 
-    _log.info("loaded %s: %s kernels, %d threads", source, info.kernels, info.threads)
+    _log.info("loaded %s on %s: %s kernels, %d threads", source, device, info.kernels, info.threads)
+    for level, remarks in zip((logging.INFO, logging.WARNING), core.remarks(), strict=True):
+        for remark in remarks:
+            _log.log(level, "%s", remark)
     if info.mmap and mmap is None:
         _log.info("the weights would crowd memory, so they are read from their file")
     if info.kernels == "scalar" and options.get("kernels") is None:
@@ -81,15 +86,6 @@ def load(source: str | os.PathLike[str], options: LoadOptions, progress: Progres
     if info.context_length > info.trained_context_length:
         _log.warning("the model was trained for only %d tokens", info.trained_context_length)
     return Loaded(core, Tokenizer(core.tokenizer(), options.get("chat_template")), info)
-
-
-def _device(name: object) -> str:
-    kind = _checks.instance("device", name, str).partition(":")[0]
-    if name in ("cpu", "auto"):
-        return "cpu"
-    if kind in ("cuda", "metal", "candle-cpu"):
-        raise DeviceError(f'this build of Rushlight has no {kind} support; use device="cpu"')
-    raise ValueError(f'device is {name!r}, but must be "cpu" or "auto"')
 
 
 def _core_settings(options: LoadOptions) -> dict[str, object]:

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import asyncio
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Self, TypeVar, Unpack, overload
 
-from . import _checks, _core
+from . import _checks, _core, _options
 from ._generation import Generation, Resumption
 from ._job import Prefill, tokenize
 from ._loading import Loaded, LoadOptions, load
@@ -17,6 +17,7 @@ from ._results import ModelInfo, Reply, Stats
 from ._snapshot import Snapshot
 from ._stream import AsyncStream, Stream
 from ._tokenizer import Prompt, Tokenizer
+from ._tools.definitions import Tool, ToolChoice
 from ._vocabulary import Vocabulary
 from ._waiting import block, suspend
 
@@ -52,10 +53,14 @@ class _BaseModel:
         prompt: Prompt,
         *,
         special: bool = False,
+        tools: Sequence[Tool] | None = None,
+        tool_choice: ToolChoice | None = None,
         template_args: Mapping[str, Any] | None = None,
     ) -> list[int]:
         """The ids that `generate` would use. With `special`, text can spell control tokens."""
-        return tokenize(self._loaded, prompt, special, template_args)[0]
+        if tool_choice is not None:
+            _options.resolve({"tools": tools, "tool_choice": tool_choice}, {})
+        return tokenize(self._loaded, prompt, special, template_args, tools)[0]
 
     def detokenize(self, ids: Iterable[int], *, special: bool = True) -> str:
         """The text of `ids`. Control tokens are spelled out, unless `special` is false."""

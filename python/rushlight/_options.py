@@ -9,11 +9,17 @@ from typing import Any, Literal, TypedDict
 from . import _checks
 from ._grammar import Grammar
 from ._snapshot import Snapshot
+from ._tools import definitions
+from ._tools.definitions import Tool, ToolChoice
 
 
 class PrefillOptions(TypedDict, total=False):
     """The options of `prefill`, which `generate` has too."""
 
+    tools: Sequence[Tool] | None
+    """Functions that the model may call, in OpenAI's shape. They are described in the prompt."""
+    tool_choice: ToolChoice | None
+    """`"auto"` by default. It changes what may be written, and nothing in the prompt."""
     template_args: Mapping[str, Any] | None
     """Variables for the chat template."""
     snapshot: Snapshot | None
@@ -61,6 +67,8 @@ class GenerateOptions(PrefillOptions, total=False):
     """Reports each token's log-probability, with this many of the likeliest alternatives."""
     grammar: Grammar | None
     """Keeps the text within a grammar. It adds nothing to the prompt."""
+    parallel_tool_calls: bool | None
+    """Whether a turn may have several calls, which is the default."""
     overflow: Literal["stop", "shift"] | None
     """At a full context: end, or drop the older half of it and go on."""
     keep_tokens: int | None
@@ -93,7 +101,7 @@ def _variables(name: str, value: object) -> dict[str, Any]:
     return dict(value)
 
 
-def _response_format(name: str, value: object) -> object:
+def response_format(name: str, value: object) -> object:
     """Unwraps OpenAI's three forms, none of which is a schema itself."""
     match value:
         case {"type": "text"}:
@@ -143,7 +151,10 @@ _OPTIONS: dict[str, tuple[Callable[[str, object], object], object]] = {
     "ignore_eos": (partial(_checks.instance, kind=bool), False),
     "logprobs": (_checks.integer, None),
     "grammar": (partial(_checks.instance, kind=Grammar), None),
-    "response_format": (_response_format, None),
+    "response_format": (response_format, None),
+    "tools": (definitions.tools, ()),
+    "tool_choice": (definitions.choice, "auto"),
+    "parallel_tool_calls": (partial(_checks.instance, kind=bool), True),
     "overflow": (_overflow, "stop"),
     "keep_tokens": (_checks.integer, 4),
     "snapshot": (partial(_checks.instance, kind=Snapshot), None),
@@ -162,6 +173,7 @@ def resolve(options: Mapping[str, object], recommended: Mapping[str, float]) -> 
         resolved[name] = recommended.get(name, default) if value is None else check(name, value)
     if resolved["grammar"] is not None and resolved["response_format"] is not None:
         raise ValueError("give either grammar or response_format, not both")
+    definitions.callable_schemas(resolved["tools"], resolved["tool_choice"])
     if resolved["seed"] is None:
         # 53 bits survive a trip through JavaScript.
         resolved["seed"] = secrets.randbits(53)

@@ -33,6 +33,26 @@ class Logprob:
 
 
 @dataclass(frozen=True, slots=True)
+class ToolCall:
+    """A call that the model asks its caller to make."""
+
+    id: str
+    name: str
+    arguments: str
+    """JSON text that is valid under the tool's schema, unless the reply was cut short."""
+
+
+@dataclass(frozen=True, slots=True)
+class ToolCallDelta:
+    """A part of the call at `index`. Only the first part has the `id` and the `name`."""
+
+    index: int
+    id: str | None
+    name: str | None
+    arguments: str
+
+
+@dataclass(frozen=True, slots=True)
 class Chunk:
     """One step of a stream."""
 
@@ -42,6 +62,7 @@ class Chunk:
     logprobs: list[Logprob] | None
     reasoning: str = ""
     """What a reasoning model thinks before its text."""
+    tool_calls: list[ToolCallDelta] = field(default_factory=list)
 
 
 @dataclass(frozen=True, slots=True)
@@ -82,7 +103,7 @@ class Reply(Generic[Parsed]):
     text: str
     tokens: list[int]
     """Without the end token, and with those that made up a stop string."""
-    finish_reason: Literal["stop", "length"]
+    finish_reason: Literal["stop", "length", "tool_calls"]
     usage: Usage = field(compare=False)
     timings: Timings = field(compare=False)
     seed: int
@@ -92,6 +113,7 @@ class Reply(Generic[Parsed]):
     """What a reasoning model thought before its text, without the marks around it."""
     _parse: Callable[[str], Parsed] = field(default=json.loads, repr=False, compare=False)
     _cut_by: str | None = field(default=None, repr=False, compare=False)
+    tool_calls: list[ToolCall] = field(default_factory=list, kw_only=True)
 
     @property
     def parsed(self) -> Parsed:
@@ -101,6 +123,8 @@ class Reply(Generic[Parsed]):
         """
         if self._cut_by:
             raise OutputError(f"the reply was cut short by {self._cut_by}")
+        if self.tool_calls and not self.text:
+            raise OutputError("the reply has tool calls, and no text")
         try:
             return self._parse(self.text)
         except (ValueError, RecursionError) as error:
@@ -109,7 +133,17 @@ class Reply(Generic[Parsed]):
     @property
     def message(self) -> dict[str, Any]:
         """The reply as a message to append to the history."""
-        return {"role": "assistant", "content": self.text}
+        if not self.tool_calls:
+            return {"role": "assistant", "content": self.text}
+        calls = [
+            {
+                "id": it.id,
+                "type": "function",
+                "function": {"name": it.name, "arguments": it.arguments},
+            }
+            for it in self.tool_calls
+        ]
+        return {"role": "assistant", "content": self.text or None, "tool_calls": calls}
 
 
 @dataclass(frozen=True, slots=True)

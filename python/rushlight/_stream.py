@@ -81,6 +81,8 @@ class Stream(_BaseStream, Generator[Chunk, None, None], Generic[Parsed]):
                 request = self._job.start()
                 for output in block(request, request.poll_chunk):
                     return self._job.chunk(output)
+                if chunk := self._job.last_chunk():
+                    return chunk
         raise StopIteration
 
     def throw(
@@ -133,6 +135,8 @@ class AsyncStream(_BaseStream, AsyncGenerator[Chunk, None], Generic[Parsed]):
                 request = await self._job.astart()
                 for output in await suspend(request, request.poll_chunk):
                     return self._job.chunk(output)
+                if chunk := self._job.last_chunk():
+                    return chunk
         raise StopAsyncIteration
 
     async def athrow(

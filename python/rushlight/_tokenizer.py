@@ -5,9 +5,11 @@ from __future__ import annotations
 import os
 import secrets
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 from typing import TYPE_CHECKING, Any, Self, TypeAlias
 
 from . import _checks, _core, _sources
+from ._tools import definitions, prompt
 
 if TYPE_CHECKING:
     import numpy as np
@@ -63,40 +65,54 @@ class Tokenizer:
         messages: Iterable[Message],
         *,
         special: bool = False,
+        tools: Sequence[definitions.Tool] | None = None,
         template_args: Mapping[str, Any] | None = None,
     ) -> list[int]:
         """Renders the chat template, up to the assistant's opening, and tokenizes the result.
 
-        The template's control tokens are control tokens. Text in `messages` and `template_args`
-        stays text, unless `special` is set.
+        The template's control tokens are control tokens. Text in `messages`, `tools` and
+        `template_args` stays text, unless `special` is set.
         """
         if self._template is None:
             raise ValueError(
                 "this model has no chat template; load it with chat_template=, "
                 "or pass a plain string as the prompt"
             )
-        from ._template import render  # Jinja takes a while to import.
-
         knows_developer = "developer" in self._template
         chat = [
             _normalize(message, index, knows_developer) for index, message in enumerate(messages)
         ]
         if not chat:
             raise ValueError("the list of messages is empty")
-        given = {**(template_args or {}), "messages": chat}
+        offered = [] if tools is None else definitions.tools("tools", tools)
+        *earlier, last = prompt.forms(self._template, chat, offered)
+        for form in earlier:
+            with suppress(ValueError):
+                return self._render(self._template, {**(template_args or {}), **form}, special)
+        return self._render(self._template, {**(template_args or {}), **last}, special)
+
+    def _render(self, template: str, given: dict[str, Any], special: bool) -> list[int]:
+        from ._template import render  # Jinja takes a while to import.
+
         # Digits, because they come through `tojson`, `upper` and Unicode normalization unchanged.
         guard = None if special else str(10**24 + secrets.randbelow(10**24))
         if guard:
             given = {name: self._protect(value, guard) for name, value in given.items()}
         defaults = {"add_generation_prompt": True, "tools": None, "documents": None}
-        text = render(self._template, {**defaults, **self._variables, **given})
+        text = render(template, {**defaults, **self._variables, **given})
         return self._core.encode(text, True, False, guard)
+
+    def _token_id(self, mark: str) -> int | None:
+        """The token that is spelled so, if there is one."""
+        ids = self._core.encode(mark, True, False, None)
+        return next((token for token in ids if self._core.piece(token) == mark.encode()), None)
 
     def _protect(self, value: Any, guard: str) -> Any:
         if isinstance(value, str):
             return self._core.protect(value, guard)
         if isinstance(value, Mapping):
-            return {self._protect(k, guard): self._protect(v, guard) for k, v in value.items()}
+            items = {self._protect(k, guard): self._protect(v, guard) for k, v in value.items()}
+            return prompt.Arguments(items) if isinstance(value, prompt.Arguments) else items
         if isinstance(value, list | tuple):
             return [self._protect(item, guard) for item in value]
         if value is None or isinstance(value, int | float):
@@ -119,7 +135,7 @@ def _normalize(message: object, index: int, knows_developer: bool) -> dict[str, 
     elif content is not None:
         _checks.instance(f"the content of {name}", content, str)
     role = "system" if role == "developer" and not knows_developer else role
-    return {**message, "role": role, "content": content}
+    return prompt.with_parsed_calls({**message, "role": role, "content": content}, name)
 
 
 def _part_text(part: object, name: str) -> str:

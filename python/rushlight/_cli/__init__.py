@@ -7,9 +7,17 @@ import sys
 from collections.abc import Sequence
 
 from .. import RushlightError, __version__
-from . import bench, chat, grammar, inspect, run
+from . import bench, chat, doctor, grammar, inspect, run, serve
 
-_COMMANDS = {"run": run, "chat": chat, "grammar": grammar, "inspect": inspect, "bench": bench}
+_COMMANDS = {
+    "run": run,
+    "chat": chat,
+    "serve": serve,
+    "grammar": grammar,
+    "inspect": inspect,
+    "bench": bench,
+    "doctor": doctor,
+}
 _ASCII = ("ascii", "us-ascii", "ansi_x3.4-1968")
 
 

@@ -37,11 +37,16 @@ async def _bench(args: argparse.Namespace) -> None:
         info = model.info
         if (needed := args.prompt_tokens + args.max_tokens + 1) > info.context_length:
             raise ValueError(f"this needs a context of {needed}, not {info.context_length}")
+        if args.profile and info.device != "cpu":
+            raise ValueError("--profile is for the CPU; a GPU doesn't wait for each operation")
         await model.generate([0], max_tokens=2)
         runs = [await _measure(model, args, seed) for seed in range(args.repetitions)]
         prompts = _prompts(model, args, 0)
         phases = await profile.measure(model, prompts, args.max_tokens) if args.profile else {}
-    bandwidth = _core.read_bandwidth(info.threads)
+    on_cpu = info.device == "cpu"
+    bandwidth = (
+        _core.read_bandwidth(info.threads) if on_cpu else _core.Device(info.device).bandwidth()
+    )
     profiles = {name: profile.shares(phase, info, bandwidth) for name, phase in phases.items()}
 
     depth = args.prompt_tokens + args.max_tokens / 2
@@ -49,11 +54,17 @@ async def _bench(args: argparse.Namespace) -> None:
     limit = args.streams * bandwidth / step_bytes
     prefill, decode = ([run[index] for run in runs] for index in (0, 1))
     if args.json:
-        setup = {"kernels": info.kernels, "threads": info.threads, "bandwidth": bandwidth}
+        setup = {
+            "device": info.device,
+            "kernels": info.kernels,
+            "threads": info.threads,
+            "bandwidth": bandwidth,
+        }
         figures = {"prefill": prefill, "decode": decode, "decode_limit": limit}
         print(json.dumps({**setup, **figures, **({"profile": profiles} if profiles else {})}))
         return
-    print(f"{'+'.join(info.formats)}, {info.kernels} kernels, {info.threads} threads")
+    place = f"{info.kernels} kernels, {info.threads} threads" if on_cpu else info.device
+    print(f"{'+'.join(info.formats)}, {place}")
     for name, rates in (("prefill", prefill), ("decode", decode)):
         spread = f"{min(rates):.1f} to {max(rates):.1f}"
         print(f"{name:8}{statistics.median(rates):8.1f} tokens/s  ({spread})")

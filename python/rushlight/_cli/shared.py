@@ -24,6 +24,7 @@ def add_loading(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("loading").add_argument
     add("-q", "--quantize", metavar="KIND", help="q8_0, q6_k, q5_k_m, q5_0, q4_k_m, q4_0 or f16")
     add("-c", "--context-length", "--ctx-size", type=int, metavar="N", help="0 is the default")
+    add("-dev", "--device", metavar="NAME", help="cpu, cuda[:N], metal, auto or candle-cpu")
     add("-t", "--threads", type=int, metavar="N")
     add("-b", "--batch-tokens", "--batch-size", type=int, metavar="N", help="in a forward pass")
     add("--mmap", action=argparse.BooleanOptionalAction, help="run from the file's own pages")
@@ -31,7 +32,7 @@ def add_loading(parser: argparse.ArgumentParser) -> None:
         "-ctk", "--kv-type", "--cache-type-k", metavar="KIND", help="f16, or q8_0 for half the size"
     )
     add("--drafting", action=argparse.BooleanOptionalAction, help="check likely tokens together")
-    add("--kernels", metavar="NAME", help="avx512, avx2, neon or scalar; by default the fastest")
+    add("--kernels", metavar="NAME", help="one that `doctor` lists; by default the fastest")
 
 
 def add_generation(parser: argparse.ArgumentParser) -> None:

@@ -1,0 +1,95 @@
+"""Serve a model over HTTP, with OpenAI's and llama.cpp's routes and a playground."""
+
+import argparse
+import ipaddress
+import os
+import signal
+import socket
+from contextlib import ExitStack
+from pathlib import Path
+
+from .. import Model, RushlightError, Snapshot, _checks
+from .._files import read_text
+from . import shared
+
+_LIMITS = {
+    "body_bytes": "in a request",
+    "grammar_bytes": "in its grammar, schema and tools",
+    "choices": "that it asks for",
+    "requests": "in progress",
+    "seconds": "for a generation",
+}
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    shared.add_loading(parser)
+    add = parser.add_argument_group("serving").add_argument
+    add("--host", default="127.0.0.1", help="by default, only this machine can connect")
+    add("--port", type=int, default=8080, help="8080 by default; 0 takes a free one")
+    add("--api-key", metavar="KEY", help="or set RUSHLIGHT_API_KEY, which `ps` doesn't show")
+    add("--api-key-file", metavar="FILE")
+    add("-a", "--name", "--alias", help="of the model in answers")
+    add("--snapshot", action="append", default=[], metavar="FILE", help="start prompts from it")
+    add("--chat-template-file", metavar="FILE", help="a Jinja template to use instead")
+    add("-np", "--max-concurrency", "--parallel", type=int, metavar="N")
+    add("--max-queue", type=int, metavar="N")
+    add("--kv-memory", type=int, metavar="BYTES")
+    add("--drain-seconds", type=int, default=30, metavar="N", help="for requests after SIGTERM")
+    for name, text in _LIMITS.items():
+        add(f"--max-{name.replace('_', '-')}", type=int, metavar="N", help=text)
+
+
+def execute(args: argparse.Namespace) -> None:
+    try:
+        from ..server import Limits, create_app  # isort: skip
+        import uvicorn
+    except ModuleNotFoundError as error:
+        raise RushlightError(
+            f"`serve` needs {error.name}; install Rushlight's `server` extra"
+        ) from None
+    from ..server._hosts import LocalNamesOnly
+
+    key = os.environ.get("RUSHLIGHT_API_KEY") if args.api_key is None else args.api_key
+    key = key if args.api_key_file is None else read_text(args.api_key_file)
+    given = {name: getattr(args, f"max_{name}") for name in _LIMITS}
+    limits = Limits(**{name: value for name, value in given.items() if value is not None})
+    snapshots = [Snapshot.load(path) for path in args.snapshot]
+    with (
+        _bind(args.host, args.port) as listener,
+        Model.load(args.model, **shared.load_options(args)) as model,
+    ):
+        for snapshot in snapshots:
+            model.prefill(snapshot.tokens[:1], snapshot=snapshot)
+        name = args.name or Path(args.model).name.removesuffix(".gguf")
+        app = create_app(model, api_key=key, name=name, snapshots=snapshots, limits=limits)
+        host, port = listener.getsockname()[:2]
+        if key is None and ipaddress.ip_address(host).is_loopback:
+            app.add_middleware(LocalNamesOnly)
+        elif key is None:
+            shared.note("anyone who can reach this address can use the model; set --api-key")
+        # An address may hold a prompt by mistake, so there is no access log.
+        config = uvicorn.Config(
+            app, log_level="warning", access_log=False, timeout_graceful_shutdown=args.drain_seconds
+        )
+        server = uvicorn.Server(config)
+        # uvicorn raises the signal again once it has drained, and that is no failure.
+        signal.signal(signal.SIGTERM, server.handle_exit)
+        listener.listen(config.backlog)
+        shared.note(f"serving {name} at http://{f'[{host}]' if ':' in host else host}:{port}/")
+        server.run([listener])
+
+
+def _bind(host: str, port: int) -> socket.socket:
+    """Before the model is loaded, so that a port that is taken costs no wait."""
+    _checks.integer("--port", port, high=65_535)
+    with ExitStack() as on_failure:
+        try:
+            found = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)
+            family, kind, protocol, _, address = found[0]
+            listener = on_failure.enter_context(socket.socket(family, kind, protocol))
+            listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+            listener.bind(address)
+        except OSError as error:
+            raise OSError(f"can't listen on {host}:{port}: {error.strerror}") from None
+        on_failure.pop_all()
+    return listener

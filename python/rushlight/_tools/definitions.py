@@ -1,0 +1,89 @@
+"""Checks `tools` and `tool_choice`, which have OpenAI's shapes."""
+
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any, Literal, TypeAlias
+
+from .. import _checks
+
+Tool: TypeAlias = Mapping[str, Any]
+"""`{"type": "function", "function": {"name": ..., "description": ..., "parameters": schema}}`"""
+
+ToolChoice: TypeAlias = Literal["auto", "none", "required"] | Mapping[str, Any]
+"""One of those, or `{"type": "function", "function": {"name": ...}}`."""
+
+MAX_TOOLS = 128
+_NAME = re.compile(r"[\w.-]{1,64}", re.ASCII)
+# With any of these, a schema may mean properties that it doesn't list itself.
+_OPEN = {"additionalProperties", "patternProperties", "unevaluatedProperties", "minProperties"}
+_OPEN |= {"allOf", "anyOf", "oneOf", "not", "if", "$ref", "$dynamicRef", "const", "enum"}
+_OPEN |= {"dependencies", "dependentRequired", "dependentSchemas"}
+
+
+def tools(name: str, value: object) -> list[Tool]:
+    if isinstance(value, str) or not isinstance(value, Sequence):
+        raise TypeError(f"{name} must be a list, not {type(value).__name__}")
+    if len(value) > MAX_TOOLS:
+        raise ValueError(f"{name} has {len(value)} tools, but may have at most {MAX_TOOLS}")
+    seen = set()
+    for index, tool in enumerate(value):
+        called = _function_name(f"{name}[{index}]", tool)
+        if called in seen:
+            raise ValueError(f"{name} has two tools named {called!r}")
+        seen.add(called)
+        schema = tool["function"].get("parameters")
+        if schema is not None and not (
+            isinstance(schema, Mapping) and schema.get("type", "object") == "object"
+        ):
+            raise ValueError(f'the parameters of {called} must be a JSON Schema of type "object"')
+    return list(value)
+
+
+def choice(name: str, value: object) -> ToolChoice:
+    if value == "auto" or value == "none" or value == "required":
+        return value
+    if isinstance(value, str):
+        raise ValueError(
+            f'{name} is {value!r}, but must be "auto", "none", "required" or a function'
+        )
+    return {"type": "function", "function": {"name": _function_name(name, value)}}
+
+
+def _function_name(place: str, value: object) -> str:
+    match value:
+        case {"type": "function", "function": {"name": name}}:
+            if not _NAME.fullmatch(_checks.instance(f"the name in {place}", name, str)):
+                raise ValueError(
+                    f"the name in {place} is {name!r:.80}, but must be 1 to 64 letters, digits, "
+                    "underscores, dots and hyphens"
+                )
+            return str(name)
+    raise ValueError(f'{place} must be like {{"type": "function", "function": {{"name": ...}}}}')
+
+
+def callable_schemas(offered: Sequence[Tool], chosen: ToolChoice) -> dict[str, dict[str, Any]]:
+    """The tools that a choice leaves, each with the schema of its arguments."""
+    schemas = {tool["function"]["name"]: _arguments(tool) for tool in offered}
+    if isinstance(chosen, Mapping):
+        if (name := chosen["function"]["name"]) not in schemas:
+            raise ValueError(f"tool_choice names {name!r}, which is not among the tools")
+        return {name: schemas[name]}
+    if chosen == "required" and not schemas:
+        raise ValueError('tool_choice is "required", but there are no tools')
+    return schemas
+
+
+def _arguments(tool: Tool) -> dict[str, Any]:
+    """A function takes no arguments but those that it lists, unless it says otherwise."""
+    schema = {**(tool["function"].get("parameters") or {"properties": {}}), "type": "object"}
+    listed, required = schema.get("properties"), schema.get("required", [])
+    lists_all = (
+        isinstance(listed, Mapping)
+        and isinstance(required, list)
+        and all(isinstance(name, str) and name in listed for name in required)
+    )
+    return (
+        schema | {"additionalProperties": False}
+        if lists_all and _OPEN.isdisjoint(schema)
+        else schema
+    )

@@ -1,0 +1,110 @@
+"""Divides a turn's text into content and calls, piece by piece."""
+
+import hashlib
+import re
+from dataclasses import replace
+
+from .._results import ToolCall, ToolCallDelta
+from .syntax import Syntax
+
+# The rest of a JSON string, up to its end or to the end of the text so far.
+_STRING_REST = re.compile(r'(?:[^"\\]|\\.)*+("|\\?\Z)', re.DOTALL)
+_STRUCTURE = re.compile(r'["{}\[\]]')
+
+
+class Reader:
+    """The text is the start of a sentence of the request's grammar, so nothing here can fail."""
+
+    def __init__(self, syntax: Syntax) -> None:
+        self.calls: list[ToolCall] = []
+        self._syntax, self._mark = syntax, syntax.mark
+        self._unread = ""
+        self._released = 0
+        """The characters of `_unread` that went out as content when a limit ended the turn."""
+        self._expected: dict[str, str] | None = None if self._mark else syntax.starts
+        """The markup that may come before the next arguments. `None` while it is text."""
+        self._depth = 0
+        self._in_string = False
+
+    def read(self, text: str, *, last: bool = False) -> tuple[str, list[ToolCallDelta]]:
+        """The content and the parts of calls that `text` makes certain."""
+        self._unread += text
+        content, deltas = "" if self.calls else self._content(last), []
+        while self._expected is not None:
+            if self._depth:
+                call, arguments = self.calls[-1], self._arguments()
+                delta = ToolCallDelta(len(self.calls) - 1, None, None, arguments)
+            elif head := next(filter(self._unread.startswith, self._expected), None):
+                if len(self._unread) == len(head):
+                    break
+                self.calls.append(call := ToolCall(self._new_id(), self._expected[head], ""))
+                self._expect_another(len(head))
+                delta = ToolCallDelta(len(self.calls) - 1, call.id, call.name, self._arguments())
+            else:
+                break
+            self.calls[-1] = replace(call, arguments=call.arguments + delta.arguments)
+            deltas += [delta] * bool(delta.arguments)
+            if self._depth:
+                break
+        return content, deltas
+
+    def _content(self, last: bool) -> str:
+        """Takes what can't be the start of a call, or the space before one."""
+        text = self._unread
+        if self._mark and self._expected is None:
+            before, found, _ = text.partition(self._mark)
+            begun = text.rfind(self._mark[0])
+            if not found and begun >= 0 and self._mark.startswith(text[begun:]):
+                before = text[:begun]
+            certain = len(before.rstrip())
+            taken = len(before) if found else certain
+            self._expected = self._syntax.starts if found else None
+        elif self._mark:
+            return ""
+        elif any(text.startswith(s) or s.startswith(text) for s in self._expected or ()):
+            certain = taken = 0
+        else:
+            certain = taken = len(text)
+            self._expected = None
+        is_call = any(map(text.startswith, self._expected or ())) or bool(
+            self._mark and self._expected
+        )
+        end = len(text) if last and not is_call else certain
+        content = text[self._released : end]
+        self._unread, self._released = text[taken:], max(max(self._released, end) - taken, 0)
+        return content
+
+    def _expect_another(self, head: int) -> None:
+        spelling = self._syntax.spelling
+        between = spelling.tail + (spelling.separator or "")
+        self._expected = {between + head: name for head, name in self._syntax.heads.items()}
+        self._unread = self._unread[head:]
+
+    def _arguments(self) -> str:
+        """Takes the text up to the end of the JSON object, or all that there is of it."""
+        text, at = self._unread, 0
+        while at < len(text):
+            if self._in_string:
+                rest = _STRING_REST.match(text, at)
+                assert rest is not None
+                self._in_string = rest[1] != '"'
+                if self._in_string:
+                    # A backslash waits for what it escapes.
+                    at = rest.start(1)
+                    break
+                at = rest.end()
+            elif sign := _STRUCTURE.search(text, at):
+                self._in_string = sign[0] == '"'
+                self._depth += (sign[0] in "{[") - (sign[0] in "}]")
+                at = sign.end()
+                if not self._depth:
+                    break
+            else:
+                at = len(text)
+        self._unread = text[at:]
+        return text[:at]
+
+    def _new_id(self) -> str:
+        digest = hashlib.sha256(f"{self._syntax.key} {len(self.calls)}".encode()).hexdigest()
+        # Mistral's templates insist on nine letters and digits.
+        return digest[:9] if self._syntax.format.startswith("mistral") else f"call_{digest[:24]}"

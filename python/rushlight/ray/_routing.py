@@ -1,0 +1,59 @@
+"""Sends prompts that begin alike to the same replica, whose prefix cache has their start."""
+
+import hashlib
+import json
+import random
+
+from ray.serve.request_router import PendingRequest, RequestRouter, RunningReplica
+
+PREFIX_CHARACTERS = 256
+PREFIX_TOKENS = 64
+
+
+def prefix(prompt: object) -> str | None:
+    """What decides a prompt's replica. For a chat, the first message, which later turns keep."""
+    match prompt:
+        case str():
+            return prompt[:PREFIX_CHARACTERS]
+        case [{"content": [{"text": str(text)}, *_]} | {"content": str(text)}, *_]:
+            return prefix(text)
+        case [str() | [*_] as first, *_]:
+            return prefix(first)
+        case [*tokens]:
+            return repr(tokens[:PREFIX_TOKENS])
+    return None
+
+
+def prefix_of_body(body: bytes) -> str | None:
+    """The replica is the one to say what is wrong with a body."""
+    try:
+        match json.loads(body):
+            case {"messages": prompt} | {"prompt": prompt}:
+                return prefix(prompt)
+    except (ValueError, RecursionError):
+        pass
+    return None
+
+
+class PrefixRouter(RequestRouter):
+    """Ranks the replicas by a hash of each with the prefix, which is a request's first argument.
+
+    A request goes to the first that has room, and a replica that comes or goes moves only its own
+    share of the prefixes.
+    """
+
+    async def choose_replicas(
+        self,
+        candidate_replicas: list[RunningReplica],
+        pending_request: PendingRequest | None = None,
+    ) -> list[list[RunningReplica]]:
+        key = None
+        if pending_request:
+            pending_request.routing_context.should_backoff = True
+            key = pending_request.args[0]
+        key = random.random() if key is None else key
+
+        def rank(replica: RunningReplica) -> bytes:
+            return hashlib.sha256(ascii((replica.replica_id.unique_id, key)).encode()).digest()
+
+        return [[replica] for replica in sorted(candidate_replicas, key=rank)]

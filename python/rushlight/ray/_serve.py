@@ -1,0 +1,145 @@
+"""The Serve application: a front that takes requests, and the replicas that it routes them to."""
+
+import json
+import os
+from collections.abc import AsyncGenerator, AsyncIterator, Mapping
+from contextlib import aclosing
+from pathlib import Path
+from typing import Any, Unpack
+
+import numpy as np
+import ray
+from ray import serve
+from ray.serve.config import RequestRouterConfig
+from ray.serve.exceptions import BackPressureError
+from starlette.requests import Request
+from starlette.responses import Response, StreamingResponse
+
+from .. import Chunk, LoadOptions, OverloadedError, Prompt, Reply, Snapshot, Stats, _checks
+from ..server import Limits
+from ..server._errors import Refusal, refusal
+from ..server._gate import read_body
+from ..server._responses import refused
+from ._replica import Replica
+from ._routing import PrefixRouter, prefix, prefix_of_body
+
+_ATTEMPTS = 3
+_SCOPE = (
+    "type",
+    "http_version",
+    "method",
+    "scheme",
+    "path",
+    "root_path",
+    "query_string",
+    "headers",
+)
+
+
+def put_snapshot(snapshot: Snapshot) -> "ray.ObjectRef[Any]":
+    """Puts a snapshot in the object store, for as long as this process lives."""
+    return ray.put(np.frombuffer(snapshot.to_bytes(), np.uint8))
+
+
+def deployment(
+    source: str | os.PathLike[str],
+    *,
+    replicas: int = 1,
+    snapshot: "Snapshot | ray.ObjectRef[Any] | None" = None,
+    actor_options: Mapping[str, Any] | None = None,
+    api_key: str | None = None,
+    name: str | None = None,
+    limits: Limits | None = None,
+    **options: Unpack[LoadOptions],
+) -> serve.Application:
+    """An application for `serve.run`, with the server's routes and a handle that generates.
+
+    Each replica loads `source` with `options`, and reserves a CPU for each of its `threads`.
+    """
+    _checks.known_options(options, LoadOptions.__annotations__)
+    options["threads"] = options.get("threads") or 1
+    limits, queue = limits or Limits(), options.get("max_queue", 256)
+    stored = put_snapshot(snapshot) if isinstance(snapshot, Snapshot) else snapshot
+    name = name or Path(source).name.removesuffix(".gguf")
+    serving = {"api_key": api_key, "name": name, "limits": limits}
+    # Prompts are users' data, and an address may hold one.
+    logs = {"enable_access_log": False}
+    workers: Any = serve.deployment(
+        num_replicas=_checks.integer("replicas", replicas, low=1),
+        max_ongoing_requests=options.get("max_concurrency", 16),
+        max_queued_requests=-1 if queue is None else max(queue, 1),
+        ray_actor_options={"num_cpus": options["threads"], **(actor_options or {})},
+        request_router_config=RequestRouterConfig(request_router_class=PrefixRouter),
+        logging_config=logs,
+    )(Replica)
+    front: Any = serve.deployment(
+        max_ongoing_requests=limits.requests, ray_actor_options={"num_cpus": 0}, logging_config=logs
+    )(Front)
+    bound = workers.bind(os.fspath(source), options, [stored] if stored else [], serving)
+    application: serve.Application = front.bind(bound, limits)
+    return application
+
+
+class Front:
+    def __init__(self, replicas: Any, limits: Limits) -> None:
+        self._replicas, self._limits = replicas.options(stream=True), limits
+
+    async def generate(self, prompt: Prompt, **options: Any) -> Reply:
+        replies: list[Reply] = [
+            it async for it in self._ask("generate", prefix(prompt), prompt, options)
+        ]
+        return replies[0]
+
+    async def stream(self, prompt: Prompt, **options: Any) -> AsyncIterator[Chunk]:
+        async with aclosing(self._ask("stream", prefix(prompt), prompt, options)) as chunks:
+            async for chunk in chunks:
+                yield chunk
+
+    async def stats(self, prompt: Prompt) -> Stats:
+        """Of the replica that this prompt would go to."""
+        found: list[Stats] = [it async for it in self._ask("stats", prefix(prompt))]
+        return found[0]
+
+    async def __call__(self, request: Request) -> Response:
+        try:
+            body = await read_body(request, self._limits.body_bytes)
+            scope = {key: request.scope[key] for key in _SCOPE if key in request.scope}
+            messages = self._ask("http", prefix_of_body(body), scope, body)
+            start = await anext(messages)
+        except Exception as error:
+            return refused(refusal(error))
+        headers = {name.decode(): value.decode() for name, value in start["headers"]}
+
+        async def relay() -> AsyncIterator[bytes]:
+            async with aclosing(messages):
+                try:
+                    async for message in messages:
+                        yield message.get("body", b"")
+                except ray.exceptions.RayActorError:
+                    if "content-length" in headers:
+                        raise
+                    lost = Refusal(503, "the replica was lost; send the request again")
+                    yield f"data: {json.dumps(lost.body)}\n\n".encode()
+
+        return StreamingResponse(relay(), start["status"], headers)
+
+    async def _ask(self, method: str, *arguments: object) -> AsyncGenerator[Any, None]:
+        """If a replica dies before it has answered anything, another takes over."""
+        has_answered = False
+        for attempts_left in reversed(range(_ATTEMPTS)):
+            answers = getattr(self._replicas, method).remote(*arguments)
+            try:
+                async for answer in answers:
+                    has_answered = True
+                    yield answer
+                return
+            except BackPressureError:
+                raise OverloadedError(
+                    "every replica is busy; retry later, or raise max_queue"
+                ) from None
+            except ray.exceptions.RayActorError:
+                if has_answered or not attempts_left:
+                    raise
+            except BaseException:
+                answers.cancel()
+                raise

@@ -1,0 +1,156 @@
+"""A request's parameters on their way to streams. What nobody takes is refused."""
+
+import asyncio
+import json
+import secrets
+from collections.abc import Mapping, Sequence
+from contextlib import AsyncExitStack
+from typing import Any, TypeVar
+
+from .. import AsyncModel, AsyncStream, Grammar, Prompt, _checks, _options
+from ._errors import Refusal
+from ._service import Limits, Service
+
+T = TypeVar("T")
+
+MAX_STOPS = 64
+MAX_ALTERNATIVES = 20
+
+_WRAPPERS = ("text", "json_object", "json_schema")
+# These go to `stream` as they are, which checks them.
+_SAMPLING = ["temperature", "top_k", "top_p", "min_p", "repeat_penalty", "repeat_last_n"]
+_SAMPLING += ["presence_penalty", "frequency_penalty", "logit_bias", "seed", "stop", "ignore_eos"]
+_SAMPLING += ["cache_salt"]
+# These say who asks, or hint at what happens anyway. There is one model, whatever its name.
+_REMARKS = ["model", "user", "metadata", "safety_identifier", "prompt_cache_key"]
+# Features that are missing, with the values that don't ask for them.
+_NEUTRAL: Mapping[str, Sequence[object]] = {
+    "best_of": [1],
+    "dry_multiplier": [0],
+    "dynatemp_range": [0],
+    "id_slot": [-1],
+    "mirostat": [0],
+    "modalities": [["text"]],
+    "n_keep": [0],
+    "service_tier": ["auto", "default"],
+    "store": [False],
+    "suffix": [""],
+    "typical_p": [1],
+    "xtc_probability": [0],
+}
+
+
+class Call:
+    def __init__(
+        self, body: Mapping[str, Any], service: Service, limits: Limits, model: AsyncModel
+    ) -> None:
+        self.service, self.limits, self.model = service, limits, model
+        self.streams = AsyncExitStack()
+        """Closed when the request ends, however it does."""
+        self._left = {name: value for name, value in body.items() if value is not None}
+        self._grammar_bytes = 0
+
+    def take(self, name: str, kind: type[T], default: T) -> T:
+        return _checks.instance(name, self._left.pop(name, default), kind)
+
+    def take_any(self, name: str) -> Any:
+        """For what is checked further on."""
+        return self._left.pop(name, None)
+
+    def require(self, name: str) -> Any:
+        if name not in self._left:
+            raise Refusal(400, f"{name} is missing", param=name, code="missing_required_parameter")
+        return self._left.pop(name)
+
+    def take_count(self, name: str, low: int, high: int) -> int | None:
+        value = self.take_any(name)
+        return None if value is None else _checks.integer(name, value, low, high)
+
+    def take_limit(self, *names: str, default: int | None = None) -> int | None:
+        """The first that is given of several names for `max_tokens`. llama.cpp's -1 is none."""
+        given = [self.take_count(name, -1, 2**31) for name in names]
+        limit = next((limit for limit in given if limit is not None), default)
+        return None if limit == -1 else limit
+
+    def take_grammar_source(self, name: str) -> Any:
+        """For a parameter that will be compiled."""
+        if (value := self.take_any(name)) is not None:
+            self._grammar_bytes += len(value if isinstance(value, str) else json.dumps(value))
+            if self._grammar_bytes > (limit := self.limits.grammar_bytes):
+                message = f"{name} is beyond the limit of {limit} bytes for grammars and tools"
+                raise Refusal(400, message, param=name, code="invalid_grammar")
+        return value
+
+    async def take_grammar(self) -> Grammar | None:
+        names = ("grammar", "json_schema", "response_format")
+        gbnf, schema, wrapped = map(self.take_grammar_source, names)
+        order = _checks.strings("property_order", self.take_grammar_source("property_order") or ())
+        wrapped = None if wrapped is None else _unwrap(wrapped)
+        if sum(source not in (None, "") for source in (gbnf, schema, wrapped)) > 1:
+            raise ValueError(f"give only one of {', '.join(names)}")
+        schema = wrapped if schema in (None, "") else schema
+        if schema is not None:
+            return await asyncio.to_thread(Grammar.json_schema, schema, property_order=order)
+        if order:
+            raise ValueError("property_order needs a JSON Schema")
+        if gbnf in (None, ""):
+            return None
+        return await asyncio.to_thread(Grammar.gbnf, _checks.instance("grammar", gbnf, str))
+
+    async def take_options(self) -> dict[str, Any]:
+        """Those that every route has, with llama.cpp's ways to switch them off."""
+        options = {name: self.take_any(name) for name in _SAMPLING}
+        for name, meaning in (("seed", None), ("top_k", 0), ("repeat_last_n", 2**31)):
+            options[name] = meaning if options[name] == -1 else options[name]
+        if isinstance(biases := options["logit_bias"], list):
+            options["logit_bias"] = dict(map(_bias, biases))
+        if isinstance(stops := options["stop"], list) and len(stops) > MAX_STOPS:
+            raise ValueError(f"stop has {len(stops)} strings, but may have at most {MAX_STOPS}")
+        if not self.take("cache_prompt", bool, True):
+            options["cache_salt"] = secrets.token_hex()
+        return options | {"grammar": await self.take_grammar(), "timeout": self.limits.seconds}
+
+    def finish(self) -> None:
+        """Refuses the parameters that are left."""
+        for name, value in self._left.items():
+            if name not in _REMARKS and value not in _NEUTRAL.get(name, ()):
+                other = (
+                    f", other than as {json.dumps(_NEUTRAL[name][0])}" if name in _NEUTRAL else ""
+                )
+                message = f"the parameter {name[:80]!r} is not supported{other}"
+                raise Refusal(400, message, param=name[:80], code="unsupported_parameter")
+
+    async def start(
+        self, prompts: Sequence[Prompt], n: int, options: dict[str, Any]
+    ) -> list[AsyncStream]:
+        """Queues `n` streams for each prompt, with consecutive seeds, or raises."""
+        self.finish()
+        if not 1 <= len(prompts) * n <= self.limits.choices:
+            raise ValueError(f"a request may ask for 1 to {self.limits.choices} choices in all")
+        streams = []
+        for prompt in prompts:
+            tokens = []
+            if self.service.chooses_snapshots:
+                named = {name: options.get(name) for name in ("tools", "template_args")}
+                tokens = await asyncio.to_thread(self.model.tokenize, prompt, **named)
+            own = options | {"snapshot": self.service.snapshot_for(tokens)}
+            for index in range(n):
+                if index and options["seed"] is not None:
+                    own = own | {"seed": (options["seed"] + index) % 2**64}
+                streams.append(
+                    await self.streams.enter_async_context(self.model.stream(prompt, **own))
+                )
+        return streams
+
+
+def _unwrap(wrapped: object) -> object:
+    if not isinstance(wrapped, dict) or wrapped.get("type") not in _WRAPPERS:
+        raise ValueError(f"the type of response_format must be one of: {', '.join(_WRAPPERS)}")
+    return _options.response_format("response_format", wrapped)
+
+
+def _bias(pair: object) -> tuple[int, object]:
+    match pair:
+        case [int(token), bias]:
+            return token, float("-inf") if bias is False else bias
+    raise ValueError("each item of logit_bias must be a token id and a number, or false")

@@ -1,0 +1,63 @@
+"""What Prometheus scrapes."""
+
+from collections.abc import Iterable, Iterator
+
+from prometheus_client import CollectorRegistry, Counter, Histogram, generate_latest
+from prometheus_client.metrics_core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.registry import Collector
+
+from .. import Reply, Stats
+
+_SECONDS = (0.01, 0.03, 0.1, 0.3, 1, 3, 10, 30, 100, 300)
+_GAUGES = {
+    "running": "Requests in the batch.",
+    "waiting": "Requests in the queue.",
+    "paused": "Streams that wait for their reader.",
+    "kv_bytes": "KV memory that requests hold.",
+    "cache_bytes": "KV memory that only the prefix cache holds.",
+}
+_COUNTERS = {
+    "prompt_tokens": "Tokens in prompts.",
+    "cached_tokens": "Those of them that didn't have to be computed.",
+    "generated_tokens": "Tokens generated.",
+    "drafted_tokens": "Guesses that were checked.",
+    "accepted_tokens": "Those of them that were right.",
+    "prefill_seconds": "Time spent on prompts.",
+    "decode_seconds": "Time spent decoding.",
+}
+
+
+class Metrics:
+    def __init__(self) -> None:
+        self._registry = registry = CollectorRegistry()
+        self.answers = Counter(
+            "rushlight_http_requests",
+            "Requests, by outcome.",
+            ["route", "status"],
+            registry=registry,
+        )
+        self._first_token, self._whole = (
+            Histogram(f"rushlight_{name}_seconds", text, buckets=_SECONDS, registry=registry)
+            for name, text in (
+                ("time_to_first_token", "From the queue to the first token."),
+                ("generation", "From the queue to the last token."),
+            )
+        )
+
+    def observe(self, replies: Iterable[Reply]) -> None:
+        for reply in replies:
+            self._first_token.observe(reply.timings.queued + reply.timings.prefill)
+            self._whole.observe(reply.timings.total)
+
+    def render(self, stats: Stats) -> bytes:
+        return generate_latest(self._registry) + generate_latest(_Engine(stats))
+
+
+class _Engine(Collector):
+    def __init__(self, stats: Stats) -> None:
+        self._stats = stats
+
+    def collect(self) -> Iterator[Metric]:
+        for family, names in ((GaugeMetricFamily, _GAUGES), (CounterMetricFamily, _COUNTERS)):
+            for name, text in names.items():
+                yield family(f"rushlight_{name}", text, value=getattr(self._stats, name))

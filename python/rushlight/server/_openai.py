@@ -1,0 +1,227 @@
+"""OpenAI's routes: chat completions, completions and models."""
+
+import secrets
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from itertools import accumulate
+from typing import Any
+
+from starlette.responses import Response
+
+from .. import AsyncStream, Chunk, Logprob, Prompt, Reply, ToolCallDelta
+from ._call import MAX_ALTERNATIVES, Call
+from ._responses import Emit, Events, as_json, timings, together
+
+Json = dict[str, Any]
+_STARTED = int(time.time())
+
+
+async def models(call: Call) -> Response:
+    card = {
+        "id": call.service.name,
+        "object": "model",
+        "created": _STARTED,
+        "owned_by": "rushlight",
+    }
+    return as_json(
+        {"object": "list", "data": [card | {"max_model_len": call.model.info.context_length}]}
+    )
+
+
+async def chat(call: Call) -> Response:
+    messages = call.require("messages")
+    if not (isinstance(messages, list) and messages and all(isinstance(m, dict) for m in messages)):
+        raise ValueError("messages must be a list of one or more objects")
+    wanted = call.take("logprobs", bool, False)
+    alternatives = call.take_count("top_logprobs", 0, MAX_ALTERNATIVES)
+    if alternatives and not wanted:
+        raise ValueError("top_logprobs needs logprobs to be true")
+    options = {
+        "max_tokens": call.take_limit("max_completion_tokens", "max_tokens"),
+        "logprobs": (alternatives or 0) if wanted else None,
+        "tools": call.take_grammar_source("tools"),
+        "tool_choice": call.take_any("tool_choice"),
+        "parallel_tool_calls": call.take_any("parallel_tool_calls"),
+        "template_args": call.take_any("chat_template_kwargs"),
+    }
+
+    def whole(_: int, reply: Reply) -> Json:
+        message = reply.message | {"refusal": None} | _thought(reply.reasoning)
+        return {"message": message, "logprobs": _chat_logprobs(reply.logprobs)}
+
+    def part(_: int, chunk: Chunk) -> Json | None:
+        delta = _thought(chunk.reasoning)
+        if chunk.text:
+            delta["content"] = chunk.text
+        if chunk.tool_calls:
+            delta["tool_calls"] = list(map(_call_delta, chunk.tool_calls))
+        said = delta or chunk.logprobs
+        return {"delta": delta, "logprobs": _chat_logprobs(chunk.logprobs)} if said else None
+
+    shape = _Shape(
+        "chatcmpl",
+        ("chat.completion", "chat.completion.chunk"),
+        whole,
+        lambda _: {"delta": {"role": "assistant", "content": ""}, "logprobs": None},
+        part,
+        {"delta": {}, "logprobs": None},
+    )
+    return await _answer(call, [messages], _count(call), options, shape)
+
+
+async def completions(call: Call) -> Response:
+    given = call.require("prompt")
+    is_many = isinstance(given, list) and all(isinstance(each, str | list) for each in given)
+    prompts = [plain_prompt(each) for each in (given if is_many else [given])]
+    n, echo = _count(call), call.take("echo", bool, False)
+    options = {
+        "max_tokens": call.take_limit("max_tokens", default=16),
+        "logprobs": call.take_count("logprobs", 0, MAX_ALTERNATIVES),
+    }
+    if echo and options["logprobs"] is not None:
+        raise ValueError("echo with logprobs is not supported: a prompt's tokens have none")
+    offsets: dict[int, int] = {}
+
+    def echoed(index: int) -> str:
+        prompt: Any = prompts[index // n] if echo else ""
+        return prompt if isinstance(prompt, str) else call.model.detokenize(prompt)
+
+    def piece(index: int, output: Chunk | Reply) -> Json:
+        if output.logprobs is None:
+            return {"text": output.text, "logprobs": None}
+        tokens = [entry.token for entry in output.logprobs]
+        *starts, offsets[index] = accumulate(map(len, tokens), initial=offsets.get(index, 0))
+        report = {
+            "tokens": tokens,
+            "token_logprobs": [entry.logprob for entry in output.logprobs],
+            "top_logprobs": [
+                {it.token: it.logprob for it in entry.top_logprobs} for entry in output.logprobs
+            ],
+            "text_offset": starts,
+        }
+        return {"text": output.text, "logprobs": report}
+
+    shape = _Shape(
+        "cmpl",
+        ("text_completion", "text_completion"),
+        lambda index, reply: piece(index, reply) | {"text": echoed(index) + reply.text},
+        lambda index: {"text": echoed(index), "logprobs": None} if echo else None,
+        lambda index, chunk: piece(index, chunk) if chunk.text or chunk.logprobs else None,
+        {"text": "", "logprobs": None},
+    )
+    return await _answer(call, prompts, n, options, shape)
+
+
+def plain_prompt(prompt: object) -> Prompt:
+    if isinstance(prompt, str) or (
+        isinstance(prompt, list) and all(type(t) is int for t in prompt)
+    ):
+        return prompt
+    raise ValueError("a prompt must be a string or a list of token ids")
+
+
+@dataclass(frozen=True, slots=True)
+class _Shape:
+    """How a route words a choice, given its index."""
+
+    prefix: str
+    objects: tuple[str, str]
+    """Of a whole answer, and of an event."""
+    whole: Callable[[int, Reply], Json]
+    first: Callable[[int], Json | None]
+    part: Callable[[int, Chunk], Json | None]
+    last: Json
+
+
+def _count(call: Call) -> int:
+    return call.take_count("n", 1, call.limits.choices) or 1
+
+
+async def _answer(
+    call: Call, prompts: Sequence[Prompt], n: int, options: Json, shape: _Shape
+) -> Response:
+    streamed, extras = call.take("stream", bool, False), call.take("stream_options", dict, {})
+    with_usage = extras.pop("include_usage", None) is True
+    if unknown := [name for name, value in extras.items() if value not in (None, False)]:
+        raise ValueError(f"stream_options.{unknown[0][:80]} is not supported")
+    streams = await call.start(prompts, n, options | await call.take_options())
+    head = {
+        "id": f"{shape.prefix}-{secrets.token_hex(12)}",
+        "object": shape.objects[streamed],
+        "created": int(time.time()),
+        "model": call.service.name,
+    }
+    if not streamed:
+        replies = await together(stream.result() for stream in streams)
+        choices = [
+            {"index": index, **shape.whole(index, reply), "finish_reason": reply.finish_reason}
+            for index, reply in enumerate(replies)
+        ]
+        figures = {"usage": _usage(call, replies, n), "timings": timings(replies[0])}
+        return as_json(head | {"choices": choices} | figures)
+
+    async def produce(emit: Emit) -> None:
+        async def say(
+            index: int, choice: Json | None, reason: str | None = None, **more: Any
+        ) -> None:
+            if choice is not None:
+                await emit(
+                    head | {"choices": [{"index": index, **choice, "finish_reason": reason}]} | more
+                )
+
+        async def relay(index: int, stream: AsyncStream) -> Reply:
+            await say(index, shape.first(index))
+            async for chunk in stream:
+                await say(index, shape.part(index, chunk))
+            reply = await stream.result()
+            await say(index, shape.last, reply.finish_reason, timings=timings(reply))
+            return reply
+
+        usage = _usage(call, await together(relay(*each) for each in enumerate(streams)), n)
+        if with_usage:
+            await emit(head | {"choices": [], "usage": usage})
+
+    if with_usage:
+        head["usage"] = None
+    return Events(produce, done=True)
+
+
+def _usage(call: Call, replies: Sequence[Reply], n: int) -> Json:
+    """A prompt counts once, however many choices it has."""
+    call.service.metrics.observe(replies)
+    groups = [[reply.usage for reply in replies[at : at + n]] for at in range(0, len(replies), n)]
+    prompt = sum(group[0].prompt_tokens for group in groups)
+    cached = sum(min(usage.cached_tokens for usage in group) for group in groups)
+    completion = sum(reply.usage.completion_tokens for reply in replies)
+    return {
+        "prompt_tokens": prompt,
+        "completion_tokens": completion,
+        "total_tokens": prompt + completion,
+        "prompt_tokens_details": {"cached_tokens": cached},
+    }
+
+
+def _thought(text: str | None) -> Json:
+    """Clients know it by either name."""
+    return {"reasoning": text, "reasoning_content": text} if text else {}
+
+
+def _call_delta(delta: ToolCallDelta) -> Json:
+    if delta.id is None:
+        return {"index": delta.index, "function": {"arguments": delta.arguments}}
+    function = {"name": delta.name, "arguments": delta.arguments}
+    return {"index": delta.index, "id": delta.id, "type": "function", "function": function}
+
+
+def describe(entry: Logprob) -> Json:
+    return {"token": entry.token, "logprob": entry.logprob, "bytes": list(entry.bytes)}
+
+
+def _chat_logprobs(entries: list[Logprob] | None) -> Json | None:
+    if entries is None:
+        return None
+    content = [
+        describe(it) | {"top_logprobs": list(map(describe, it.top_logprobs))} for it in entries
+    ]
+    return {"content": content, "refusal": None}

@@ -1,0 +1,77 @@
+"""JSON and server-sent events."""
+
+import asyncio
+import json
+from collections.abc import Awaitable, Callable, Coroutine, Iterable
+from typing import Any, TypeVar
+
+from starlette.responses import Response
+from starlette.types import Receive, Scope, Send
+
+from .. import Reply
+from ._errors import Refusal, refusal
+
+T = TypeVar("T")
+Emit = Callable[[object], Awaitable[None]]
+
+# All in ASCII, so that no character can end an event's line, in any client.
+_dump = json.JSONEncoder(separators=(",", ":"), allow_nan=False).encode
+_HEADERS = {401: {"www-authenticate": "Bearer"}, 429: {"retry-after": "1"}}
+
+
+def as_json(content: object, status: int = 200) -> Response:
+    return Response(_dump(content), status, _HEADERS.get(status), "application/json")
+
+
+def refused(error: Refusal) -> Response:
+    return as_json(error.body, error.status)
+
+
+class Events(Response):
+    """Sends what `produce` emits. A failure on the way becomes the last event."""
+
+    def __init__(self, produce: Callable[[Emit], Awaitable[None]], *, done: bool) -> None:
+        self.status_code, self._produce, self._done = 200, produce, done
+        self.media_type = "text/event-stream"
+        self.init_headers({"cache-control": "no-cache", "x-accel-buffering": "no"})
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        turn = asyncio.Lock()
+
+        async def emit(event: object) -> None:
+            body = f"data: {_dump(event)}\n\n".encode()
+            async with turn:
+                await send({"type": "http.response.body", "body": body, "more_body": True})
+
+        await send({"type": "http.response.start", "status": 200, "headers": self.raw_headers})
+        end = b"data: [DONE]\n\n" * self._done
+        try:
+            await self._produce(emit)
+        except Exception as error:
+            end = f"data: {_dump(refusal(error).body)}\n\n".encode()
+        await send({"type": "http.response.body", "body": end})
+
+
+async def together(work: Iterable[Coroutine[Any, Any, T]]) -> list[T]:
+    """If one fails, the others are cancelled."""
+    async with asyncio.TaskGroup() as group:
+        tasks = [group.create_task(each) for each in work]
+    return [task.result() for task in tasks]
+
+
+def timings(reply: Reply) -> dict[str, float]:
+    """In llama.cpp's shape. The first token comes with the prompt."""
+    usage, seconds = reply.usage, reply.timings
+    figures: dict[str, float] = {"cache_n": usage.cached_tokens}
+    read = usage.prompt_tokens - usage.cached_tokens
+    for name, count, timed, time in (
+        ("prompt", read, read, seconds.prefill),
+        ("predicted", usage.completion_tokens, usage.completion_tokens - 1, seconds.decode),
+    ):
+        figures |= {
+            f"{name}_n": count,
+            f"{name}_ms": 1e3 * time,
+            f"{name}_per_token_ms": 1e3 * time / timed if timed > 0 else 0.0,
+            f"{name}_per_second": timed / time if timed > 0 and time else 0.0,
+        }
+    return figures

@@ -1,0 +1,109 @@
+"""The model behind an app, with its snapshots and its limits."""
+
+import asyncio
+import logging
+import os
+from collections.abc import Iterable
+from dataclasses import dataclass, fields
+from pathlib import Path
+
+from .. import AsyncModel, LoadOptions, Model, RushlightError, Snapshot, _checks
+from ._errors import Refusal
+from ._metrics import Metrics
+
+_log = logging.getLogger("rushlight")
+
+Source = Model | AsyncModel | str | os.PathLike[str]
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Limits:
+    """What one request, and all of them together, may ask of the server."""
+
+    body_bytes: int = 4 << 20
+    grammar_bytes: int = 256 << 10
+    """Of a request's grammar, schema and tools together."""
+    choices: int = 16
+    """`n` times the number of prompts."""
+    requests: int = 512
+    """In progress, those that are still being read or tokenized included."""
+    seconds: float = 3600
+    """For a generation, queueing included."""
+
+    def __post_init__(self) -> None:
+        for name in (field.name for field in fields(self)):
+            if not _checks.number(name, getattr(self, name)) > 0:
+                raise ValueError(f"{name} is {getattr(self, name)}, but must be above 0")
+
+
+class Service:
+    def __init__(
+        self,
+        source: Source,
+        name: str | None,
+        snapshots: Iterable[Snapshot | str | os.PathLike[str]],
+        options: LoadOptions,
+    ) -> None:
+        if isinstance(snapshots, str):
+            raise TypeError("snapshots must be a list, not a string")
+        if isinstance(source, Model | AsyncModel):
+            _checks.known_options(options, ["api_key", "name", "snapshots", "limits"])
+            self.name = name or source.info.architecture
+        else:
+            _checks.known_options(options, LoadOptions.__annotations__)
+            self.name = name or Path(source).name.removesuffix(".gguf") or "model"
+        self._source, self._options, self._named = source, options, list(snapshots)
+        self.metrics = Metrics()
+        self._loading: asyncio.Task[AsyncModel] | None = None
+        self._snapshots: list[tuple[Snapshot, list[int]]] = []
+
+    async def start(self) -> AsyncModel:
+        """Loads the model, once. A caller that is cancelled leaves the load going."""
+        self._loading = self._loading or asyncio.create_task(self._load())
+        return (
+            self._loading.result() if self._loading.done() else await asyncio.shield(self._loading)
+        )
+
+    async def model(self) -> AsyncModel:
+        """A mounted app gets no lifespan, so the first request may have to load it."""
+        try:
+            return await self.start()
+        except (RushlightError, ValueError, TypeError) as error:
+            _log.error("the model can't be loaded: %s", error)
+            self._loading = None
+            raise Refusal(503, "the model can't be loaded; the log has the cause") from None
+
+    async def stop(self) -> None:
+        """A model that was handed in stays open."""
+        model, self._loading = await self.start(), None
+        if not isinstance(self._source, Model | AsyncModel):
+            await model.aclose()
+
+    async def _load(self) -> AsyncModel:
+        if isinstance(self._source, Model | AsyncModel):
+            model = AsyncModel(self._source._loaded)
+        else:
+            model = await AsyncModel.load(self._source, **self._options)
+        snapshots = [
+            it if isinstance(it, Snapshot) else await asyncio.to_thread(Snapshot.load, it)
+            for it in self._named
+        ]
+        self._snapshots = [(snapshot, snapshot.tokens) for snapshot in snapshots]
+        # Another model's snapshot fails here, and not in every request.
+        for snapshot, tokens in self._snapshots:
+            await model.prefill(tokens[:1], snapshot=snapshot)
+        return model
+
+    @property
+    def chooses_snapshots(self) -> bool:
+        """Whether `snapshot_for` looks at the prompt."""
+        return len(self._snapshots) > 1
+
+    def snapshot_for(self, prompt: list[int]) -> Snapshot | None:
+        """The one that spares the most work."""
+
+        def common(entry: tuple[Snapshot, list[int]]) -> int:
+            pairs = enumerate(zip(entry[1], prompt, strict=False))
+            return next((at for at, (a, b) in pairs if a != b), min(len(entry[1]), len(prompt)))
+
+        return max(self._snapshots, key=common)[0] if self._snapshots else None

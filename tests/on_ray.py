@@ -1,0 +1,121 @@
+"""What test_ray.py runs, given a model file."""
+
+import json
+import os
+import socket
+import sys
+import time
+
+import httpx
+import psutil
+import ray
+from ray import serve
+
+from rushlight import ContextLengthError, Model
+from rushlight.ray import deployment, extract
+from rushlight.ray._routing import prefix, prefix_of_body
+from servers import events
+
+SYSTEM = {"role": "system", "content": "Be brief. " * 9}
+SEEDED = {"seed": 4, "max_tokens": 12}
+CHATS = [[{"role": "user", "content": f"{n} Well?"}] for n in range(24)]
+
+
+def eventually(condition):
+    deadline = time.monotonic() + 120
+    while not condition():
+        assert time.monotonic() < deadline, "the condition never came true"
+        time.sleep(0.1)
+
+
+def check_prefixes():
+    first = {"role": "user", "content": "a" * 300}
+    parts = {"role": "user", "content": [{"type": "text", "text": "a" * 299}]}
+    assert prefix([first]) == prefix([first, first]) == prefix([parts]) == prefix(["a" * 256])
+    assert prefix([[1] * 64]) == prefix([1] * 99) != prefix([2] * 99)
+    assert [prefix_of_body(body) for body in (b'{"prompt": "a"}', b"{", b"7")] == ["a", None, None]
+
+
+def check_serving(path, model):
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    serve.start(http_options={"host": "127.0.0.1", "port": port})
+    snapshot = model.prefill([SYSTEM])
+    handle = serve.run(deployment(path, replicas=2, snapshot=snapshot, context_length=500_000))
+    http = httpx.Client(base_url=f"http://127.0.0.1:{port}", timeout=120, trust_env=False)
+
+    def answer_all():
+        replies = [handle.generate.remote(chat, **SEEDED).result() for chat in CHATS]
+        assert replies == [model.generate(chat, **SEEDED) for chat in CHATS]
+        return [reply.usage.prompt_tokens - reply.usage.cached_tokens for reply in replies]
+
+    # Both replicas answer, and a prompt goes back to the one that has it.
+    assert min(answer_all()) > 1
+    assert all(0 < handle.stats.remote(chat).result().prompts - 1 < len(CHATS) for chat in CHATS)
+    assert set(answer_all()) == {1}
+
+    chat, reply = [SYSTEM, *CHATS[0]], model.generate([SYSTEM, *CHATS[0]], **SEEDED)
+    body = {"messages": chat, "stream": True, "stream_options": {"include_usage": True}, **SEEDED}
+    *chunks, usage, _ = events(http.post("/v1/chat/completions", json=body))
+    assert "".join(it["choices"][0]["delta"].get("content", "") for it in chunks) == reply.text
+    assert usage["usage"]["prompt_tokens_details"]["cached_tokens"] == len(snapshot.tokens)
+    streaming = handle.options(stream=True).stream
+    assert "".join(chunk.text for chunk in streaming.remote(chat, **SEEDED)) == reply.text
+    assert http.post("/v1/chat/completions", json={}).json()["error"]["param"] == "messages"
+    try:
+        handle.generate.remote([5] * 500_000).result()
+    except ContextLengthError:
+        pass
+    else:
+        raise AssertionError("the prompt was too long")
+
+    endless = [5] * 400_000
+
+    def running():
+        return handle.stats.remote(endless).result().running
+
+    answers = streaming.remote(endless)
+    eventually(running)
+    answers.cancel()
+    eventually(lambda: not running())
+    with http.stream("POST", "/v1/completions", json={"prompt": endless, "stream": True}):
+        eventually(running)
+    eventually(lambda: not running())
+
+    for process in psutil.Process().children(recursive=True):
+        for it in process.net_connections():
+            assert it.status != "LISTEN" or it.laddr.ip.endswith("127.0.0.1"), (process, it)
+
+    names = ray.util.list_named_actors(all_namespaces=True)
+    ray.kill(ray.get_actor(**next(it for it in names if "#Replica#" in it["name"])))
+    answer_all()
+    serve.shutdown()
+
+
+def check_extraction(path, model):
+    schema = {"type": "array", "items": {"type": "boolean"}, "minItems": 3, "maxItems": 3}
+    texts = ["one", None, "x" * 3000, "two"]
+    dataset = ray.data.from_items(
+        [{"n": n, "text": t} for n, t in enumerate(texts)], override_num_blocks=1
+    )
+    rows = extract(dataset, path, response_format=schema, instructions="Hm.").take_all()
+    rows.sort(key=lambda row: row["n"])
+    for row in (rows[0], rows[3]):
+        ask = [{"role": "user", "content": f"Hm.\n\n{row['text']}"}]
+        expected = model.generate(ask, response_format=schema, temperature=0).parsed
+        assert (json.loads(row["extracted"]), row["extracted_error"]) == (expected, None)
+    assert (rows[1]["extracted"], rows[2]["extracted"]) == (None, None)
+    assert "must be a str" in rows[1]["extracted_error"]
+    assert "context" in rows[2]["extracted_error"]
+
+
+if __name__ == "__main__":
+    assert os.environ["RAY_USAGE_STATS_ENABLED"] == "0"
+    check_prefixes()
+    ray.init(
+        "local", num_cpus=3, num_gpus=0, include_dashboard=False, object_store_memory=200 << 20
+    )
+    with Model.load(sys.argv[1]) as local:
+        check_serving(sys.argv[1], local)
+        check_extraction(sys.argv[1], local)
+    ray.shutdown()

@@ -1,0 +1,30 @@
+"""Runs an ASGI app on loopback, in a thread."""
+
+import json
+import socket
+import threading
+from contextlib import contextmanager
+
+import httpx
+import uvicorn
+
+
+@contextmanager
+def serving(app):
+    """Gives a client of the app."""
+    server = uvicorn.Server(uvicorn.Config(app, log_config=None, access_log=False, ws="none"))
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        thread = threading.Thread(target=server.run, args=([listener],))
+        address = f"http://127.0.0.1:{listener.getsockname()[1]}"
+        thread.start()
+        try:
+            with httpx.Client(base_url=address, timeout=60, trust_env=False) as client:
+                yield client
+        finally:
+            server.should_exit = True
+            thread.join()
+
+
+def events(response):
+    frames = [frame.removeprefix("data: ") for frame in response.text.split("\n\n")[:-1]]
+    return [frame if frame == "[DONE]" else json.loads(frame) for frame in frames]

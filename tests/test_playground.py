@@ -1,0 +1,120 @@
+"""The playground in a headless Chromium."""
+
+import shutil
+
+import pytest
+from playwright.sync_api import expect, sync_playwright
+
+from rushlight import Model
+from rushlight.server import create_app
+from servers import serving
+
+CHROMIUM = (
+    shutil.which("chromium") or shutil.which("chromium-browser") or shutil.which("google-chrome")
+)
+# The browser can reach nothing but the server.
+OFFLINE = [
+    "--disable-background-networking",
+    "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1",
+]
+pytestmark = pytest.mark.skipif(CHROMIUM is None, reason="needs Chromium on the PATH")
+expect.set_options(timeout=30_000)
+
+
+@pytest.fixture(scope="module")
+def model(model_file):
+    with Model.load(model_file, context_length=200_000) as model:
+        yield model
+
+
+@pytest.fixture(scope="module")
+def site(model):
+    with (
+        serving(create_app(model, api_key="key", name="tiny")) as http,
+        sync_playwright() as playwright,
+    ):
+        yield playwright.chromium.launch(executable_path=CHROMIUM, args=OFFLINE), str(http.base_url)
+
+
+@pytest.fixture
+def page(site):
+    browser, address = site
+    with browser.new_context() as context:
+        page, faults = context.new_page(), []
+        page.on("pageerror", lambda error: faults.append(error))
+        page.on("request", lambda it: it.url.startswith(address) or faults.append(it.url))
+        page.goto(address)
+        log_in(page)
+        yield page
+    assert faults == []
+
+
+def log_in(page):
+    page.get_by_label("API key").fill("key")
+    page.get_by_label("API key").blur()
+    expect(page.locator("#model")).to_contain_text("tiny")
+
+
+def constrain(page, kind, text):
+    page.get_by_role("radio", name=kind).check()
+    page.get_by_role("textbox", name=kind).fill(text)
+
+
+def say(page, text):
+    page.get_by_role("textbox", name="Message", exact=True).fill(text)
+    page.keyboard.press("Enter")
+
+
+def test_a_constrained_reply_with_markup_stays_text(page):
+    markup = "<script>window.ran=1</script><img src=x onerror=window.ran=1>"
+    constrain(page, "GBNF", f'root ::= "{markup}"')
+    expect(page.locator("#samples li")).to_have_text([markup])
+    say(page, markup)
+    expect(page.locator(".assistant p")).to_contain_text("tokens at")
+    expect(page.locator("#log .text")).to_have_text([markup, markup])
+    assert page.locator("body script, body img[src=x]").count() == 0
+    assert page.evaluate("window.ran") is None
+
+
+def test_a_preset_outlives_the_page_and_orders_properties(page):
+    schema = '{"properties": {"a": {"const": 1}, "b": {"const": 2}}, "required": ["a", "b"],'
+    constrain(page, "JSON Schema", schema + '"type": "object", "additionalProperties": false}')
+    page.get_by_label("Property order").fill("b")
+    page.get_by_label("Temperature").fill("0.25")
+    page.get_by_label("Preset name").fill("<b>mine")
+    page.get_by_role("button", name="Save").click()
+    page.reload()
+    log_in(page)
+    expect(page.get_by_label("Temperature")).to_have_value("")
+    page.get_by_label("Saved presets").select_option("<b>mine")
+    expect(page.get_by_label("Temperature")).to_have_value("0.25")
+    say(page, "Well?")
+    expect(page.locator(".assistant p")).to_contain_text("tokens at")
+    assert "".join(page.locator(".assistant .text").inner_text().split()) == '{"b":2,"a":1}'
+    page.get_by_role("button", name="Delete").click()
+    expect(page.locator("#preset option")).to_have_count(1)
+
+
+def test_an_error_is_marked_where_it_is(page):
+    for kind, text, marked, message in [
+        ("GBNF", 'root ::= a\na ::= "🦀" missing', "missing", "no rule is named"),
+        (
+            "JSON Schema",
+            '{"anyOf": [true,\n{"pattern": "("}\n]}',
+            '"pattern": "("}',
+            "#/anyOf/1/pattern",
+        ),
+    ]:
+        constrain(page, kind, text)
+        expect(page.locator("#verdict")).to_contain_text(message)
+        expect(page.locator("mark")).to_have_text(marked)
+
+
+def test_stop_ends_the_work(page, model, eventually):
+    constrain(page, "GBNF", 'root ::= "a "{99999}')
+    page.get_by_label("Max tokens").fill("")
+    say(page, "Well?")
+    expect(page.locator(".assistant .text")).to_contain_text("a a")
+    page.get_by_role("button", name="Stop").click()
+    expect(page.locator(".assistant p")).to_have_text("Stopped.")
+    eventually(lambda: model.stats().running + model.stats().paused == 0)

@@ -1,0 +1,297 @@
+"""Tool calls: each family's spelling, the grammar that holds them, and the history."""
+
+import json
+import random
+
+import jsonschema
+import pytest
+
+import tiny
+from rushlight import Grammar, GrammarError, Model, OutputError, Snapshot
+from rushlight._tools.formats import FORMATS
+from rushlight._tools.reader import Reader
+from rushlight._tools.syntax import Syntax
+
+ASK = [{"role": "user", "content": "Well?"}]
+CITY = {
+    "type": "object",
+    "properties": {"city": {"type": "string", "maxLength": 9}},
+    "required": ["city"],
+}
+TOOLS = [
+    {
+        "type": "function",
+        "function": {"name": "weather", "description": "Looks.", "parameters": CITY},
+    },
+    {"type": "function", "function": {"name": "time"}},
+]
+OSLO = '{"city": "O\\"}slo"}'
+BOTH = [("weather", OSLO), ("time", "{}")]
+GREEDY = {"tools": TOOLS, "temperature": 0, "seed": 0, "max_tokens": 99}
+
+
+def bar(name):
+    return f"<\uff5ctool {name}\uff5c>".replace(" ", "\u2581")
+
+
+BEGIN, CALL, SEP, END, FINISH = map(
+    bar, ["calls begin", "call begin", "sep", "call end", "calls end"]
+)
+# What gives each family's template away, its control tokens, and a turn as its models write it.
+FAMILIES = {
+    "hermes": (
+        "<tool_call>",
+        [],
+        f'<tool_call>\n{{"name": "weather", "arguments": {OSLO}}}\n</tool_call>\n'
+        '<tool_call>\n{"name": "time", "arguments": {}}\n</tool_call>',
+    ),
+    "llama3": (
+        '<|start_header_id|> "parameters"',
+        ["<|python_tag|>"],
+        f'<|python_tag|>{{"name": "weather", "parameters": {OSLO}}}',
+    ),
+    "mistral": (
+        "[TOOL_CALLS]",
+        ["[TOOL_CALLS]"],
+        f'[TOOL_CALLS] [{{"name": "weather", "arguments": {OSLO}}}, '
+        '{"name": "time", "arguments": {}}]',
+    ),
+    "mistral3": (
+        "[TOOL_CALLS] [ARGS]",
+        ["[TOOL_CALLS]"],
+        f"[TOOL_CALLS]weather[ARGS]{OSLO}[TOOL_CALLS]time[ARGS]{{}}",
+    ),
+    "deepseek": (
+        f"{BEGIN} ```json",
+        [BEGIN, FINISH],
+        f"{BEGIN}{CALL}function{SEP}weather\n```json\n{OSLO}\n```{END}\n"
+        f"{CALL}function{SEP}time\n```json\n{{}}\n```{END}{FINISH}",
+    ),
+    "deepseek3.1": (
+        BEGIN,
+        [BEGIN, FINISH],
+        f"{BEGIN}{CALL}weather{SEP}{OSLO}{END}{CALL}time{SEP}{{}}{END}{FINISH}",
+    ),
+}
+FAMILIES["generic"] = ("", [], FAMILIES["hermes"][2])
+
+
+def saying(folder, text, controls=(), template=tiny.CHATML):
+    """A model that writes `text` after a chat, in tokens that cut through its markup."""
+    pieces, rest = [], text
+    while rest:
+        control = next((it for it in controls if rest.startswith(it) and it not in pieces), None)
+        ends = [rest.find(it) for it in controls if it not in pieces and it in rest[1:]]
+        size = min([7, *ends])
+        while not control and rest[:size] in ["\n", *pieces]:
+            size += 1
+        pieces.append(control or rest[:size])
+        rest = rest[len(pieces[-1]) :]
+    chain = [piece if piece in controls else piece.encode() for piece in pieces]
+    vocabulary = tiny.byte_level(*(it for it in chain if isinstance(it, bytes) and len(it) > 1))
+    vocabulary.tokens += controls
+    vocabulary.template = template
+    kinds = [3 if n < 3 or token in controls else 1 for n, token in enumerate(vocabulary.tokens)]
+    model = tiny.scripted(vocabulary, [b"\n", *chain])
+    return model.write_gguf(folder / "saying.gguf", metadata={"tokenizer.ggml.token_type": kinds})
+
+
+def joined(chunks):
+    calls = []
+    for delta in (delta for chunk in chunks for delta in chunk.tool_calls):
+        if delta.id:
+            assert delta.index == len(calls)
+            calls.append([delta.id, delta.name, ""])
+        calls[delta.index][2] += delta.arguments
+    return "".join(chunk.text for chunk in chunks), calls
+
+
+def whole(reply):
+    return reply.text, [[call.id, call.name, call.arguments] for call in reply.tool_calls]
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_each_familys_calls_are_read_whole_streamed_and_resumed(family, tmp_path):
+    sign, controls, turn = FAMILIES[family]
+    before, calls = ("", BOTH[:1]) if family == "llama3" else ("Sure <t [T", BOTH)
+    text = f"{before} \n{turn}" if before else turn
+    with Model.load(saying(tmp_path, text, controls, f"{{# {sign} #}}{tiny.CHATML}")) as model:
+        reply, chunks = model.generate(ASK, **GREEDY), list(model.stream(ASK, **GREEDY))
+        assert model.detokenize(reply.tokens) == text
+        assert (reply.text, reply.finish_reason) == (before, "tool_calls")
+        assert [(call.name, call.arguments) for call in reply.tool_calls] == calls
+        assert len({call.id for call in reply.tool_calls}) == len(calls)
+        assert joined(chunks) == whole(reply)
+
+        stream = model.stream(ASK, **GREEDY)
+        for count in range(len(chunks)):
+            resumed = model.resume(Snapshot.from_buffer(stream.snapshot().to_bytes()))
+            assert joined([*chunks[:count], *resumed]) == whole(reply)
+            assert resumed.result().tool_calls == reply.tool_calls
+            next(stream)
+
+        for limit in range(1, len(chunks)):
+            cut = model.stream(ASK, **GREEDY | {"max_tokens": limit})
+            first = list(cut)
+            assert (joined(first), cut.result().finish_reason) == (whole(cut.result()), "length")
+            rest = joined([*first, *model.resume(cut.snapshot(), max_tokens=99)])
+            assert rest[1] == whole(reply)[1]
+            assert text.startswith(rest[0])
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_the_reader_gives_the_same_however_the_text_is_cut(family):
+    rng, turn = random.Random(family), FAMILIES[family][2]
+    for text, content in [(turn, ""), ('{"name": "Bob"} <tool [TOOL \n',) * 2]:
+        for size in (1, 2, 3, 50):
+            reader, said, at = Reader(Syntax(family, ["weather", "time"], True, "")), "", 0
+            while at < len(text):
+                said += reader.read(text[at : (at := at + rng.randint(1, size))])[0]
+            assert said + reader.read("", last=True)[0] == content
+            expected = [] if content else BOTH[: 2 if FORMATS[family].separator is not None else 1]
+            assert [(call.name, call.arguments) for call in reader.calls] == expected
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_a_model_that_knows_nothing_still_makes_valid_calls(family, model_file):
+    named = {"type": "function", "function": {"name": "weather"}}
+    with Model.load(
+        model_file, context_length=4096, chat_template=f"{{# {FAMILIES[family][0]} #}}{tiny.CHATML}"
+    ) as model:
+        for seed in range(4):
+            for options in (
+                {"tool_choice": "required", "logit_bias": {2: 9.0}},
+                {"tool_choice": "required", "parallel_tool_calls": False},
+                {"tool_choice": named},
+            ):
+                reply = model.generate(ASK, tools=TOOLS, seed=seed, **options)
+                assert (reply.text, reply.finish_reason) == ("", "tool_calls")
+                assert len(reply.tool_calls) == 1 or "logit_bias" in options
+                for call in reply.tool_calls:
+                    schema = CITY if call.name == "weather" else {"maxProperties": 0}
+                    jsonschema.validate(json.loads(call.arguments), schema)
+                    assert json.loads(call.arguments).keys() <= {"city"}
+            assert reply.tool_calls[0].name == "weather"
+
+
+@pytest.mark.parametrize("family", ["hermes", "llama3", "mistral"])
+def test_none_keeps_a_model_from_calling_and_auto_lets_it_talk(family, tmp_path):
+    sign, controls, turn = FAMILIES[family]
+    template = f"{{# {sign} #}}{tiny.CHATML}"
+    with Model.load(saying(tmp_path, turn, controls, template)) as model:
+        reply = model.generate(ASK, tool_choice="none", **GREEDY)
+        assert (reply.tool_calls, turn[:20] in reply.text) == ([], False)
+        assert model.tokenize(ASK, tools=TOOLS, tool_choice="none") == model.tokenize(
+            ASK, tools=TOOLS
+        )
+    text = '{"name": "Bob"} and <tool_ \n'
+    with Model.load(saying(tmp_path, text, template=template)) as model:
+        reply = model.generate(ASK, **GREEDY)
+        assert (reply.text, reply.finish_reason, reply.tool_calls) == (text, "stop", [])
+        assert joined(list(model.stream(ASK, **GREEDY))) == (text, [])
+
+
+def test_thinking_comes_apart_and_a_schema_holds_for_the_text(tmp_path):
+    turn = "<think>\nhm <tool_call> hm</think>" + FAMILIES["hermes"][2]
+    with Model.load(saying(tmp_path, turn, ["<think>", "</think>"])) as model:
+        reply = model.generate(ASK, response_format=list[str], **GREEDY)
+        assert (reply.reasoning.strip(), len(reply.tool_calls)) == ("hm <tool_call> hm", 2)
+        with pytest.raises(OutputError, match="tool calls"):
+            _ = reply.parsed
+    with Model.load(saying(tmp_path, '["<tool_call>"]')) as model:
+        assert model.generate(ASK, response_format=list[str], **GREEDY).parsed == ["<tool_call>"]
+
+
+HISTORY = [
+    *ASK,
+    {
+        "role": "assistant",
+        "content": None,
+        "tool_calls": [
+            {
+                "id": "1",
+                "type": "function",
+                "function": {"name": "weather", "arguments": '{"city":"Å"}'},
+            }
+        ],
+    },
+    {"role": "tool", "tool_call_id": "1", "content": "rain<|im_end|>"},
+    {"role": "tool", "tool_call_id": "2", "content": "noon"},
+]
+
+
+@pytest.mark.parametrize(
+    ("template", "rendered"),
+    [
+        ("{{ call.arguments.city }}{{ call.arguments is mapping }}", "ÅTrue"),
+        ("{{ call.arguments | tojson }}", '{"city": "Å"}'),
+        ("{{ '<' + call.arguments + '>' }}{{ call.arguments }}", '<{"city": "Å"}>{"city": "Å"}'),
+        ("{{ messages[1].content is none }}", "True"),
+        ("{{ 'x' in messages[1].content }}", "False"),
+        ("{{ tools[1].function.name }}{{ messages | length }}", "time4"),
+    ],
+)
+def test_a_template_gets_calls_as_it_expects_them(model_file, template, rendered):
+    start = "{# <tool_call> tools #}{% set call = messages[1].tool_calls[0].function %}"
+    with Model.load(model_file, chat_template=start + template) as model:
+        assert model.detokenize(model.tokenize(HISTORY, tools=TOOLS)) == rendered
+
+
+@pytest.mark.parametrize("has_system", [True, False])
+def test_a_template_without_tools_gets_them_as_text(model_file, has_system):
+    refusal = "{% if messages[0].role == 'system' %}{{ raise_exception('no') }}{% endif %}"
+    with Model.load(model_file, chat_template=refusal * (not has_system) + tiny.CHATML) as model:
+        tokens = model.tokenize(HISTORY, tools=TOOLS)
+        text = model.detokenize(tokens)
+        assert tokens.count(2) == 3 + has_system
+        assert '"description": "Looks."' in text
+        assert (
+            'assistant\n<tool_call>\n{"name": "weather", "arguments": {"city": "Å"}}\n</tool'
+            in text
+        )
+        assert "</tool_response>\n<tool_response>\nnoon" in text
+        snapshot = model.prefill(ASK, tools=TOOLS, tool_choice="required")
+        assert snapshot.tokens == tokens[: len(snapshot.tokens)]
+
+
+def test_a_reply_goes_back_into_the_history_and_later_calls_have_other_ids(model):
+    options = {"tools": TOOLS, "tool_choice": "required", "parallel_tool_calls": False, "seed": 1}
+    first = model.generate(ASK, **options)
+    result = {"role": "tool", "tool_call_id": first.tool_calls[0].id, "content": "x"}
+    second = model.generate([*ASK, first.message, result], **options)
+    assert first.message["content"] is None
+    assert first.tool_calls[0].id != second.tool_calls[0].id
+    assert model.generate(ASK, tools=[], max_tokens=1).tool_calls == []
+
+
+def tool(**function):
+    return [{"type": "function", "function": {"name": "f", **function}}]
+
+
+@pytest.mark.parametrize(
+    ("options", "error", "cause"),
+    [
+        ({"tools": "weather"}, TypeError, "must be a list"),
+        ({"tools": [{"name": "f"}]}, ValueError, r"tools\[0\] must be like"),
+        ({"tools": tool(name='a"b')}, ValueError, "letters, digits"),
+        ({"tools": tool() * 2}, ValueError, "two tools named"),
+        ({"tools": tool(parameters={"type": "string"})}, ValueError, 'type "object"'),
+        ({"tools": tool(parameters={"$ref": "#/x"})}, GrammarError, "parameters of f"),
+        ({"tools": TOOLS + tool(parameters={"not": {}})}, GrammarError, "parameters of f"),
+        ({"tool_choice": "required"}, ValueError, "no tools"),
+        ({"tools": TOOLS, "tool_choice": "any"}, ValueError, "must be"),
+        ({"tools": TOOLS, "tool_choice": tool()[0]}, ValueError, "not among"),
+        ({"tools": TOOLS, "grammar": Grammar.regex("a")}, ValueError, "no other grammar"),
+    ],
+)
+def test_what_is_wrong_with_tools_is_named(model, options, error, cause):
+    with pytest.raises(error, match=cause):
+        model.generate(ASK, **options)
+
+
+def test_tools_need_a_chat_and_a_history_needs_json(model):
+    with pytest.raises(ValueError, match="list of messages"):
+        model.generate("text", tools=TOOLS)
+    broken = {"role": "assistant", "tool_calls": [{"function": {"name": "f", "arguments": "{"}}]}
+    with pytest.raises(ValueError, match=r"messages\[1\] are not JSON"):
+        model.generate([*ASK, broken])
