@@ -1,14 +1,15 @@
 """What test_ray.py runs, given a model file."""
 
-import json
 import os
 import socket
 import sys
 import time
+from contextlib import suppress
 
 import httpx
 import psutil
 import ray
+from pydantic import BaseModel
 from ray import serve
 
 from rushlight import ContextLengthError, Model
@@ -19,6 +20,11 @@ from servers import events
 SYSTEM = {"role": "system", "content": "Be brief. " * 9}
 SEEDED = {"seed": 4, "max_tokens": 12}
 CHATS = [[{"role": "user", "content": f"{n} Well?"}] for n in range(24)]
+
+
+class Verdict(BaseModel):
+    guilty: bool
+    model_config = {"extra": "forbid"}
 
 
 def eventually(condition):
@@ -59,6 +65,10 @@ def check_serving(path, model):
     *chunks, usage, _ = events(http.post("/v1/chat/completions", json=body))
     assert "".join(it["choices"][0]["delta"].get("content", "") for it in chunks) == reply.text
     assert usage["usage"]["prompt_tokens_details"]["cached_tokens"] == len(snapshot.tokens)
+    assert isinstance(
+        handle.generate.remote(chat, response_format=Verdict).result().parsed, Verdict
+    )
+    assert http.get("/health").json() == {"status": "ok"}
     streaming = handle.options(stream=True).stream
     assert "".join(chunk.text for chunk in streaming.remote(chat, **SEEDED)) == reply.text
     assert http.post("/v1/chat/completions", json={}).json()["error"]["param"] == "messages"
@@ -83,8 +93,9 @@ def check_serving(path, model):
     eventually(lambda: not running())
 
     for process in psutil.Process().children(recursive=True):
-        for it in process.net_connections():
-            assert it.status != "LISTEN" or it.laddr.ip.endswith("127.0.0.1"), (process, it)
+        with suppress(psutil.NoSuchProcess):
+            for it in process.net_connections():
+                assert it.status != "LISTEN" or it.laddr.ip.endswith("127.0.0.1"), (process, it)
 
     names = ray.util.list_named_actors(all_namespaces=True)
     ray.kill(ray.get_actor(**next(it for it in names if "#Replica#" in it["name"])))
@@ -93,17 +104,19 @@ def check_serving(path, model):
 
 
 def check_extraction(path, model):
-    schema = {"type": "array", "items": {"type": "boolean"}, "minItems": 3, "maxItems": 3}
     texts = ["one", None, "x" * 3000, "two"]
     dataset = ray.data.from_items(
         [{"n": n, "text": t} for n, t in enumerate(texts)], override_num_blocks=1
     )
-    rows = extract(dataset, path, response_format=schema, instructions="Hm.").take_all()
+    rows = extract(dataset, path, response_format=Verdict, instructions="Hm.").take_all()
     rows.sort(key=lambda row: row["n"])
     for row in (rows[0], rows[3]):
         ask = [{"role": "user", "content": f"Hm.\n\n{row['text']}"}]
-        expected = model.generate(ask, response_format=schema, temperature=0).parsed
-        assert (json.loads(row["extracted"]), row["extracted_error"]) == (expected, None)
+        expected = model.generate(ask, response_format=Verdict, temperature=0).parsed
+        assert (Verdict.model_validate_json(row["extracted"]), row["extracted_error"]) == (
+            expected,
+            None,
+        )
     assert (rows[1]["extracted"], rows[2]["extracted"]) == (None, None)
     assert "must be a str" in rows[1]["extracted_error"]
     assert "context" in rows[2]["extracted_error"]

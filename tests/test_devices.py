@@ -173,6 +173,15 @@ def test_a_snapshot_outlives_its_model_and_comes_back_as_it_went(device, path):
     assert first[: 3 * PAGE_BYTES] == second[: 3 * PAGE_BYTES]
 
 
+def test_requests_share_one_upload_of_a_snapshot(device, path, eventually):
+    with Model.load(path, device=device) as model:
+        snapshot = model.prefill(tiny.TOKENS[:256], cache_salt="maker")
+        options = {"snapshot": snapshot, "ignore_eos": True}
+        streams = [model.stream([*snapshot.tokens, n], **options).start() for n in range(4)]
+        eventually(lambda: model.stats().paused == len(streams))
+        assert model.stats().kv_bytes == (8 + 4 * 2) * PAGE_BYTES
+
+
 def test_what_a_forged_snapshot_leaves_in_a_frame_reaches_nobody(device, path):
     with Model.load(path, device=device, kv_memory=3 * PAGE_BYTES) as model:
         data = bytearray(model.prefill(tiny.TOKENS[:64], cache_salt="maker").to_bytes())

@@ -13,6 +13,8 @@ def test_replicas_and_extraction_on_a_local_instance(model_file, tmp_path):
     quiet = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
     # On a busy machine its proxy takes longer to start than it would be given.
     patient = {f"RAY_SERVE_PROXY_{check}_CHECK_TIMEOUT_S": "120" for check in ("READY", "HEALTH")}
+    patient["RAY_SERVE_QUEUE_LENGTH_RESPONSE_DEADLINE_S"] = "20"
+    patient["RAY_SERVE_MAX_QUEUE_LENGTH_RESPONSE_DEADLINE_S"] = "20"
     done = subprocess.run(
         [sys.executable, Path(__file__).with_name("on_ray.py"), model_file],
         env=os.environ | quiet | patient | {"HOME": str(tmp_path)},

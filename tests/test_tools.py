@@ -144,7 +144,7 @@ def test_the_reader_gives_the_same_however_the_text_is_cut(family):
     rng, turn = random.Random(family), FAMILIES[family][2]
     for text, content in [(turn, ""), ('{"name": "Bob"} <tool [TOOL \n',) * 2]:
         for size in (1, 2, 3, 50):
-            reader, said, at = Reader(Syntax(family, ["weather", "time"], True, "")), "", 0
+            reader, said, at = Reader(Syntax(family, ["weather", "time"], True, False, "")), "", 0
             while at < len(text):
                 said += reader.read(text[at : (at := at + rng.randint(1, size))])[0]
             assert said + reader.read("", last=True)[0] == content
@@ -226,6 +226,8 @@ HISTORY = [
         ("{{ call.arguments.city }}{{ call.arguments is mapping }}", "ÅTrue"),
         ("{{ call.arguments | tojson }}", '{"city": "Å"}'),
         ("{{ '<' + call.arguments + '>' }}{{ call.arguments }}", '<{"city": "Å"}>{"city": "Å"}'),
+        ("{{ call | tojson }}", '{"name": "weather", "arguments": {"city": "Å"}}'),
+        ("{{ '-' + tools[1].function.description }}", "-"),
         ("{{ messages[1].content is none }}", "True"),
         ("{{ 'x' in messages[1].content }}", "False"),
         ("{{ tools[1].function.name }}{{ messages | length }}", "time4"),
@@ -241,7 +243,7 @@ def test_a_template_gets_calls_as_it_expects_them(model_file, template, rendered
 def test_a_template_without_tools_gets_them_as_text(model_file, has_system):
     refusal = "{% if messages[0].role == 'system' %}{{ raise_exception('no') }}{% endif %}"
     with Model.load(model_file, chat_template=refusal * (not has_system) + tiny.CHATML) as model:
-        tokens = model.tokenize(HISTORY, tools=TOOLS)
+        tokens = model.tokenize(HISTORY + ASK, tools=TOOLS)
         text = model.detokenize(tokens)
         assert tokens.count(2) == 3 + has_system
         assert '"description": "Looks."' in text
@@ -289,9 +291,28 @@ def test_what_is_wrong_with_tools_is_named(model, options, error, cause):
         model.generate(ASK, **options)
 
 
-def test_tools_need_a_chat_and_a_history_needs_json(model):
+def test_tools_need_a_chat(model):
     with pytest.raises(ValueError, match="list of messages"):
         model.generate("text", tools=TOOLS)
-    broken = {"role": "assistant", "tool_calls": [{"function": {"name": "f", "arguments": "{"}}]}
-    with pytest.raises(ValueError, match=r"messages\[1\] are not JSON"):
-        model.generate([*ASK, broken])
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_a_call_that_is_cut_short_leaks_no_markup_and_may_go_into_the_history(family, model_file):
+    template = f"{{# {FAMILIES[family][0]} #}}{tiny.CHATML}"
+    options = {"tools": TOOLS[:1], "tool_choice": "required", "seed": 0}
+    with Model.load(model_file, chat_template=template) as model:
+        for limit in range(1, 100, 7):
+            reply = model.generate(ASK, max_tokens=limit, **options)
+            assert reply.text == ""
+            model.tokenize([*ASK, reply.message, *ASK], tools=TOOLS)
+
+
+def test_text_that_might_begin_a_call_comes_once_wherever_a_snapshot_is_taken(tmp_path):
+    with Model.load(saying(tmp_path, "Hello \n")) as model:
+        for limit in (1, 9):
+            stream, text = model.stream(ASK, **GREEDY | {"max_tokens": limit}), ""
+            for chunk in stream:
+                text += chunk.text
+                assert (
+                    text + model.resume(stream.snapshot(), max_tokens=9).result().text == "Hello \n"
+                )

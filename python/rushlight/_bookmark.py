@@ -28,13 +28,15 @@ class Bookmark:
     flushed_at: int
     """The number of tokens when the stream last ended, and so released the text that it held."""
     calls: Syntax | None = None
+    released: bool = False
+    """Whether the text that might have begun a call has been released too."""
 
     def dump(self) -> str:
         options = {name: value for name, value in self.options.items() if name not in _LEFT_OUT}
         options["logit_bias"] = {t: None if b == -math.inf else b for t, b in options["logit_bias"]}
         options["grammar"] = options["grammar"] and options["grammar"]._recipe
         place = {"chat": self.chat, "prompt_tokens": self.prompt_tokens}
-        calls = {"calls": asdict(self.calls)} if self.calls else {}
+        calls = {"calls": asdict(self.calls), "released": self.released} if self.calls else {}
         return json.dumps({"options": options, **place, "flushed_at": self.flushed_at, **calls})
 
     @classmethod
@@ -55,7 +57,8 @@ class Bookmark:
                 _checks.integer(name, saved[name]) for name in ("prompt_tokens", "flushed_at")
             )
             chat, calls = _checks.instance("chat", saved["chat"], bool), saved.get("calls")
-            return cls(options, chat, prompt_tokens, flushed_at, calls and _syntax(**calls))
+            calls, released = calls and _syntax(**calls), saved.get("released", False)
+            return cls(options, chat, prompt_tokens, flushed_at, calls, released)
         except (ValueError, TypeError, KeyError, AttributeError, OverflowError) as error:
             raise SnapshotError(
                 f"the snapshot's options are damaged, or need a newer Rushlight: {error!r}"
@@ -72,7 +75,7 @@ def _frozen(value: Any) -> Any:
     return tuple(map(_frozen, value)) if isinstance(value, list) else value
 
 
-def _syntax(format: str, names: object, after_text: bool, key: str) -> Syntax:
+def _syntax(format: str, names: object, after_text: bool, forced: bool, key: str) -> Syntax:
     if format not in FORMATS:
         raise ValueError(f"no format of tool calls is named {format!r}")
-    return Syntax(format, list(_checks.strings("names", names)), after_text, key)
+    return Syntax(format, list(_checks.strings("names", names)), after_text, forced, key)

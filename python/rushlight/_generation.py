@@ -28,6 +28,8 @@ class Generation(Job):
     _reader: Reader | None = None
     _earlier = ""
     """The text from before it was resumed."""
+    _released = False
+    """Whether the caller has had the text that the reader was holding back."""
 
     def prepare(self) -> _core.Order:
         options = self._options
@@ -56,7 +58,13 @@ class Generation(Job):
         schemas = definitions.callable_schemas(options["tools"], choice)
         key = hashlib.sha256(repr((options["seed"], tokens)).encode()).hexdigest()[:32]
         kind = formats.detect(tokenizer._template or "")
-        calls = syntax.Syntax(kind, list(schemas), not (answer and choice == "auto"), key)
+        calls = syntax.Syntax(
+            kind,
+            list(schemas),
+            not (answer and choice == "auto"),
+            choice not in ("auto", "none"),
+            key,
+        )
         several = options["parallel_tool_calls"]
         grammar = syntax.grammar(calls, schemas, choice, several, answer, tokenizer._token_id)
         return None if choice == "none" else calls, grammar
@@ -65,7 +73,7 @@ class Generation(Job):
         if self._mark.calls is None:
             return None
         reader = Reader(self._mark.calls)
-        reader.read(self._earlier, last=self._mark.flushed_at == len(self._start["tokens"]))
+        reader.read(self._earlier, last=self._mark.released)
         return reader
 
     def _order(self) -> _core.Order:
@@ -75,14 +83,14 @@ class Generation(Job):
         settings = {**options, "seed": options["seed"] % 2**64, "chat": self._mark.chat}
         settings["spell_controls"] = self._mark.calls is not None
         order, self._earlier = core.generation(self._start, settings, matcher)
-        self._reader = self._new_reader()
+        self._reader, self._released = self._new_reader(), self._mark.released
         return order
 
     def bookmark(self, request: _core.Request, timeout: float | None) -> _core.Request:
         """Asks for a snapshot at the last chunk that the caller has had."""
         timeout = None if timeout is None else _options.seconds("timeout", timeout)
         received, flushed = request.received()
-        mark, prompt = self._mark, self._start.copy()
+        mark, prompt = replace(self._mark, released=self._released), self._start.copy()
         prompt["tokens"] = prompt["tokens"] + received
         if (limit := mark.options["max_tokens"]) is not None:
             mark = replace(mark, options={**mark.options, "max_tokens": limit - len(received)})
@@ -94,11 +102,13 @@ class Generation(Job):
     def chunk(self, output: _core._Output) -> Chunk:
         text, reasoning, tokens, _ = output
         text, deltas = self._reader.read(text) if self._reader else (text, [])
+        self._released = False
         return Chunk(text, tokens, self._logprobs(output), reasoning, deltas)
 
     def last_chunk(self) -> Chunk | None:
         """After the engine's last: text that was held back because it might have begun a call."""
         text = self._reader.read("", last=True)[0] if self._reader else ""
+        self._released = True
         return Chunk(text, [], self._logprobs(("", "", [], []))) if text else None
 
     def reply(self, end: _core._End) -> Reply:
@@ -108,6 +118,7 @@ class Generation(Job):
         limit = "max_tokens" if len(tokens) == options["max_tokens"] else "a full context"
         if reader := self._new_reader():
             text, _ = reader.read(text, last=True)
+            self._reader, self._released = reader, True
         calls = reader.calls if reader else []
         return Reply(
             text,

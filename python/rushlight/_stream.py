@@ -4,6 +4,7 @@ They are classes, because a generator that never started skips its cleanup, and 
 don't always close what they iterate over. The work stops when the last reference goes.
 """
 
+import asyncio
 from collections.abc import AsyncGenerator, Generator, Iterator
 from contextlib import contextmanager
 from types import TracebackType
@@ -115,7 +116,12 @@ class AsyncStream(_BaseStream, AsyncGenerator[Chunk, None], Generic[Parsed]):
     async def result(self) -> Reply[Parsed]:
         """Runs to the end, and returns the whole reply, with the chunks already read."""
         request = await self._job.astart()
-        return self._job.reply(await suspend(request, request.poll_end))
+        end = await suspend(request, request.poll_end)
+        # An object for each token's alternatives takes long enough to stall the loop.
+        has_logprobs = bool(end[0][3])
+        return (
+            await asyncio.to_thread(self._job.reply, end) if has_logprobs else self._job.reply(end)
+        )
 
     async def snapshot(self, *, timeout: float | None = None) -> Snapshot:  # noqa: ASYNC109
         """All that `resume` needs to go on after the last chunk read. The stream goes on too."""

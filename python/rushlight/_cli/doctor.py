@@ -56,7 +56,7 @@ def execute(args: argparse.Namespace) -> None:
                     raise
                 print(f"  not available: {error}")
                 continue
-            rows = device.check() if device else []
+            rows = [*device.check(), *device.check_fast_paths()] if device else []
             for model, path in paths.items():
                 if device:
                     kl = _divergence(expected[model], _logits(path, device=name))

@@ -49,6 +49,7 @@ FORMATS = {
         ("", "<|python_tag|>"),
         (
             '{"name": "NAME", "parameters": ',
+            '{"name":"NAME","parameters":',
             '{"type": "function", "name": "NAME", "parameters": ',
         ),
         "}",

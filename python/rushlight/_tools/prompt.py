@@ -3,6 +3,8 @@
 import json
 import re
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
+from itertools import groupby, product
 from typing import Any
 
 from .definitions import Tool
@@ -48,32 +50,55 @@ def _call(call: object, place: str) -> dict[str, Any]:
     if not isinstance(function, Mapping) or not isinstance(function.get("name"), str):
         raise ValueError(f"each of the tool_calls of {place} needs a function with a name")
     arguments = function.get("arguments") or {}
-    try:
-        arguments = json.loads(arguments) if isinstance(arguments, str) else arguments
-    except (ValueError, RecursionError) as error:
-        raise ValueError(f"the arguments of a call in {place} are not JSON: {error}") from None
-    if not isinstance(arguments, Mapping):
-        raise ValueError(f"the arguments of a call in {place} must be a JSON object")
-    function = {**function, "arguments": Arguments(arguments)}
-    return {"type": "function", **(call if "function" in call else function), "function": function}
+    # Those of a call that was cut short stay text.
+    with suppress(ValueError, RecursionError):
+        parsed = json.loads(arguments) if isinstance(arguments, str) else arguments
+        arguments = Arguments(parsed) if isinstance(parsed, Mapping) else arguments
+    # Some templates print this as it is, so its order matters.
+    function = {"name": function["name"], "arguments": arguments}
+    return {
+        "type": "function",
+        **call,
+        **({} if "function" in call else function),
+        "function": function,
+    }
 
 
 def forms(template: str, chat: Chat, tools: Sequence[Tool]) -> Iterator[dict[str, Any]]:
     """The template's `messages` and `tools`, and then others that say the same, if it refuses."""
     kind = detect(template)
-    lists_tools = kind != "generic" and re.search(r"\btools\b", template)
     if kind == "generic" and (tools or not re.search(r"\btool_calls\b", template)):
         chat = _as_plain_turns(chat)
+    elif kind == "deepseek":
+        chat = [part for message in chat for part in _text_apart(message)]
     chats = [chat]
-    if tools and not lists_tools:
+    listings: list[dict[str, Any]] = [{}]
+    if tools and kind != "generic" and re.search(r"\btools\b", template):
+        listings = [{"tools": list(tools)}, {"tools": list(map(_complete, tools))}]
+    elif tools:
         example = FORMATS[kind].spell([("function_name", '{"argument": "value"}')])
         listed = "\n".join(json.dumps(tool["function"], ensure_ascii=False) for tool in tools)
         chats = _with_instructions(chat, _INSTRUCTIONS.format(tools=listed, example=example))
-    variables = {"tools": list(tools)} if tools and lists_tools else {}
-    for each in chats:
-        yield {**variables, "messages": each}
+    for listing, each in product(listings, chats):
+        yield {**listing, "messages": each}
         if any(message["content"] is None for message in each):
-            yield {**variables, "messages": [m | {"content": m["content"] or ""} for m in each]}
+            yield {**listing, "messages": [m | {"content": m["content"] or ""} for m in each]}
+
+
+def _complete(tool: Tool) -> Tool:
+    """With what OpenAI lets one leave out, and some templates don't."""
+    function = tool["function"]
+    schema = {"type": "object", "properties": {}, **(function.get("parameters") or {})}
+    described = {**function, "description": function.get("description") or "", "parameters": schema}
+    return {**tool, "function": described}
+
+
+def _text_apart(message: dict[str, Any]) -> Chat:
+    """DeepSeek's older templates see calls only where the content is null."""
+    if "tool_calls" not in message:
+        return [message]
+    text = {"role": message["role"], "content": message["content"]}
+    return [text] * bool(text["content"]) + [message | {"content": None}]
 
 
 def _with_instructions(chat: Chat, text: str) -> list[Chat]:
@@ -86,20 +111,26 @@ def _with_instructions(chat: Chat, text: str) -> list[Chat]:
 
 
 def _as_plain_turns(chat: Chat) -> Chat:
-    """Calls become the assistant's text, and their results the user's."""
+    """Calls become the assistant's text, and their results part of one turn of the user's."""
+    if not any("tool_calls" in message for message in chat):
+        return chat
     turns: Chat = []
-    has_calls, follows_result = any("tool_calls" in message for message in chat), False
-    for message in chat:
-        text = message["content"] or ""
-        if "tool_calls" in message:
-            functions = [call["function"] for call in message["tool_calls"]]
-            calls = FORMATS["generic"].spell([(f["name"], str(f["arguments"])) for f in functions])
-            turns.append({"role": message["role"], "content": f"{text}\n{calls}".lstrip("\n")})
-        elif message["role"] == "tool" and has_calls:
-            earlier = turns.pop()["content"] + "\n" if follows_result else ""
-            result = f"<tool_response>\n{text}\n</tool_response>"
-            turns.append({"role": "user", "content": earlier + result})
+    for _, run in groupby(chat, lambda message: message["role"] in ("tool", "user")):
+        messages = list(run)
+        if any(message["role"] == "tool" for message in messages):
+            turns.append({"role": "user", "content": "\n".join(map(_as_text, messages))})
         else:
-            turns.append(message)
-        follows_result = message["role"] == "tool"
+            turns += (
+                {"role": it["role"], "content": _as_text(it)} if "tool_calls" in it else it
+                for it in messages
+            )
     return turns
+
+
+def _as_text(message: dict[str, Any]) -> str:
+    text: str = message["content"] or ""
+    if message["role"] == "tool":
+        return f"<tool_response>\n{text}\n</tool_response>"
+    functions = [call["function"] for call in message.get("tool_calls", ())]
+    calls = FORMATS["generic"].spell([(it["name"], str(it["arguments"])) for it in functions])
+    return "\n".join([text] * bool(text) + [calls] * bool(functions))

@@ -66,8 +66,10 @@ class Reader:
         else:
             certain = taken = len(text)
             self._expected = None
-        is_call = any(map(text.startswith, self._expected or ())) or bool(
-            self._mark and self._expected
+        marks = self._syntax.spelling.marks
+        is_call = self._syntax.forced or (
+            self._expected is not None
+            and bool(self._mark or text.startswith((*marks, *self._expected)))
         )
         end = len(text) if last and not is_call else certain
         content = text[self._released : end]

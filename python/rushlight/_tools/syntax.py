@@ -22,6 +22,8 @@ class Syntax:
     names: list[str]
     after_text: bool
     """Whether calls may follow text. Otherwise a turn has only the one or the other."""
+    forced: bool
+    """Whether the turn has nothing but calls."""
     key: str
     """The calls' ids are made from this."""
 
@@ -86,7 +88,11 @@ def grammar(
         rules.append(f"root ::= schema{len(parts)} | calls")
         parts.append(answer._recipe[1])
     else:
-        rules += _text_without(syntax.mark) if syntax.mark else _text_unlike(syntax.starts)
+        # Under "none" the text must turn away in time, and not from a head's last character.
+        starts = [
+            start.rpartition(",")[0] if choice == "none" else start for start in syntax.starts
+        ]
+        rules += _text_without(syntax.mark) if syntax.mark else _text_unlike(starts)
         or_calls = "" if choice == "none" else " calls?" if syntax.mark else " | calls"
         rules.append(f"root ::= text0{or_calls}")
     try:

@@ -18,8 +18,8 @@ from starlette.responses import Response, StreamingResponse
 from .. import Chunk, LoadOptions, OverloadedError, Prompt, Reply, Snapshot, Stats, _checks
 from ..server import Limits
 from ..server._errors import Refusal, refusal
-from ..server._gate import read_body
-from ..server._responses import refused
+from ..server._gate import authorize, read_body
+from ..server._responses import as_json, refused
 from ._replica import Replica
 from ._routing import PrefixRouter, prefix, prefix_of_body
 
@@ -72,17 +72,21 @@ def deployment(
         request_router_config=RequestRouterConfig(request_router_class=PrefixRouter),
         logging_config=logs,
     )(Replica)
+    # The front has room to spare, for refusing the requests beyond its limit.
     front: Any = serve.deployment(
-        max_ongoing_requests=limits.requests, ray_actor_options={"num_cpus": 0}, logging_config=logs
+        max_ongoing_requests=2 * limits.requests + 16,
+        ray_actor_options={"num_cpus": 0},
+        logging_config=logs,
     )(Front)
     bound = workers.bind(os.fspath(source), options, [stored] if stored else [], serving)
-    application: serve.Application = front.bind(bound, limits)
+    application: serve.Application = front.bind(bound, limits, api_key)
     return application
 
 
 class Front:
-    def __init__(self, replicas: Any, limits: Limits) -> None:
+    def __init__(self, replicas: Any, limits: Limits, api_key: str | None) -> None:
         self._replicas, self._limits = replicas.options(stream=True), limits
+        self._api_key, self._in_progress = api_key, 0
 
     async def generate(self, prompt: Prompt, **options: Any) -> Reply:
         replies: list[Reply] = [
@@ -101,7 +105,12 @@ class Front:
         return found[0]
 
     async def __call__(self, request: Request) -> Response:
+        # A busy replica would keep this waiting, and so look dead.
+        if request.url.path.endswith("/health"):
+            return as_json({"status": "ok"})
         try:
+            if request.method == "POST":
+                authorize(request, self._api_key)
             body = await read_body(request, self._limits.body_bytes)
             scope = {key: request.scope[key] for key in _SCOPE if key in request.scope}
             messages = self._ask("http", prefix_of_body(body), scope, body)
@@ -124,6 +133,17 @@ class Front:
         return StreamingResponse(relay(), start["status"], headers)
 
     async def _ask(self, method: str, *arguments: object) -> AsyncGenerator[Any, None]:
+        if self._in_progress >= (limit := self._limits.requests):
+            raise OverloadedError(f"{limit} requests are already in progress; retry later")
+        self._in_progress += 1
+        try:
+            async with aclosing(self._ask_a_replica(method, *arguments)) as answers:
+                async for answer in answers:
+                    yield answer
+        finally:
+            self._in_progress -= 1
+
+    async def _ask_a_replica(self, method: str, *arguments: object) -> AsyncGenerator[Any, None]:
         """If a replica dies before it has answered anything, another takes over."""
         has_answered = False
         for attempts_left in reversed(range(_ATTEMPTS)):

@@ -59,7 +59,7 @@ def create_app(
     if api_key is not None and not _checks.instance("api_key", api_key, str).strip():
         raise ValueError("api_key is empty; give one, or None for a server without")
     service = Service(model_or_source, name, snapshots, options)
-    gate = Gate(service, limits or Limits(), api_key and api_key.strip())
+    gate = Gate(service, limits or Limits(), api_key)
 
     @asynccontextmanager
     async def lifespan(app: Starlette) -> AsyncIterator[None]:

@@ -14,6 +14,7 @@ from ._service import Limits, Service
 T = TypeVar("T")
 
 MAX_STOPS = 64
+MAX_BIASES = 4096
 MAX_ALTERNATIVES = 20
 
 _WRAPPERS = ("text", "json_object", "json_schema")
@@ -23,18 +24,27 @@ _SAMPLING += ["presence_penalty", "frequency_penalty", "logit_bias", "seed", "st
 _SAMPLING += ["cache_salt"]
 # These say who asks, or hint at what happens anyway. There is one model, whatever its name.
 _REMARKS = ["model", "user", "metadata", "safety_identifier", "prompt_cache_key"]
+# These only tune features that the next table keeps switched off.
+_REMARKS += ["mirostat_tau", "mirostat_eta", "dynatemp_exponent", "xtc_threshold", "dry_base"]
+_REMARKS += ["dry_allowed_length", "dry_penalty_last_n", "dry_sequence_breakers"]
 # Features that are missing, with the values that don't ask for them.
 _NEUTRAL: Mapping[str, Sequence[object]] = {
     "best_of": [1],
     "dry_multiplier": [0],
     "dynatemp_range": [0],
     "id_slot": [-1],
+    "lora": [[]],
+    "min_keep": [0, 1],
     "mirostat": [0],
     "modalities": [["text"]],
     "n_keep": [0],
+    "post_sampling_probs": [False],
     "service_tier": ["auto", "default"],
     "store": [False],
     "suffix": [""],
+    "tfs_z": [1],
+    "timings_per_token": [False],
+    "top_n_sigma": [-1, 0],
     "typical_p": [1],
     "xtc_probability": [0],
 }
@@ -104,8 +114,9 @@ class Call:
             options[name] = meaning if options[name] == -1 else options[name]
         if isinstance(biases := options["logit_bias"], list):
             options["logit_bias"] = dict(map(_bias, biases))
-        if isinstance(stops := options["stop"], list) and len(stops) > MAX_STOPS:
-            raise ValueError(f"stop has {len(stops)} strings, but may have at most {MAX_STOPS}")
+        for name, most in (("stop", MAX_STOPS), ("logit_bias", MAX_BIASES)):
+            if isinstance(items := options[name], list | dict) and len(items) > most:
+                raise ValueError(f"{name} has {len(items)} items, but may have at most {most}")
         if not self.take("cache_prompt", bool, True):
             options["cache_salt"] = secrets.token_hex()
         return options | {"grammar": await self.take_grammar(), "timeout": self.limits.seconds}

@@ -31,15 +31,7 @@ class Gate:
     in_progress: int = 0
 
     def admit(self, request: Request) -> None:
-        scheme, _, key = request.headers.get("authorization", "").partition(" ")
-        given = key.strip().encode("latin-1") if scheme.lower() == "bearer" else b""
-        if self.api_key is not None and not secrets.compare_digest(given, self.api_key.encode()):
-            message = "the API key is missing or wrong; send it as `Authorization: Bearer KEY`"
-            raise Refusal(401, message, code="invalid_api_key")
-        # A page of any site may post a form or plain text here. For JSON, its browser asks first.
-        kind = request.headers.get("content-type", "").partition(";")[0].strip().lower()
-        if request.method == "POST" and "origin" in request.headers and kind != "application/json":
-            raise Refusal(415, "a browser must send its request as application/json")
+        authorize(request, self.api_key)
         if self.in_progress >= self.limits.requests:
             message = f"{self.limits.requests} requests are already in progress; retry later"
             raise Refusal(429, message, code="rate_limit_exceeded")
@@ -100,6 +92,18 @@ class Endpoint:
             work.cancel()
             watcher.cancel()
             await asyncio.gather(work, watcher, return_exceptions=True)
+
+
+def authorize(request: Request, api_key: str | None) -> None:
+    scheme, _, key = request.headers.get("authorization", "").partition(" ")
+    given = key.strip().encode("latin-1") if scheme.lower() == "bearer" else b""
+    if api_key is not None and not secrets.compare_digest(given, api_key.strip().encode()):
+        message = "the API key is missing or wrong; send it as `Authorization: Bearer KEY`"
+        raise Refusal(401, message, code="invalid_api_key")
+    # A page of any site may post a form or plain text here. For JSON, its browser asks first.
+    kind = request.headers.get("content-type", "").partition(";")[0].strip().lower()
+    if request.method == "POST" and "origin" in request.headers and kind != "application/json":
+        raise Refusal(415, "a browser must send its request as application/json")
 
 
 async def read_body(request: Request, limit: int) -> bytes:

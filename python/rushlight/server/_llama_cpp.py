@@ -7,7 +7,7 @@ from starlette.responses import Response
 
 from .. import Chunk, Reply
 from ._call import MAX_ALTERNATIVES, Call
-from ._openai import Json, describe, plain_prompt
+from ._openai import Json, describe, plain_prompt, thought
 from ._responses import Emit, Events, as_json, timings
 
 
@@ -25,6 +25,7 @@ async def completion(call: Call) -> Response:
     def said(output: Chunk | Reply) -> Json:
         tokens = output.tokens if streamed or with_tokens else []
         found = {"index": 0, "content": output.text, "tokens": tokens, "stop": False}
+        found |= thought(output.reasoning)
         if output.logprobs is not None:
             found["completion_probabilities"] = [
                 {"id": entry.id, **describe(entry)}

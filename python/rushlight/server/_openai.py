@@ -1,5 +1,6 @@
 """OpenAI's routes: chat completions, completions and models."""
 
+import asyncio
 import secrets
 import time
 from collections.abc import Callable, Sequence
@@ -47,11 +48,11 @@ async def chat(call: Call) -> Response:
     }
 
     def whole(_: int, reply: Reply) -> Json:
-        message = reply.message | {"refusal": None} | _thought(reply.reasoning)
+        message = reply.message | {"refusal": None} | thought(reply.reasoning)
         return {"message": message, "logprobs": _chat_logprobs(reply.logprobs)}
 
     def part(_: int, chunk: Chunk) -> Json | None:
-        delta = _thought(chunk.reasoning)
+        delta = thought(chunk.reasoning)
         if chunk.text:
             delta["content"] = chunk.text
         if chunk.tool_calls:
@@ -88,8 +89,9 @@ async def completions(call: Call) -> Response:
         return prompt if isinstance(prompt, str) else call.model.detokenize(prompt)
 
     def piece(index: int, output: Chunk | Reply) -> Json:
+        said = {"text": output.text, **thought(output.reasoning)}
         if output.logprobs is None:
-            return {"text": output.text, "logprobs": None}
+            return said | {"logprobs": None}
         tokens = [entry.token for entry in output.logprobs]
         *starts, offsets[index] = accumulate(map(len, tokens), initial=offsets.get(index, 0))
         report = {
@@ -100,14 +102,14 @@ async def completions(call: Call) -> Response:
             ],
             "text_offset": starts,
         }
-        return {"text": output.text, "logprobs": report}
+        return said | {"logprobs": report}
 
     shape = _Shape(
         "cmpl",
         ("text_completion", "text_completion"),
         lambda index, reply: piece(index, reply) | {"text": echoed(index) + reply.text},
         lambda index: {"text": echoed(index), "logprobs": None} if echo else None,
-        lambda index, chunk: piece(index, chunk) if chunk.text or chunk.logprobs else None,
+        piece,
         {"text": "", "logprobs": None},
     )
     return await _answer(call, prompts, n, options, shape)
@@ -154,12 +156,16 @@ async def _answer(
     }
     if not streamed:
         replies = await together(stream.result() for stream in streams)
-        choices = [
-            {"index": index, **shape.whole(index, reply), "finish_reason": reply.finish_reason}
-            for index, reply in enumerate(replies)
-        ]
         figures = {"usage": _usage(call, replies, n), "timings": timings(replies[0])}
-        return as_json(head | {"choices": choices} | figures)
+
+        def whole() -> Response:
+            choices = [
+                {"index": index, **shape.whole(index, reply), "finish_reason": reply.finish_reason}
+                for index, reply in enumerate(replies)
+            ]
+            return as_json(head | {"choices": choices} | figures)
+
+        return await asyncio.to_thread(whole) if replies[0].logprobs else whole()
 
     async def produce(emit: Emit) -> None:
         async def say(
@@ -202,7 +208,7 @@ def _usage(call: Call, replies: Sequence[Reply], n: int) -> Json:
     }
 
 
-def _thought(text: str | None) -> Json:
+def thought(text: str | None) -> Json:
     """Clients know it by either name."""
     return {"reasoning": text, "reasoning_content": text} if text else {}
 

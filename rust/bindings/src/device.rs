@@ -23,14 +23,23 @@ impl Device {
         Gpu::BUILT_IN.to_vec()
     }
 
-    /// For each comparison: its name, its error, and why it failed if it did.
-    fn check(&self, py: Python<'_>) -> PyResult<Vec<(String, f32, Option<String>)>> {
-        let row = |Check { name, error, problem }| (name, error, problem);
-        detached(py, || Ok(self.0.check().into_iter().map(row).collect()))
+    fn check(&self, py: Python<'_>) -> PyResult<Vec<Verdict>> {
+        detached(py, || Ok(verdicts(self.0.check())))
+    }
+
+    fn check_fast_paths(&self, py: Python<'_>) -> PyResult<Vec<Verdict>> {
+        detached(py, || Ok(verdicts(self.0.check_fast_paths())))
     }
 
     /// Bytes per second that its memory moves.
     fn bandwidth(&self, py: Python<'_>) -> PyResult<f64> {
         detached(py, || self.0.bandwidth())
     }
+}
+
+/// A comparison's name, its error, and why it failed if it did.
+type Verdict = (String, f32, Option<String>);
+
+fn verdicts(checks: Vec<Check>) -> Vec<Verdict> {
+    checks.into_iter().map(|Check { name, error, problem }| (name, error, problem)).collect()
 }

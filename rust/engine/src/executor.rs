@@ -4,7 +4,7 @@ use std::fmt::Debug;
 use std::ops::Range;
 use std::sync::Arc;
 
-use rushlight_kernels::Pool;
+use rushlight_kernels::{Format, Pool};
 
 use crate::{Frames, Page, Plan, Profile, Progress, Result, Token};
 
@@ -49,6 +49,9 @@ pub trait Executor: Send {
 pub trait Device: Debug + Send + Sync {
     /// As users name it.
     fn name(&self) -> &str;
+
+    /// The format in which it keeps weights of this one.
+    fn stores(&self, format: Format) -> Format;
 
     /// The bytes that it has free, or `None` if its memory is the process's.
     fn free_memory(&self) -> Result<Option<usize>>;

@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::thread;
 
-use rushlight_kernels::{Cpu, Format, Heads, Isa, KvType, PAGE_TOKENS, Pool};
+use rushlight_kernels::{Cpu, Format, Heads, Isa, KvType, PAGE_TOKENS, Pool, Shape};
 
 use crate::error::{Context, refuse};
 use crate::plan::Op;
@@ -228,10 +228,12 @@ fn host_memory(weights: usize, one_context: usize, options: &LoadOptions) -> Res
 /// The bytes for the KV cache, all of which a device allocates at load.
 fn device_memory(
     device: &dyn Device,
-    weights: usize,
+    plan: &Plan,
     ample: usize,
     options: &LoadOptions,
 ) -> Result<usize> {
+    let stored = |shape: Shape| Shape { format: device.stores(shape.format), ..shape }.bytes();
+    let weights: usize = plan.weights.iter().map(|weight| stored(weight.shape)).sum();
     let free = device.free_memory()?.unwrap_or(options.memory_limit);
     let kv_memory = options.kv_memory.unwrap_or(ample.min(free.saturating_sub(weights) / 2));
     if weights.saturating_add(kv_memory) >= free {
@@ -257,7 +259,7 @@ fn describe(
         None => host_memory(plan.weight_bytes(), bytes_for(wanted), options)?,
         Some(device) => {
             let ample = bytes_for(DEFAULT_CONTEXT.max(DEVICE_CONTEXTS * wanted));
-            (false, device_memory(&**device, plan.weight_bytes(), ample, options)?)
+            (false, device_memory(&**device, plan, ample, options)?)
         }
     };
     let kv_tokens = kv_memory / page_bytes * PAGE_TOKENS;

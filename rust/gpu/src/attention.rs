@@ -9,8 +9,8 @@ use crate::error::Result;
 use crate::operations::Operations;
 use crate::rows::{flat, join};
 
-/// Head sizes that candle's `sdpa` has in single precision.
-const FUSED_SIZES: &[usize] = &[32, 64, 72, 80, 96, 128, 256];
+/// Head sizes that candle's `sdpa` has in single precision, for one token and for many.
+const FUSED_SIZES: &[usize] = &[32, 64, 96, 128];
 
 /// What attention works on. Its result has the shape of the queries.
 pub(crate) struct View<'a> {

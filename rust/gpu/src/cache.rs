@@ -6,8 +6,8 @@ use candle_core::{DType, Device, Tensor};
 use rushlight_engine::{self as engine, Error, Frames};
 use rushlight_kernels::{Heads, PAGE_TOKENS, f16};
 
-use crate::error::Result;
-use crate::rows::flat;
+use crate::error::{Result, at_edge};
+use crate::rows::{download, flat};
 
 /// A batch's description holds the index of a position in single precision.
 const MAX_POSITIONS: usize = 1 << 24;
@@ -35,7 +35,10 @@ impl Cache {
             .into());
         }
         let shape = (heads.kv_width() / heads.dim, frames * PAGE_TOKENS, heads.dim);
-        let layers = (0..layers).map(|_| Tensor::zeros(shape, DType::F16, device));
+        // Metal rounds up to a power of two what it makes itself, but not what it is given.
+        let maker = if device.is_metal() { &Device::Cpu } else { device };
+        let layers =
+            (0..layers).map(|_| Tensor::zeros(shape, DType::F16, maker)?.to_device(device));
         let [least, most] = [f16::MIN, f16::MAX].map(|end| Tensor::new(end.to_f32(), device));
         Ok(Self { heads, layers: layers.collect::<Result<_, _>>()?, range: [least?, most?] })
     }
@@ -92,34 +95,32 @@ impl Cache {
 impl Frames for Cache {
     fn clear(&self, frame: usize) -> engine::Result<()> {
         let shape = (self.parts(), PAGE_TOKENS, self.heads.dim);
-        let clear = || {
+        at_edge(|| {
             let zeros = Tensor::zeros(shape, DType::F16, self.layers[0].device())?;
             self.set_frame(frame, |_| Ok(zeros.clone()))
-        };
-        Ok(clear()?)
+        })
     }
 
     fn copy(&self, from: usize, to: usize) -> engine::Result<()> {
-        Ok(self.set_frame(to, |layer| Self::frame(&self.layers[layer], from))?)
+        at_edge(|| self.set_frame(to, |layer| Self::frame(&self.layers[layer], from)))
     }
 
     fn upload(&self, page: &[u8], frame: usize) -> engine::Result<()> {
         let cells: Vec<_> =
             self.cells().map(|at| f16::from_le_bytes(page[at].as_chunks().0[0])).collect();
         let shape = (self.layers.len(), self.parts(), PAGE_TOKENS, self.heads.dim);
-        let upload = || {
+        at_edge(|| {
             let layers = Tensor::from_vec(cells, shape, self.layers[0].device())?;
             self.set_frame(frame, |layer| Ok(layers.get(layer)?))
-        };
-        Ok(upload()?)
+        })
     }
 
     fn download(&self, frame: usize, page: &mut [u8]) -> engine::Result<()> {
-        let download = || -> Result<Vec<f16>> {
+        let cells: Vec<f16> = at_edge(|| {
             let layers = self.layers.iter().map(|layer| Self::frame(layer, frame));
-            Ok(Tensor::cat(&layers.collect::<Result<Vec<_>>>()?, 0)?.flatten_all()?.to_vec1()?)
-        };
-        for (at, cell) in self.cells().zip(download()?) {
+            download(&Tensor::cat(&layers.collect::<Result<Vec<_>>>()?, 0)?)
+        })?;
+        for (at, cell) in self.cells().zip(cells) {
             page[at].copy_from_slice(&cell.to_le_bytes());
         }
         Ok(())

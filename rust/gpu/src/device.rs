@@ -6,11 +6,12 @@ use std::time::Instant;
 use candle_core::{DType, Device, Tensor};
 use rushlight_engine::plan::Plan;
 use rushlight_engine::{self as engine, Error, Loaded, Progress, catch_panic};
-use rushlight_kernels::{Heads, Pool};
+use rushlight_kernels::{Format, Heads, Pool};
 
 use crate::checks::{self, Check};
-use crate::error::{Failure, Result};
+use crate::error::{Failure, Result, at_edge};
 use crate::executor::CandleExecutor;
+use crate::matrix::on_device;
 use crate::operations::FastPath;
 
 /// The process that first used candle. Its threads and its CUDA context don't survive a fork.
@@ -71,18 +72,21 @@ impl Gpu {
         });
         match opened {
             Ok(device) => Ok(Self { name: name.to_owned(), device }),
-            Err(cause) => {
-                refuse(format!("can't open {name} ({cause}); check the GPU and its driver"))
-            }
+            Err(cause) => refuse(format!(
+                "can't open {name} ({cause}); check the GPU and its driver (for Metal, macOS 15 or later)"
+            )),
         }
     }
 
-    /// Compares each kind of operation with the CPU executor's, and each fast path with its twin.
+    /// Compares each kind of operation, in its portable form, with the CPU executor's.
     pub fn check(&self) -> Vec<Check> {
+        checks::against_cpu(&self.device)
+    }
+
+    /// Compares each fast path with its portable twin, as a load does.
+    pub fn check_fast_paths(&self) -> Vec<Check> {
         let heads = Heads { queries: 4, kv: 2, dim: 64, ..Heads::default() };
-        let mut all = checks::against_cpu(&self.device);
-        all.extend(checks::choose(&self.device, heads, FastPath::offered(&self.device)).1);
-        all
+        checks::choose(&self.device, heads, FastPath::offered(&self.device)).1
     }
 
     /// Bytes per second that its memory moves, in the best of several copies.
@@ -108,6 +112,10 @@ impl Gpu {
 impl engine::Device for Gpu {
     fn name(&self) -> &str {
         &self.name
+    }
+
+    fn stores(&self, format: Format) -> Format {
+        on_device(format)
     }
 
     fn free_memory(&self) -> engine::Result<Option<usize>> {
@@ -136,8 +144,9 @@ impl engine::Device for Gpu {
     ) -> engine::Result<Loaded> {
         let (operations, checks) =
             checks::choose(&self.device, plan.sizes.heads, FastPath::offered(&self.device));
-        let mut loaded =
-            CandleExecutor::load(plan, &self.device, operations, pages, pool, progress)?;
+        let mut loaded = at_edge(|| {
+            CandleExecutor::load(plan, &self.device, operations, pages, pool, progress)
+        })?;
         loaded.warnings.extend(checks.iter().filter_map(|Check { name, problem, .. }| {
             let problem = problem.as_ref()?;
             Some(format!("{name} is switched off on {}, since {problem}", self.name))

@@ -34,6 +34,15 @@ impl From<Failure> for Error {
     }
 }
 
+/// Runs work that the engine asks for. Metal leaves objects to a pool that someone has to drain.
+pub(crate) fn at_edge<T>(work: impl FnOnce() -> Result<T>) -> Result<T, Error> {
+    #[cfg(target_os = "macos")]
+    let outcome = objc2::rc::autoreleasepool(|_| work());
+    #[cfg(not(target_os = "macos"))]
+    let outcome = work();
+    Ok(outcome?)
+}
+
 const LESS_MEMORY: &str = "lower kv_memory or batch_tokens, or use a smaller quantization";
 
 #[cfg(test)]

@@ -11,11 +11,11 @@ use rushlight_kernels::{PAGE_TOKENS, Pool, Write};
 use crate::attention;
 use crate::batch::{Batch, Upload, frame, indexes, place, split_turns};
 use crate::cache::Cache;
-use crate::error::Result;
+use crate::error::{Result, at_edge};
 use crate::experts::Experts;
 use crate::matrix::{STAND_IN, Uploader};
 use crate::operations::Operations;
-use crate::rows::{flat, gate, rotate_parts, within};
+use crate::rows::{download, flat, gate, rotate_parts, within};
 
 /// Positions that a shift moves at a time.
 const SHIFT_STEP: usize = 4096;
@@ -208,7 +208,7 @@ impl CandleExecutor {
                 return Ok(Vec::new());
             }
         }
-        Ok(flat(pass.get(*logits))?.flatten_all()?.to_vec1()?)
+        download(pass.get(*logits))
     }
 
     fn move_back(&self, pages: &[Page], positions: Range<usize>, distance: usize) -> Result<()> {
@@ -242,7 +242,7 @@ impl CandleExecutor {
 
 impl Executor for CandleExecutor {
     fn forward(&mut self, batch: &mut [Segment<'_>]) -> engine::Result<&mut [f32]> {
-        self.logits = self.run(batch)?;
+        self.logits = at_edge(|| self.run(batch))?;
         Ok(&mut self.logits)
     }
 
@@ -253,7 +253,8 @@ impl Executor for CandleExecutor {
         distance: usize,
     ) -> engine::Result<()> {
         for start in positions.clone().step_by(SHIFT_STEP) {
-            self.move_back(pages, start..positions.end.min(start + SHIFT_STEP), distance)?;
+            let piece = start..positions.end.min(start + SHIFT_STEP);
+            at_edge(|| self.move_back(pages, piece, distance))?;
         }
         Ok(())
     }

@@ -4,21 +4,22 @@ use std::ops::Range;
 
 use candle_core::quantized::QTensor;
 use candle_core::{DType, Tensor};
+use candle_nn::moe::moe_gemm_gguf;
 use rushlight_kernels::{Activation, Format, Routing};
 
 use crate::batch::{Upload, indexes};
 use crate::error::Result;
 use crate::matrix::{Matrix, Uploader};
 use crate::operations::Operations;
-use crate::rows::{flat, gate, join};
+use crate::rows::{download, flat, gate, join};
 
 /// The formats that candle's grouped product has.
 const GROUPED: &[Format] =
     &[Format::Q8_0, Format::Q6_K, Format::Q5_K, Format::Q4_K, Format::Q3_K, Format::Q2_K];
-/// From here on, tokens are sorted by expert for the tensor cores.
-const MANY_TOKENS: usize = 16;
-/// candle sorts in a block's shared memory.
-const MAX_SORTED: usize = 8192;
+/// It keeps four rows in a block's shared memory, and takes a row of its grid for each choice.
+/// Beyond either limit its launch fails, and nothing says so.
+const MAX_ROW_BYTES: usize = 12_032;
+const MAX_CHOICES: usize = 65_535;
 
 pub(crate) struct Experts {
     routing: Routing,
@@ -48,6 +49,7 @@ impl Experts {
         let is_stackable = stacks.iter().all(|stack| {
             let format = stack[0].shape.format;
             GROUPED.contains(&format)
+                && stack[0].shape.row_bytes() <= MAX_ROW_BYTES
                 && stack.iter().all(|weight| weight.shape.format == format && weight.bias.is_none())
         });
         let weights = if operations.groups_experts && is_stackable {
@@ -111,7 +113,7 @@ fn one_by_one(
     x: &Tensor,
     choices: &Tensor,
 ) -> Result<Tensor> {
-    let (used, choices) = (choices.dim(1)?, choices.flatten_all()?.to_vec1::<u32>()?);
+    let (used, choices) = (choices.dim(1)?, download::<u32>(choices)?);
     let mut order: Vec<_> = (0..choices.len()).collect();
     order.sort_by_key(|&choice| choices[choice]);
     let mut places = vec![0; order.len()];
@@ -132,18 +134,29 @@ fn one_by_one(
     Ok(join(&results, 0)?.index_select(&indexes(read(&places)?)?, 0)?)
 }
 
-/// The same in two products, with nothing downloaded.
+/// The same in two products, with nothing downloaded. candle has another kernel for prompts, which
+/// lacks a barrier between reading a tile and writing the next.
 fn grouped([inner, outer]: &[QTensor; 2], x: &Tensor, choices: &Tensor) -> Result<Tensor> {
-    let ((tokens, used), experts) = (choices.dims2()?, choices.flatten_all()?);
-    let sorts = tokens >= MANY_TOKENS && tokens * used <= MAX_SORTED;
-    let (experts, order) = match sorts {
-        true => experts.sort_last_dim(true)?,
-        false => (experts, Tensor::arange(0, (tokens * used) as u32, x.device())?),
+    let (tokens, used) = choices.dims2()?;
+    let step = MAX_CHOICES / used;
+    let piece = |start: usize| {
+        let rows = |all: &Tensor| flat(&all.narrow(0, start, step.min(tokens - start))?);
+        let experts = rows(choices)?.flatten_all()?;
+        let order = Tensor::arange(0, experts.dim(0)? as u32, x.device())?;
+        // Choice `i` reads row `i / share` of the input, and writes row `i`.
+        let product = |x: &Tensor, weights, share| -> Result<Tensor> {
+            Ok(moe_gemm_gguf(
+                &flat(x)?,
+                weights,
+                &None,
+                &order,
+                &experts,
+                share,
+                false,
+                DType::F32,
+            )?)
+        };
+        product(&gate(&product(&rows(x)?, inner, used)?, Activation::Silu)?, outer, 1)
     };
-    // Choice `i` reads row `i / share` of the input, and writes row `i`.
-    let product = |x: &Tensor, weights, share| -> Result<Tensor> {
-        let (x, kind) = (flat(x)?, DType::BF16);
-        Ok(candle_nn::moe::moe_gemm_gguf(&x, weights, &None, &order, &experts, share, sorts, kind)?)
-    };
-    product(&gate(&product(x, inner, used)?, Activation::Silu)?, outer, 1)
+    join(&(0..tokens).step_by(step).map(piece).collect::<Result<Vec<_>>>()?, 0)
 }

@@ -37,7 +37,7 @@ impl Matrix {
     pub fn apply(&self, operations: &Operations, x: &Tensor) -> Result<Tensor> {
         let x = &flat(x)?;
         let product = |part: &Part| match part {
-            Part::Quantized(weights) => Ok(x.apply_op1_no_bwd(&**weights)?),
+            Part::Quantized(weights) => multiply_quantized(x, weights),
             Part::Float(weights) => (operations.multiply)(x, weights),
         };
         let products = join(&self.parts.iter().map(product).collect::<Result<Vec<_>>>()?, 1)?;
@@ -52,6 +52,15 @@ impl Matrix {
             Part::Float(weights) => weights.index_select(indexes, 0)?.to_dtype(DType::F32)?,
         })
     }
+}
+
+fn multiply_quantized(x: &Tensor, weights: &QTensor) -> Result<Tensor> {
+    // For a lone row, Metal's kernels write past their result in these cases.
+    let overruns = weights.dtype() == GgmlDType::Q2K || !weights.shape().dim(0)?.is_multiple_of(8);
+    if overruns && x.dim(0)? == 1 && !x.device().is_cuda() {
+        return Ok(Tensor::cat(&[x, x], 0)?.apply_op1_no_bwd(weights)?.narrow(0, 0, 1)?);
+    }
+    Ok(x.apply_op1_no_bwd(weights)?)
 }
 
 pub(crate) fn multiply_widened(x: &Tensor, weights: &Tensor) -> Result<Tensor> {
@@ -136,7 +145,7 @@ impl<'a, 'p> Uploader<'a, 'p> {
     /// Weights of one quantized format, as a tensor of this shape.
     pub fn quantized(&mut self, weights: &[&Weight], shape: &[usize]) -> Result<QTensor> {
         let stored = weights[0].shape.format;
-        let format = if block_type(stored).is_some() { stored } else { STAND_IN };
+        let format = on_device(stored);
         self.converted.extend((format != stored).then_some(stored));
         let (bytes, kind) =
             (self.gather(weights, format)?, block_type(format).expect("candle has it"));
@@ -160,6 +169,11 @@ impl<'a, 'p> Uploader<'a, 'p> {
         }
         Ok(buffer)
     }
+}
+
+/// The format that weights of this one have on a device.
+pub(crate) fn on_device(format: Format) -> Format {
+    if format.is_quantized() && block_type(format).is_none() { STAND_IN } else { format }
 }
 
 fn float_type(format: Format) -> Option<DType> {

@@ -55,8 +55,9 @@ pub(crate) fn all(heads: Heads) -> Vec<Probe> {
     add("attention, windowed", HALF, Box::new(move |b| b.attention(heads, Some(5))));
     let latent = Heads { queries: 3, kv: 1, dim: 48, latent: Some(32), ..Heads::default() };
     add("latent attention", HALF, Box::new(move |b| b.attention(latent, None)));
-    add("experts", QUANTIZED, Box::new(|b| b.experts(Format::Q8_0, false)));
+    add("experts", QUANTIZED, Box::new(|b| b.experts(Format::Q6_K, false)));
     add("experts in groups", QUANTIZED, Box::new(|b| b.experts(Format::Q4_K, true)));
+    add("experts in Q8_0", QUANTIZED, Box::new(|b| b.experts(Format::Q8_0, false)));
     probes
 }
 

@@ -1,6 +1,6 @@
 //! Operations on each token's row by itself, and the reshaping around them.
 
-use candle_core::{D, Tensor};
+use candle_core::{D, Tensor, WithDType};
 use candle_nn::rotary_emb;
 use rushlight_kernels::{Activation, Pairing, Rotated};
 
@@ -10,6 +10,13 @@ use crate::error::Result;
 pub(crate) fn flat(x: &Tensor) -> Result<Tensor> {
     let is_flat = x.is_contiguous() && x.layout().start_offset() == 0;
     Ok(if is_flat { x.clone() } else { x.force_contiguous()? })
+}
+
+/// All its values. Without the wait, Metal would report only a failure of its last commands.
+pub(crate) fn download<T: WithDType>(x: &Tensor) -> Result<Vec<T>> {
+    let x = flat(x)?.flatten_all()?;
+    x.device().synchronize()?;
+    Ok(x.to_vec1()?)
 }
 
 /// Replaces `len` places of a dimension, from `start` on, with what `change` makes of them.

@@ -78,7 +78,9 @@ impl Store {
                 let continues = (sequence.origin.resumes.is_some() || sequence.is_bookmark())
                     && sequence.origin.window == other.origin.window;
                 let reach = other.table.reach(overlap(sequence, &scope, other), continues);
-                if reach > table.computed {
+                // A device may have a snapshot's pages already, for another request.
+                let is_distant = || !table.pages.iter().all(|page| self.pool.reaches(page));
+                if reach > table.computed || reach == table.computed && is_distant() {
                     table = other.table.prefix(reach);
                 }
             }
