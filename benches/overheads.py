@@ -39,10 +39,11 @@ def crowding(name: str, rounds: int) -> None:
         for turn in range(rounds):
             for index, (case, workers) in enumerate(cases.items()):
                 prompts = [noise(4 * turn + 2 * index + side, 128) for side in (0, 1)]
-                for work, messages in {
+                works: dict[str, list[tuple[object, ...]]] = {
                     "prefill": [("read", prompt, 0) for prompt in prompts],
                     "decode": [("decode", [prompt], STEPS) for prompt in prompts],
-                }.items():
+                }
+                for work, messages in works.items():
                     ratio = rate(workers, *messages[0]) / rate(["usual"], *messages[1])
                     ratios.setdefault(f"{case}, {work}", []).append(ratio)
     for case, turns in ratios.items():

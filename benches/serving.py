@@ -19,11 +19,15 @@ from statistics import median
 import uvloop
 
 from models import gguf_file
-from rushlight import AsyncModel, Message
+from rushlight import AsyncModel, GenerateOptions, Message
 
 TOKENS = 48
 # SmolLM2's end tokens are banned, so that every answer has the same length.
-OPTIONS = {"max_tokens": TOKENS, "temperature": 0.8, "logit_bias": {"0": -100, "2": -100}}
+OPTIONS: GenerateOptions = {
+    "max_tokens": TOKENS,
+    "temperature": 0.8,
+    "logit_bias": {"0": -100, "2": -100},
+}
 TOPICS = ["the sea", "a lost key", "bread", "an old clock", "winter", "a red bicycle", "bees"]
 
 Client = Callable[[list[Message], int], AsyncIterator[object]]
@@ -33,7 +37,7 @@ Client = Callable[[list[Message], int], AsyncIterator[object]]
 async def in_process(
     model: AsyncModel, messages: list[Message], seed: int
 ) -> AsyncIterator[object]:
-    async for chunk in model.stream(messages, seed=seed, **OPTIONS):  # type: ignore[call-overload]
+    async for chunk in model.stream(messages, **OPTIONS | {"seed": seed}):
         yield chunk
 
 
@@ -97,7 +101,7 @@ async def compare(name: str, rounds: int, peer_rounds: int) -> None:
         server("llama_cpp.server", *peer) as theirs,
         await AsyncModel.load(path) as model,
     ):
-        clients = [partial(in_process, model), ours, theirs]
+        clients: list[Client] = [partial(in_process, model), ours, theirs]
         for client in clients:
             await crowd(client, 1, 0)
         for size in (1, 8, 32):

@@ -48,7 +48,7 @@ def extract(
     loading: LoadOptions = {**(load_options or {}), "max_queue": None}
     loading["threads"] = threads = loading.get("threads") or 1
     return dataset.map_batches(
-        _Extractor,
+        _Extractor,  # type: ignore[arg-type]
         fn_constructor_args=(os.fspath(source), loading),
         fn_args=(instructions, (column, output), given),
         batch_format="pyarrow",

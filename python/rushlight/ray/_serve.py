@@ -64,12 +64,13 @@ def deployment(
     serving = {"api_key": api_key, "name": name, "limits": limits}
     # Prompts are users' data, and an address may hold one.
     logs = {"enable_access_log": False}
+    router: dict[str, Any] = {"request_router_class": PrefixRouter}
     workers: Any = serve.deployment(
         num_replicas=_checks.integer("replicas", replicas, low=1),
         max_ongoing_requests=options.get("max_concurrency", 16),
         max_queued_requests=-1 if queue is None else max(queue, 1),
         ray_actor_options={"num_cpus": options["threads"], **(actor_options or {})},
-        request_router_config=RequestRouterConfig(request_router_class=PrefixRouter),
+        request_router_config=RequestRouterConfig(**router),
         logging_config=logs,
     )(Replica)
     # The front has room to spare, for refusing the requests beyond its limit.

@@ -142,9 +142,11 @@ class Call:
         for prompt in prompts:
             tokens = []
             if self.service.chooses_snapshots:
-                named = {name: options.get(name) for name in ("tools", "template_args")}
+                named: dict[str, Any] = {
+                    name: options.get(name) for name in ("tools", "template_args")
+                }
                 tokens = await asyncio.to_thread(self.model.tokenize, prompt, **named)
-            own = options | {"snapshot": self.service.snapshot_for(tokens)}
+            own: dict[str, Any] = options | {"snapshot": self.service.snapshot_for(tokens)}
             for index in range(n):
                 if index and options["seed"] is not None:
                     own = own | {"seed": (options["seed"] + index) % 2**64}
