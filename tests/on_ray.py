@@ -27,6 +27,17 @@ class Verdict(BaseModel):
     model_config = {"extra": "forbid"}
 
 
+def keep_to_loopback():
+    """Each Serve replica opens a gRPC port on every interface, and no setting changes that."""
+    from ray._common import tls_utils
+
+    def add_port(server, address):
+        return server.add_insecure_port(address.replace("[::]", "127.0.0.1"))
+
+    for module in (tls_utils, sys.modules.get("ray.serve._private.replica", tls_utils)):
+        module.add_port_to_grpc_server = add_port
+
+
 def eventually(condition):
     deadline = time.monotonic() + 120
     while not condition():
@@ -42,6 +53,13 @@ def check_prefixes():
     assert [prefix_of_body(body) for body in (b'{"prompt": "a"}', b"{", b"7")] == ["a", None, None]
 
 
+def check_listeners():
+    for process in psutil.Process().children(recursive=True):
+        with suppress(psutil.NoSuchProcess):
+            for it in process.net_connections():
+                assert it.status != "LISTEN" or it.laddr.ip.endswith("127.0.0.1"), (process, it)
+
+
 def check_serving(path, model):
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
@@ -49,6 +67,8 @@ def check_serving(path, model):
     snapshot = model.prefill([SYSTEM])
     handle = serve.run(deployment(path, replicas=2, snapshot=snapshot, context_length=500_000))
     http = httpx.Client(base_url=f"http://127.0.0.1:{port}", timeout=120, trust_env=False)
+
+    check_listeners()
 
     def answer_all():
         replies = [handle.generate.remote(chat, **SEEDED).result() for chat in CHATS]
@@ -92,14 +112,10 @@ def check_serving(path, model):
         eventually(running)
     eventually(lambda: not running())
 
-    for process in psutil.Process().children(recursive=True):
-        with suppress(psutil.NoSuchProcess):
-            for it in process.net_connections():
-                assert it.status != "LISTEN" or it.laddr.ip.endswith("127.0.0.1"), (process, it)
-
     names = ray.util.list_named_actors(all_namespaces=True)
     ray.kill(ray.get_actor(**next(it for it in names if "#Replica#" in it["name"])))
     answer_all()
+    check_listeners()
     serve.shutdown()
 
 
@@ -126,7 +142,12 @@ if __name__ == "__main__":
     assert os.environ["RAY_USAGE_STATS_ENABLED"] == "0"
     check_prefixes()
     ray.init(
-        "local", num_cpus=3, num_gpus=0, include_dashboard=False, object_store_memory=200 << 20
+        "local",
+        num_cpus=3,
+        num_gpus=0,
+        include_dashboard=False,
+        object_store_memory=200 << 20,
+        runtime_env={"worker_process_setup_hook": keep_to_loopback},
     )
     with Model.load(sys.argv[1]) as local:
         check_serving(sys.argv[1], local)

@@ -144,12 +144,17 @@ class Grammar:
         return _USUAL_SIZE + (shortest if shortest > _USUAL_SIZE // 2 else 0)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return self._of, (self._recipe, self._parse)
+        return _restore, (type(self), self._recipe, self._parse)
 
     def __repr__(self) -> str:
         kind, (source, *_) = self._recipe
         shown = repr(source[:61])
         return f"Grammar.{kind}({shown if len(shown) <= 60 else shown[:57] + '...'})"
+
+
+def _restore(kind: type[Grammar], recipe: Recipe, parse: Callable[[str], Any]) -> Grammar:
+    """cloudpickle would copy a class method, and the cache of grammars with it."""
+    return kind._of(recipe, parse)
 
 
 def _encode(text: str | bytes) -> bytes:

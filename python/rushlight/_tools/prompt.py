@@ -17,6 +17,8 @@ _INSTRUCTIONS = """You can call these functions:
 
 To call one, answer like this, with its arguments as a JSON object:
 {example}"""
+# A model that was never taught tools would otherwise repeat its call.
+_AFTER_RESULTS = "Now tell me the answer in plain words."
 
 
 class Arguments(dict[str, Any]):
@@ -67,8 +69,9 @@ def _call(call: object, place: str) -> dict[str, Any]:
 def forms(template: str, chat: Chat, tools: Sequence[Tool]) -> Iterator[dict[str, Any]]:
     """The template's `messages` and `tools`, and then others that say the same, if it refuses."""
     kind = detect(template)
-    if kind == "generic" and (tools or not re.search(r"\btool_calls\b", template)):
-        chat = _as_plain_turns(chat)
+    is_untaught = not re.search(r"\btool_calls\b", template)
+    if kind == "generic" and (tools or is_untaught):
+        chat = _as_plain_turns(chat, is_untaught)
     elif kind == "deepseek":
         chat = [part for message in chat for part in _text_apart(message)]
     chats = [chat]
@@ -110,7 +113,7 @@ def _with_instructions(chat: Chat, text: str) -> list[Chat]:
     return [[{"role": "system", "content": text}, *chat], [folded, *rest]]
 
 
-def _as_plain_turns(chat: Chat) -> Chat:
+def _as_plain_turns(chat: Chat, is_untaught: bool) -> Chat:
     """Calls become the assistant's text, and their results part of one turn of the user's."""
     if not any("tool_calls" in message for message in chat):
         return chat
@@ -118,7 +121,9 @@ def _as_plain_turns(chat: Chat) -> Chat:
     for _, run in groupby(chat, lambda message: message["role"] in ("tool", "user")):
         messages = list(run)
         if any(message["role"] == "tool" for message in messages):
-            turns.append({"role": "user", "content": "\n".join(map(_as_text, messages))})
+            asks = is_untaught and messages[-1]["role"] == "tool"
+            texts = [*map(_as_text, messages), *[_AFTER_RESULTS] * asks]
+            turns.append({"role": "user", "content": "\n".join(texts)})
         else:
             turns += (
                 {"role": it["role"], "content": _as_text(it)} if "tool_calls" in it else it

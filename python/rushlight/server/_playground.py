@@ -46,9 +46,12 @@ async def check_grammar(call: Call) -> Response:
         raise ValueError("give a grammar or a json_schema")
 
     def report() -> dict[str, list[str]]:
-        size = min(grammar._max_size(None), _MAX_SAMPLE)
+        kind, (source, *options) = grammar._recipe
+        # Random whitespace would only hide the shape of a schema's instances.
+        shown = grammar._of((kind, (source, options[0], 0, False))) if options else grammar
+        size = min(shown._max_size(None), _MAX_SAMPLE)
         try:
-            samples = {grammar.sample(max_size=size): None for _ in range(_SAMPLES)}
+            samples = {shown.sample(max_size=size): None for _ in range(_SAMPLES)}
         except GrammarError as error:
             return {"warnings": [*grammar.warnings, f"no samples: {error}"], "samples": []}
         return {"warnings": grammar.warnings, "samples": list(samples)}
