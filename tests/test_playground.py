@@ -77,7 +77,7 @@ def test_a_constrained_reply_with_markup_stays_text(page):
 
 
 def test_a_preset_outlives_the_page_and_orders_properties(page):
-    schema = '{"properties": {"a": {"const": 1}, "b": {"const": 2}}, "required": ["a", "b"],'
+    schema = '{"properties": {"a": {"const": true}, "b": {"const": null}}, "required": ["a", "b"],'
     constrain(page, "JSON Schema", schema + '"type": "object", "additionalProperties": false}')
     page.get_by_label("Property order").fill("b")
     page.get_by_label("Temperature").fill("0.25")
@@ -90,7 +90,7 @@ def test_a_preset_outlives_the_page_and_orders_properties(page):
     expect(page.get_by_label("Temperature")).to_have_value("0.25")
     say(page, "Well?")
     expect(page.locator(".assistant p")).to_contain_text("tokens at")
-    assert "".join(page.locator(".assistant .text").inner_text().split()) == '{"b":2,"a":1}'
+    assert "".join(page.locator(".assistant .text").inner_text().split()) == '{"b":null,"a":true}'
     page.get_by_role("button", name="Delete").click()
     expect(page.locator("#preset option")).to_have_count(1)
 

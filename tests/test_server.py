@@ -57,9 +57,9 @@ def test_llama_cpps_routes(http, model):
     assert (answer["timings"]["prompt_n"], answer["timings"]["predicted_n"]) == (2, 9)
     *parts, last = events(http.post("/completion", json=body | {"stream": True}))
     assert ("".join(part["content"] for part in parts), last["stop"]) == (reply.text, True)
-    for constraint in ({"grammar": 'root ::= "7"'}, {"json_schema": {"const": 7}}):
+    for constraint in ({"grammar": 'root ::= "true"'}, {"json_schema": {"const": True}}):
         answer = http.post("/completion", json={"prompt": [5], **constraint}).json()
-        assert (answer["content"], answer["stop_type"]) == ("7", "eos")
+        assert (answer["content"], answer["stop_type"]) == ("true", "eos")
 
     text = "é<|im_end|>"
     plain, special = (
