@@ -5,6 +5,7 @@ mod models;
 
 use std::alloc::System;
 use std::path::Path;
+use std::sync::Barrier;
 
 use rushlight_engine::{BatchLimits, Checkpoint, CpuExecutor, Executor, KvPool, Segment};
 use rushlight_kernels::{Cpu, Isa, Pool};
@@ -25,7 +26,10 @@ fn run(path: &Path, mmap: bool) {
     let mut pool = KvPool::new(plan.layout(), 20);
     let [mut first, mut second] =
         [(); 2].map(|()| (0..10).map(|_| pool.allocate().unwrap()).collect::<Vec<_>>());
-    let cpu = Cpu { isa: Isa::best(), pool: Pool::new(3).unwrap() };
+    let mut cpu = Cpu { isa: Isa::best(), pool: Pool::new(3).unwrap() };
+    // A thread allocates as it starts, which on a busy machine may be late.
+    let started = Barrier::new(3);
+    cpu.pool.run(3, |_, _| _ = started.wait());
     let limits = BatchLimits { tokens: 301, outputs: 8 };
     let mut executor = CpuExecutor::new(plan, cpu, limits, mmap, &mut |_, _, _| Ok(())).unwrap();
     let tokens: Vec<_> = (0..300).map(|token| token % 256).collect();
