@@ -9,7 +9,7 @@ use rushlight_engine::{self as engine, Error, Loaded, Progress, catch_panic};
 use rushlight_kernels::{Format, Heads, Pool};
 
 use crate::checks::{self, Check};
-use crate::error::{Failure, Result, at_edge};
+use crate::error::{Failure, Result, at_edge, cause};
 use crate::executor::CandleExecutor;
 use crate::matrix::on_device;
 use crate::operations::FastPath;
@@ -68,7 +68,7 @@ impl Gpu {
                 "metal" => Device::new_metal(ordinal),
                 _ => Ok(Device::Cpu),
             };
-            device.map_err(|error| Error::Failed(error.to_string()))
+            device.map_err(|error| Error::Failed(cause(&error)))
         });
         match opened {
             Ok(device) => Ok(Self { name: name.to_owned(), device }),

@@ -16,9 +16,8 @@ impl From<Error> for Failure {
 
 impl From<candle_core::Error> for Failure {
     fn from(error: candle_core::Error) -> Self {
-        // Drivers say so only in their text, which candle may follow with a backtrace.
-        let text = error.to_string();
-        let cause = text.lines().next().unwrap_or_default();
+        // Drivers say so only in their text.
+        let cause = cause(&error);
         let signs = ["OUT_OF_MEMORY", "ALLOC_FAILED", "Failed to create metal resource"];
         Self(Error::Device(if signs.iter().any(|sign| cause.contains(sign)) {
             format!("the device is out of memory ({cause}); {LESS_MEMORY}")
@@ -32,6 +31,11 @@ impl From<Failure> for Error {
     fn from(Failure(error): Failure) -> Self {
         error
     }
+}
+
+/// Its text, without the backtrace that candle may add.
+pub(crate) fn cause(error: &candle_core::Error) -> String {
+    error.to_string().lines().next().unwrap_or_default().to_owned()
 }
 
 /// Runs work that the engine asks for. Metal leaves objects to a pool that someone has to drain.
