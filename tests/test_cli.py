@@ -49,6 +49,17 @@ def test_a_prompt_file_reads_the_same_however_it_was_saved(cli, model_file, tmp_
     assert cli("run", model_file, *flags, stdin=path.read_bytes()).out == clean
 
 
+@pytest.mark.parametrize(
+    ("encoding", "newline"), [("utf-8", "\r"), ("utf-8-sig", "\r\n"), ("utf-16", "\r\n")]
+)
+def test_a_template_file_reads_the_same_however_it_was_saved(
+    cli, model_file, tmp_path, encoding, newline
+):
+    (path := tmp_path / "é chat.jinja").write_text(tiny.CHATML + "\n", encoding, newline=newline)
+    flags = ["run", model_file, "hi", "-n", 20, "-s", 1, "--ignore-eos"]
+    assert cli(*flags, "--chat-template-file", path).out == cli(*flags).out
+
+
 def test_run_says_when_the_context_cut_the_reply(cli, model_file):
     assert "context of 32" in cli("run", model_file, "a", "--raw", "-c", 32, "--ignore-eos").err
 
@@ -111,6 +122,9 @@ def test_bench_reports_each_repetition(cli, model_file):
         (["-f", "absent.txt"], b"", "absent.txt"),
         (["a", "-p", "b"], b"", "one prompt"),
         ([], b"ok\ncaf\xe9", "not valid UTF-8 at line 2"),
+        ([], b"\xef\xbb\xbfok\r\r\xe9", "not valid UTF-8 at line 3"),
+        ([], "\u0a0a\r\nok".encode("utf-16")[:-1], "not valid UTF-16 at line 2"),
+        ([], "ok".encode("utf-16-le"), "NUL bytes"),
     ],
 )
 def test_an_error_is_one_line_on_stderr(cli, model_file, arguments, stdin, cause):

@@ -93,6 +93,25 @@ def test_version_2_and_any_path_load(model_file, tmp_path):
     assert np.array_equal(logits(str(path)), logits(model_file))
 
 
+def test_a_folder_loads_as_windows_saves_its_files(tmp_path):
+    def answer(folder):
+        with Model.load(str(folder)) as model:
+            return model.generate([{"role": "user", "content": "é"}], seed=1, max_tokens=20)
+
+    folder = tiny.Tiny().write_folder(tmp_path / "mon modèle", shards=2)
+    (folder / "generation_config.json").write_text('{"top_k": 2}')
+    clean = answer(folder)
+    for path in folder.glob("*.json"):
+        text = json.dumps(json.loads(path.read_text()), indent=2, ensure_ascii=False)
+        path.write_text(text, "utf-8-sig", newline="\r\n")
+    assert answer(folder) == clean
+    (folder / "chat_template.jinja").write_text(tiny.CHATML + "\n", "utf-8-sig", newline="\r\n")
+    assert answer(folder) == clean
+    (folder / "config.json").write_text("{}", "utf-16")
+    with pytest.raises(ModelLoadError, match=r"config\.json is not UTF-8"):
+        answer(folder)
+
+
 def test_a_loaded_model_no_longer_needs_its_file(tmp_path):
     path = tiny.Tiny().write_gguf(tmp_path / "m.gguf")
     expected = logits(path)

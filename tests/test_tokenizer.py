@@ -126,6 +126,7 @@ def test_templates_render_as_in_transformers(model_file, expected, name):
         ("{{ messages.__class__.__mro__ }}", "unsafe"),
         ("{{ 1 // 0 }}", "by zero"),
         (None, "no chat template"),
+        ("\n", "template is empty"),
     ],
 )
 def test_a_bad_template_fails_chat_calls_only(tmp_path, template, cause):

@@ -23,8 +23,13 @@ def decode_text(data: bytes, name: str) -> str:
     try:
         text = data.decode(encoding)
     except UnicodeDecodeError as error:
-        line = data.count(b"\n", 0, error.start) + 1
-        raise ValueError(f"{name} is not valid UTF-8 at line {line}; save it as UTF-8") from None
+        before = error.object[: error.start].decode(error.encoding)
+        line, kind = _unify_line_ends(before).count("\n") + 1, encoding.removesuffix("-sig").upper()
+        raise ValueError(f"{name} is not valid {kind} at line {line}; save it as UTF-8") from None
     if "\0" in text:
         raise ValueError(f"{name} holds NUL bytes, as UTF-16 does; save it as UTF-8")
+    return _unify_line_ends(text)
+
+
+def _unify_line_ends(text: str) -> str:
     return text.replace("\r\n", "\n").replace("\r", "\n")

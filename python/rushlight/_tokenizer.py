@@ -78,6 +78,8 @@ class Tokenizer:
                 "this model has no chat template; load it with chat_template=, "
                 "or pass a plain string as the prompt"
             )
+        if not self._template.strip():
+            raise ValueError("the chat template is empty; load the model with another")
         knows_developer = "developer" in self._template
         chat = [
             _normalize(message, index, knows_developer) for index, message in enumerate(messages)
