@@ -149,6 +149,23 @@ def test_a_template_may_lie_in_its_own_file_or_in_a_list(tmp_path):
         (folder / "chat_template.jinja").write_text("\ufefffiled")
 
 
+@pytest.mark.parametrize(
+    ("fields", "rendered"),
+    [
+        ({"content": None, "name": None, "reasoning_content": None, "tool_calls": None}, "|||"),
+        ({"content": None, "refusal": "no"}, "no|||"),
+        ({"content": [{"type": "refusal", "refusal": "no"}]}, "no|||"),
+        ({"content": "a", "reasoning": "hm"}, "a||hm|hm"),
+        ({"content": "a", "reasoning_content": "hm", "thinking": "own"}, "a||hm|own"),
+    ],
+)
+def test_an_assistants_message_may_be_as_any_client_writes_it(model_file, fields, rendered):
+    template = "{% set m = messages[0] %}"
+    template += "{{ m.content }}|{{ m.name }}|{{ m.reasoning_content }}|{{ m.thinking }}"
+    with Model.load(model_file, chat_template=template) as model:
+        assert model.detokenize(model.tokenize([{"role": "assistant", **fields}])) == rendered
+
+
 def test_a_developer_message_is_a_system_message(model):
     developer, system = ([{"role": role, "content": "x"}] for role in ("developer", "system"))
     assert model.tokenize(developer) == model.tokenize(system)

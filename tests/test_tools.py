@@ -229,6 +229,8 @@ HISTORY = [
         ("{{ call | tojson }}", '{"name": "weather", "arguments": {"city": "Å"}}'),
         ("{{ '-' + tools[1].function.description }}", "-"),
         ("{{ messages[1].content is none }}", "True"),
+        ("[{{ messages[1].content }}]", "[]"),
+        ("{{ '[' + messages[1].content + ']' }}", "[]"),
         ("{{ 'x' in messages[1].content }}", "False"),
         ("{{ tools[1].function.name }}{{ messages | length }}", "time4"),
     ],

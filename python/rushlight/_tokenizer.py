@@ -21,6 +21,9 @@ Message: TypeAlias = Mapping[str, Any]
 Prompt: TypeAlias = "str | Sequence[Message] | Sequence[int] | NDArray[np.integer[Any]]"
 """Messages for the chat template, text to continue as it is, or token ids."""
 
+# Clients know a message's thinking by any of these. Templates read one of the first two.
+_REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
+
 
 class Tokenizer:
     """A model's tokenizer. It is safe to share between threads."""
@@ -129,19 +132,25 @@ def _normalize(message: object, index: int, knows_developer: bool) -> dict[str, 
         raise TypeError(f"{name} must be a dict, not {type(message).__name__}")
     if not isinstance(role := message.get("role"), str):
         raise ValueError(f'{name} needs a "role", such as "user"')
-    content = message.get("content")
+    # Clients write null for all that a message lacks, and a template would print it as "None".
+    fields = {key: value for key, value in message.items() if value is not None}
+    if thoughts := [fields[key] for key in _REASONING_KEYS if key in fields]:
+        fields = {"thinking": thoughts[0], **fields, "reasoning_content": thoughts[0]}
+    content = fields.get("content", fields.get("refusal"))
     if isinstance(content, list | tuple):
         content = "".join(_part_text(part, name) for part in content)
     elif content is None and role != "assistant":
         raise ValueError(f'{name} needs a "content"')
     elif content is not None:
         _checks.instance(f"the content of {name}", content, str)
+    elif not fields.get("tool_calls"):
+        content = ""
     role = "system" if role == "developer" and not knows_developer else role
-    return prompt.with_parsed_calls({**message, "role": role, "content": content}, name)
+    return prompt.with_parsed_calls({**fields, "role": role, "content": content}, name)
 
 
 def _part_text(part: object, name: str) -> str:
     kind = part.get("type") if isinstance(part, Mapping) else type(part).__name__
-    if not isinstance(part, Mapping) or kind != "text":
+    if not isinstance(part, Mapping) or kind not in ("text", "refusal"):
         raise ValueError(f'{name} has a content part of type {kind!r}; only "text" is supported')
-    return _checks.instance(f"the text of a part of {name}", part.get("text"), str)
+    return _checks.instance(f"the text of a part of {name}", part.get(kind), str)

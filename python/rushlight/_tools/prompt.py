@@ -19,6 +19,7 @@ To call one, answer like this, with its arguments as a JSON object:
 {example}"""
 # A model that was never taught tools would otherwise repeat its call.
 _AFTER_RESULTS = "Now tell me the answer in plain words."
+_NULL_TEST = re.compile(r"content\W*(is|is\s+not|[=!]=)\s*[nN]one\b")
 
 
 class Arguments(dict[str, Any]):
@@ -83,9 +84,16 @@ def forms(template: str, chat: Chat, tools: Sequence[Tool]) -> Iterator[dict[str
         listed = "\n".join(json.dumps(tool["function"], ensure_ascii=False) for tool in tools)
         chats = _with_instructions(chat, _INSTRUCTIONS.format(tools=listed, example=example))
     for listing, each in product(listings, chats):
-        yield {**listing, "messages": each}
-        if any(message["content"] is None for message in each):
-            yield {**listing, "messages": [m | {"content": m["content"] or ""} for m in each]}
+        yield from ({**listing, "messages": form} for form in _null_forms(template, each))
+
+
+def _null_forms(template: str, chat: Chat) -> list[Chat]:
+    """A null content is left out, as transformers does, unless the template looks for one."""
+    if all(message["content"] is not None for message in chat):
+        return [chat]
+    without = [{key: value for key, value in m.items() if value is not None} for m in chat]
+    empty = [message | {"content": message["content"] or ""} for message in chat]
+    return [chat if _NULL_TEST.search(template) else without, empty]
 
 
 def _complete(tool: Tool) -> Tool:
