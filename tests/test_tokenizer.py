@@ -172,6 +172,17 @@ def test_a_developer_message_is_a_system_message(model):
 
 
 @pytest.mark.parametrize(
+    ("branch", "rendered"),
+    [("own:{{ m.content }}", "own:x"), ("", "system:x"), ("{{ raise_exception(1) }}", "system:x")],
+)
+def test_the_role_stays_only_if_the_template_prints_its_messages(model_file, branch, rendered):
+    template = "{% set m = messages[0] %}{% if m.role == 'developer' %}" + branch
+    template += "{% else %}{{ m.role }}:{{ m.content }}{% endif %}"
+    with Model.load(model_file, chat_template=template) as model:
+        assert model.detokenize(model.tokenize([{"role": "developer", "content": "x"}])) == rendered
+
+
+@pytest.mark.parametrize(
     ("metadata", "cause"),
     [
         ({"tokenizer.ggml.pre": "novel"}, '"novel".*llama-bpe'),

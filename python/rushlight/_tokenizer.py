@@ -6,6 +6,7 @@ import os
 import secrets
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
+from functools import cached_property
 from typing import TYPE_CHECKING, Any, Self, TypeAlias
 
 from . import _checks, _core, _sources
@@ -23,6 +24,7 @@ Prompt: TypeAlias = "str | Sequence[Message] | Sequence[int] | NDArray[np.intege
 
 # Clients know a message's thinking by any of these. Templates read one of the first two.
 _REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
+_PROBE = "zyzzyva"
 
 
 class Tokenizer:
@@ -83,10 +85,7 @@ class Tokenizer:
             )
         if not self._template.strip():
             raise ValueError("the chat template is empty; load the model with another")
-        knows_developer = "developer" in self._template
-        chat = [
-            _normalize(message, index, knows_developer) for index, message in enumerate(messages)
-        ]
+        chat = [_normalize(it, index, self._knows_developer) for index, it in enumerate(messages)]
         if not chat:
             raise ValueError("the list of messages is empty")
         offered = [] if tools is None else definitions.tools("tools", tools)
@@ -95,6 +94,15 @@ class Tokenizer:
             with suppress(ValueError):
                 return self._render(self._template, {**(template_args or {}), **form}, special)
         return self._render(self._template, {**(template_args or {}), **last}, special)
+
+    @cached_property
+    def _knows_developer(self) -> bool:
+        """Some templates name the role, and yet refuse or drop its messages."""
+        if self._template and "developer" in self._template:
+            chat = [{"role": "developer", "content": _PROBE}, {"role": "user", "content": "?"}]
+            with suppress(ValueError):
+                return _PROBE in self.decode(self._render(self._template, {"messages": chat}, True))
+        return False
 
     def _render(self, template: str, given: dict[str, Any], special: bool) -> list[int]:
         from ._template import render  # Jinja takes a while to import.
