@@ -118,6 +118,12 @@ def test_templates_render_as_in_transformers(model_file, expected, name):
     assert text == expected["templates"][name]
 
 
+def test_tojson_takes_its_options_in_transformers_order(model_file):
+    template = "{{ {'b': 'é', 'a': 1} | tojson(true, 1, (';', '='), true) }}"
+    with Model.load(model_file, chat_template=template) as model:
+        assert model.detokenize(model.tokenize(user(""))) == '{\n "a"=1;\n "b"="\\u00e9"\n}'
+
+
 @pytest.mark.parametrize(
     ("template", "cause"),
     [
