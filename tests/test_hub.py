@@ -90,6 +90,17 @@ def test_a_repository_of_safetensors_gives_what_is_needed_and_works_offline(hub)
     assert hub.load("test/plain", HF_HUB_OFFLINE="1") == "F32"
 
 
+def test_the_index_names_the_shards(hub):
+    folder, name = hub.root / "plain", "model-00002-of-00002.safetensors"
+    (folder / name).rename(folder / "part_2.safetensors")
+    (folder / name).write_text("left over")
+    index = folder / "model.safetensors.index.json"
+    index.write_text(index.read_text().replace(name, "part_2.safetensors"))
+    assert hub.load("test/plain") == "F32"
+    assert name not in hub.fetched
+    assert hub.load("test/plain", HF_HUB_OFFLINE="1") == "F32"
+
+
 @pytest.mark.parametrize(
     ("tag", "files"),
     [

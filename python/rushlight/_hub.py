@@ -1,8 +1,10 @@
 """Chooses and downloads a model's files from the Hugging Face Hub."""
 
 import glob
+import json
 import logging
 import re
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +13,7 @@ from huggingface_hub import errors
 from tqdm.auto import tqdm
 
 from ._errors import ModelLoadError
+from ._files import read_text
 
 _log = logging.getLogger("rushlight")
 
@@ -22,7 +25,7 @@ _SETTINGS = {
     "tokenizer.json",
     "tokenizer_config.json",
 }
-_WEIGHTS = re.compile(r"model(-\d+-of-\d+)?\.safetensors(\.index\.json)?")
+_WHOLE, _INDEX = "model.safetensors", "model.safetensors.index.json"
 _GGUF_ENDING = re.compile(r"(-\d{5}-of-\d{5})?\.gguf$", re.IGNORECASE)
 
 
@@ -35,13 +38,20 @@ def download(source: str, revision: str | None, *, weights: bool, progress: bool
             options.pop("name", None)
             super().__init__(*args, **{**options, "disable": not progress, "leave": False})
 
+    def fetch(files: Iterable[str]) -> Path:
+        patterns = [glob.escape(file) for file in files]
+        return Path(
+            hub.snapshot_download(repo, revision=revision, allow_patterns=patterns, tqdm_class=Bar)
+        )
+
     try:
         listing, cached = _list_files(repo, revision)
         files, target = _choose(repo, listing, tag, weights)
-        patterns = [glob.escape(file) for file in files]
-        folder = cached or hub.snapshot_download(
-            repo, revision=revision, allow_patterns=patterns, tqdm_class=Bar
-        )
+        folder = cached or fetch(files)
+        if _INDEX in files and not cached:
+            # Shards may have any names.
+            shards = json.loads(read_text(folder / _INDEX))["weight_map"].values()
+            folder = fetch({*files, *shards})
     except ModelLoadError:
         raise
     # The client's errors have no common base: they come from it, its HTTP library and the disk.
@@ -49,7 +59,7 @@ def download(source: str, revision: str | None, *, weights: bool, progress: bool
         raise ModelLoadError(
             f"{source} is not a local path, and can't be fetched from the Hugging Face Hub: {error}"
         ) from error
-    return Path(folder, target)
+    return folder / target
 
 
 def _list_files(repo: str, revision: str | None) -> tuple[list[str], Path | None]:
@@ -73,8 +83,8 @@ def _list_files(repo: str, revision: str | None) -> tuple[list[str], Path | None
 
 
 def _choose(repo: str, listing: list[str], tag: str, weights: bool) -> tuple[list[str], str]:
-    """The files to fetch, and the one to open, or "" for the folder."""
-    safetensors = [file for file in listing if _WEIGHTS.fullmatch(file)]
+    """The files to fetch, but for an index's shards, and the one to open, or "" for the folder."""
+    safetensors = [file for file in (_WHOLE, _INDEX) if file in listing][:1]
     if not tag and (safetensors if weights else "tokenizer.json" in listing):
         return [*_SETTINGS.intersection(listing), *(safetensors if weights else ())], ""
 
