@@ -146,6 +146,8 @@ def test_parsed_refuses_what_was_cut_short_or_is_invalid(model):
 def test_a_bad_constraint_fails_before_any_work(model):
     for options, error, cause in [
         ({"response_format": {"pattern": "^(ab$"}}, GrammarError, "/pattern"),
+        ({"response_format": {"items": {"$ref": "#/gone"}}}, GrammarError, r"/items/\$ref"),
+        ({"response_format": {"not": {"$ref": "urn:elsewhere"}}}, GrammarError, r"/not/\$ref"),
         ({"response_format": {"const": float("nan")}}, GrammarError, "not JSON"),
         ({"response_format": Model}, TypeError, "Pydantic can't"),
         ({"grammar": Grammar.gbnf("root ::= <absent>")}, GrammarError, "absent"),

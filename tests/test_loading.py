@@ -15,6 +15,7 @@ from hypothesis import strategies as st
 
 import tiny
 from rushlight import AsyncModel, DeviceError, Model, ModelLoadError, RushlightError, _system
+from scripts import run_script
 
 TOKENS = tiny.TOKENS[:20]
 
@@ -70,6 +71,32 @@ def test_a_damaged_gguf_is_refused_with_the_cause(model_file, tmp_path, cause):
     path.write_bytes(DAMAGE[cause](model_file.read_bytes()))
     with pytest.raises(ModelLoadError, match=f"m.gguf: .*{cause}"):
         Model.load(path)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="uses /proc")
+def test_no_damaged_count_sizes_an_allocation(model_file, tmp_path):
+    data = model_file.read_bytes()
+    contents = [damage(data) for damage in DAMAGE.values()]
+    # Unlike 2**50 bytes, these could be had.
+    for field, skip in [(b"general.architecture", 4), (b"ggml.tokens", 8), (EMBEDDING, 4)]:
+        contents.append(patch(data, field, skip, struct.pack("<Q", 2**31)))
+    for index, content in enumerate(contents):
+        (tmp_path / f"{index}.gguf").write_bytes(content)
+    code = """
+        import sys, rushlight
+        def peak():
+            return int(open("/proc/self/status").read().partition("VmPeak:")[2].split()[0]) << 10
+        before, refused = peak(), 0
+        for path in sys.argv[1:]:
+            try:
+                rushlight.Model.load(path, threads=1)
+            except rushlight.ModelLoadError:
+                refused += 1
+        print(refused, peak() - before)
+    """
+    refused, growth = map(int, run_script(code, *tmp_path.glob("*.gguf")).split())
+    assert refused == len(contents)
+    assert growth < 2**29
 
 
 @given(st.lists(st.tuples(st.integers(0, 700) | st.integers(5000, 7500), st.integers(0, 255))))

@@ -6,7 +6,7 @@ import os
 import re
 import sys
 import threading
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import suppress
 from pathlib import Path
 
@@ -56,6 +56,26 @@ def test_all_real_work_releases_the_gil(model, model_file, tmp_path):
     }
     assert [name for name, work in works.items() if not lets_others_run(work)] == []
     assert not lets_others_run(lambda: sum(range(10_000)))
+
+
+def test_the_standard_descriptors_stay_as_they_are_during_the_work(model_file, tmp_path):
+    def work():
+        for number in range(5):
+            with Model.load(model_file, quantize="q4_0") as model:
+                Grammar.json_schema({"pattern": f"a.{{9}}{number}"})
+                model.prefill([5] * 500).save(tmp_path / "saved")
+                model.generate("a", **LONG)
+
+    def targets():
+        return os.fstat(1)[:3], os.fstat(2)[:3]
+
+    before, seen = targets(), set()
+    with ThreadPoolExecutor(1) as pool:
+        working = pool.submit(work)
+        while wait([working], timeout=0.0001).not_done:
+            seen.add(targets())
+    working.result()
+    assert seen == {before}
 
 
 def test_the_event_loop_runs_during_every_awaited_call(model_file):

@@ -82,6 +82,26 @@ def scripted(tmp_path):
     return load
 
 
+def test_a_new_process_goes_on_inside_a_character_a_grammar_and_a_stop_string(scripted, tmp_path):
+    # Only the grammar keeps the model from ending after "y".
+    model = scripted(b"x\xe2", b"\x82\xac#", b"#", b"y")
+    options = {"grammar": Grammar.regex("x€##yz##E!"), "stop": "##E", **PENALIZED}
+    options |= {"ignore_eos": False, "temperature": 0}
+    stream, heard = model.stream(CHAT, **options), [""]
+    for count, chunk in enumerate(stream, 1):
+        heard.append(heard[-1] + chunk.text)
+        stream.snapshot().save(tmp_path / f"after {count}")
+    assert heard[1:] == ["x", "x€", "x€", "x€##y", *["x€##yz"] * 4]
+    code = """
+        import json, sys, rushlight
+        model = rushlight.Model.load(sys.argv[1])
+        snapshots = map(rushlight.Snapshot.load, sys.argv[2:])
+        print(json.dumps([model.resume(snapshot).result().text for snapshot in snapshots]))
+    """
+    rests = json.loads(run_script(code, tmp_path, *sorted(tmp_path.glob("after *"))))
+    assert [start + rest for start, rest in zip(heard[1:], rests, strict=True)] == ["x€##yz"] * 8
+
+
 def test_thinking_goes_on_and_parsed_reads_the_whole_answer(scripted):
     model = scripted(b"<think>", b"hm", b"</th", b"ink>", b"\n\n", b"[1", b"]")
     options = {"response_format": tuple[int], "temperature": 0, "seed": 0}

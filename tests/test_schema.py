@@ -1,6 +1,8 @@
 """JSON Schema: keywords, spellings, options, refusals and limits."""
 
 import json
+import select
+import socket
 import threading
 from decimal import Decimal
 
@@ -237,8 +239,9 @@ def test_multiples_are_exact_decimals():
     "text",
     ['"a\nb"', r'"\ud800"', r'"\udc00\ud800"', r'"\x41"', "01", "1.", "NaN", "[1,]", " 1", "1 "],
 )
-def test_only_strict_json_is_written(text):
-    assert not Grammar.json_schema(True).matches(text)
+@pytest.mark.parametrize("schema", [True, {"maxLength": 3}], ids=str)
+def test_only_strict_json_is_written(schema, text):
+    assert not Grammar.json_schema(schema).matches(text)
 
 
 @pytest.mark.parametrize("most", [0, 1, 24])
@@ -282,6 +285,13 @@ def test_a_faulty_schema_is_an_error_whatever_the_options(schema, pointer, cause
     with pytest.raises(GrammarError, match=cause) as caught:
         Grammar.json_schema(schema, allow_unenforced=True)
     assert caught.value.pointer == pointer
+
+
+def test_a_remote_reference_opens_no_connection():
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        with pytest.raises(GrammarError, match="nothing is fetched"):
+            Grammar.json_schema({"$ref": f"http://127.0.0.1:{listener.getsockname()[1]}/s.json"})
+        assert select.select([listener], [], [], 0)[0] == []
 
 
 def test_text_that_is_not_json_is_an_error_with_its_place():

@@ -32,6 +32,8 @@ def test_streams_pulled_in_turn_or_from_threads_equal_their_solo_runs(model_file
         assert ["".join(text) for text in texts] == [reply.text for reply in solo]
         with ThreadPoolExecutor(4) as pool:
             assert list(pool.map(lambda prompt: model.generate(prompt, **LONG), prompts)) == solo
+            pulled = pool.map(lambda p: "".join(c.text for c in model.stream(p, **LONG)), prompts)
+            assert list(pulled) == [reply.text for reply in solo]
 
 
 def test_tasks_in_several_event_loops_equal_their_solo_runs(model, model_file):

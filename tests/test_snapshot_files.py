@@ -166,6 +166,22 @@ def test_each_kind_of_damage_has_its_message(data, model_file, tmp_path):
             Snapshot.load(path)
 
 
+def test_four_faults_have_four_messages_and_the_model_goes_on(model, data, tmp_path):
+    with Model.load(tiny.Tiny(seed=1).write_gguf(tmp_path / "other.gguf", "Q8_0")) as other:
+        faults = {
+            "other weights": other.prefill(TOKENS).to_bytes(),
+            "truncated": data[:-1],
+            "checksum": data[:-5000] + bytes([data[-5000] ^ 1]) + data[-4999:],
+            "newer format": edited(data, version="2"),
+        }
+    clean = model.generate(TOKENS, **EXACT).tokens
+    for cause, content in faults.items():
+        with pytest.raises(SnapshotError) as caught:
+            model.generate(TOKENS, snapshot=Snapshot.from_buffer(content))
+        assert [each for each in faults if each in str(caught.value)] == [cause]
+        assert model.generate(TOKENS, **EXACT).tokens == clean
+
+
 def test_every_flipped_bit_is_noticed(model):
     data = bytearray(model.stream(TOKENS[:35]).snapshot().to_bytes())
     for index in range(len(data)):
