@@ -3,9 +3,11 @@
 import io
 import json
 import os
+import re
 import subprocess
 import sys
 
+import httpx
 import pytest
 
 import tiny
@@ -58,6 +60,21 @@ def test_a_template_file_reads_the_same_however_it_was_saved(
     (path := tmp_path / "é chat.jinja").write_text(tiny.CHATML + "\n", encoding, newline=newline)
     flags = ["run", model_file, "hi", "-n", 20, "-s", 1, "--ignore-eos"]
     assert cli(*flags, "--chat-template-file", path).out == cli(*flags).out
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_a_key_file_reads_the_same_however_it_was_saved(model_file, tmp_path, encoding):
+    (path := tmp_path / "ma clé.txt").write_text("secret \n\n", encoding, newline="\r\n")
+    command = [sys.executable, "-m", "rushlight", "serve", model_file, "--port", "0"]
+    with subprocess.Popen([*command, "--api-key-file", path], stderr=subprocess.PIPE) as server:
+        try:
+            address = re.search(r"http://127\.0\.0\.1:\d+", server.stderr.readline().decode())[0]
+            with httpx.Client(base_url=address, timeout=60, trust_env=False) as http:
+                for key, status in [("secret", 200), ("other", 401)]:
+                    answer = http.get("/v1/models", headers={"authorization": f"Bearer {key}"})
+                    assert answer.status_code == status
+        finally:
+            server.kill()
 
 
 def test_run_says_when_the_context_cut_the_reply(cli, model_file):
