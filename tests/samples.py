@@ -40,3 +40,15 @@ TEMPLATES = {
     "{{ missing is defined }}{{ missing }}",
     "strftime_now": "{{ strftime_now('%Y-%m') | length }} {{ strftime_now('%%') }}",
 }
+
+STORY = (
+    "Before there were candles in every house, people made their lights from rushes. They cut the "
+    "stems in summer, peeled them, and drew the pith through melted fat. A rush as long as an arm "
+    "burned for about half an hour, held at a slant in an iron clip. It gave enough light to sew "
+    "by, and it cost next to nothing, so that even the poorest family could afford a long evening."
+)
+# A window and a stride.
+WINDOWS = [(300, 300), (64, 64), (200, 50), (2, 1)]
+GUIDED_PROMPT = list(range(40, 75))
+# A scale, a negative prompt and a repeat penalty.
+GUIDANCE = [(1.5, [9, 8, 7], 1.0), (4.0, list(range(100, 160)), 1.5), (2.0, None, 1.0)]

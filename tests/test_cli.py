@@ -6,13 +6,15 @@ import os
 import re
 import subprocess
 import sys
+from dataclasses import asdict
 
 import httpx
 import pytest
 
 import tiny
+from adapters import Adapter
 from families import family
-from rushlight import Grammar, Snapshot
+from rushlight import Grammar, Model, Snapshot
 from rushlight._cli import main
 
 
@@ -228,3 +230,63 @@ def test_an_ascii_locale_gets_utf_8():
     command = [sys.executable, "-m", "rushlight", "grammar", "sample", "--regex", r"\xe9", "-n1"]
     environment = os.environ | {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
     assert subprocess.check_output(command, env=environment) == "é\n".encode()
+
+
+def test_convert_and_perplexity_show_what_a_quantization_costs(cli, tmp_path):
+    folder, out = tiny.Tiny().write_folder(tmp_path), tmp_path / "out.gguf"
+    assert "MB of Q4_0" in cli("convert", folder, out, "Q4_0").err
+    (text := tmp_path / "text").write_text("the red fox " * 20, "utf-16")
+    with Model.load(out) as model, Model.load(folder) as source:
+        expected = model.divergence(source, "the red fox " * 20, window=64)
+    report = cli("perplexity", out, "-f", text, "-c", 64, "--reference", folder, "--json").out
+    assert json.loads(report) == asdict(expected)
+    assert f"perplexity {expected.perplexity:.4f}" in cli("perplexity", out, text, "-c", 64).out
+    assert "one file" in cli("convert", folder, status=1).err
+
+
+def test_embed_prints_a_vector_for_each_line(cli, model, model_file):
+    lines = cli("embed", model_file, "--pooling", "last", stdin=b"red\r\nfox\r\n").out.splitlines()
+    assert list(map(json.loads, lines)) == model.embed(["red", "fox"], pooling="last").tolist()
+
+
+def test_llama_cpps_flags_for_steering_work(cli, model_file, tmp_path):
+    lora = Adapter(tiny.Tiny(), ["v_proj"]).write_gguf(tmp_path / "lora.gguf")
+    (negative := tmp_path / "negative").write_text("be rude\n")
+    flags = [
+        "--lora-scaled",
+        f"{lora}:2",
+        "--rope-scale",
+        2,
+        "--rope-freq-base",
+        500,
+        "-s",
+        1,
+        "-n",
+        20,
+    ]
+    flags += [
+        "--cfg-scale",
+        3,
+        "--cfg-negative-prompt-file",
+        negative,
+        "--mirostat",
+        2,
+        "--mirostat-ent",
+        3,
+    ]
+    options = {"guidance_scale": 3, "mirostat": 2, "mirostat_tau": 3, "seed": 1, "max_tokens": 20}
+    ask = turn("user", "hi")
+    with Model.load(model_file, lora=(lora, 2), rope_freq_scale=0.5, rope_freq_base=500) as model:
+        run, chat = (
+            model.generate([ask], negative_prompt=other, **options).text + "\n"
+            for other in ([turn("user", "be rude")], [turn("system", "be rude"), ask])
+        )
+    assert cli("run", model_file, "hi", *flags).out == run
+    assert cli("chat", model_file, *flags, stdin=b"hi\n").out == chat
+
+
+def test_a_grammar_may_want_the_line_ends_of_windows(cli):
+    assert (
+        "matches"
+        in cli("grammar", "check", "--regex", r"(a\r\n)+", "-f", "-", stdin=b"a\r\na\r\n").out
+    )

@@ -3,6 +3,7 @@
 import asyncio
 import json
 import math
+import re
 import struct
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -14,7 +15,16 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import tiny
-from rushlight import AsyncModel, DeviceError, Model, ModelLoadError, RushlightError, _system
+from families import family
+from rushlight import (
+    AsyncModel,
+    DeviceError,
+    Model,
+    ModelLoadError,
+    RushlightError,
+    SnapshotError,
+    _system,
+)
 from scripts import run_script
 
 TOKENS = tiny.TOKENS[:20]
@@ -368,3 +378,67 @@ def test_weights_that_would_crowd_memory_stay_in_their_file(
         assert mapped.logits([5, 6]).tolist() == model.logits([5, 6]).tolist()
         assert str(path) in Path("/proc/self/maps").read_text()
     assert str(path) not in Path("/proc/self/maps").read_text()
+
+
+@pytest.mark.parametrize("name", ["mistral", "qwen2", "gemma3", "deepseek-v3"])
+def test_rope_overrides_are_the_same_as_those_settings(name, tmp_path):
+    source = family(name)
+    scaling = source.config.get("rope_scaling", {"type": "linear"}) | {"factor": 4.0}
+    expected = logits(family(name, rope_theta=300.0, rope_scaling=scaling).write_folder(tmp_path))
+    folder, overrides = (
+        source.write_folder(tmp_path / "m"),
+        {"rope_freq_base": 300, "rope_freq_scale": 0.25},
+    )
+    with Model.load(folder) as plain, Model.load(folder, **overrides) as model:
+        assert np.array_equal(logits(folder, **overrides), expected)
+        with pytest.raises(SnapshotError, match="RoPE"):
+            model.generate("red fox", snapshot=plain.prefill("red"))
+    with pytest.raises(ValueError, match="rope_freq_scale is 0"):
+        Model.load(folder, rope_freq_scale=0)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+@pytest.mark.parametrize("mmap", [False, True])
+def test_weights_are_locked_unless_the_limit_forbids_it(model_file, mmap):
+    code = """
+        import ctypes, re, resource, sys, rushlight
+
+        def locked():
+            return int(re.search(r"VmLck:\\s*(\\d+)", open("/proc/self/status").read())[1]) << 10
+
+        options = {"mlock": True, "mmap": sys.argv[2] == "True"}
+        with rushlight.Model.load(sys.argv[1], **options) as model:
+            print(locked() >= model.info.weight_bytes)
+        print(locked())
+        # Without its capabilities, the limit holds for root too.
+        ctypes.CDLL(None).capset((ctypes.c_uint32 * 2)(0x20080522, 0), (ctypes.c_uint32 * 6)())
+        resource.setrlimit(resource.RLIMIT_MEMLOCK, (4096, 4096))
+        try:
+            rushlight.Model.load(sys.argv[1], **options)
+        except rushlight.ModelLoadError as error:
+            print(error)
+    """
+    assert re.fullmatch(
+        r"True\n0\ncan't lock \d+ bytes.*ulimit -l.*\n", run_script(code, model_file, mmap)
+    )
+
+
+def test_forms_of_settings_that_transformers_runs_too(tmp_path):
+    def of(source, **changes):
+        source.config |= changes
+        return logits(source.write_folder(tmp_path))
+
+    linear, saved = tiny.VARIANTS["linear"], {"rope_type": "default", "rope_theta": 1e4}
+    assert np.array_equal(of(tiny.Tiny(linear), rope_parameters=saved), of(tiny.Tiny(linear)))
+
+    tied = tiny.Tiny(tiny.VARIANTS["tied"])
+    expected = of(tied)
+    tied.weights["lm_head.weight"] = tied.weights.pop("model.embed_tokens.weight")
+    assert np.array_equal(of(tied), expected)
+
+    kinds, qwen = (
+        ["full_attention", "sliding_attention"],
+        {"model_type": "qwen2", "use_sliding_window": True},
+    )
+    listed = of(family("mistral-window"), layer_types=kinds)
+    assert np.array_equal(listed, of(family("mistral-window"), max_window_layers=1, **qwen))

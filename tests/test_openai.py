@@ -177,3 +177,57 @@ def test_a_failure_after_three_tokens_is_an_event(client, http, monkeypatch):
     )
     with pytest.raises(openai.APIError, match="it broke"):
         list(client.chat.completions.create(model="", messages=ASK, stream=True, extra_body=body))
+
+
+@pytest.mark.parametrize("encoding", [openai.omit, "float"])
+def test_embeddings_are_the_models_own(client, model, encoding):
+    texts, ids = ["red fox", "é"], model.tokenize("red fox")
+    for given, same in (
+        (texts, texts),
+        (texts[0], texts[:1]),
+        (ids, [ids]),
+        ([ids, ids], [ids] * 2),
+    ):
+        answer = client.embeddings.create(
+            model="any", input=given, dimensions=9, encoding_format=encoding
+        )
+        assert [it.embedding for it in answer.data] == model.embed(same, dimensions=9).tolist()
+        assert [it.index for it in answer.data] == list(range(len(same)))
+    assert answer.usage.prompt_tokens == answer.usage.total_tokens == 2 * len(ids)
+    for wrong in ([], "", [None], {"a": 1}, ["a"] * 2049, "a" * 3000):
+        with pytest.raises(openai.BadRequestError):
+            client.embeddings.create(model="any", input=wrong)
+
+
+def test_steering_goes_over_http(client, model):
+    steering = {"negative_prompt": "no", "guidance_scale": 2, "mirostat": 1, "mirostat_tau": 3}
+    answer = client.completions.create(model="any", prompt="fox", extra_body=steering, **SEEDED)
+    assert answer.choices[0].text == model.generate("fox", **steering, **SEEDED).text
+
+
+def test_the_rest_of_what_the_client_may_send(model_file):
+    template = "{{ reasoning_effort }} {{ enable_thinking }} {{ messages[0].content }}"
+    with serving(create_app(model_file, chat_template=template)) as http, connect(http) as client:
+        assert client.models.retrieve("org/name").id == "tiny"
+        hints = {"prompt_cache_retention": "24h", "verbosity": "medium", "stop": "", **SEEDED}
+        ask = [{"role": "user", "content": "a"}]
+        answer = client.chat.completions.create(
+            model="m", messages=ask, reasoning_effort="none", **hints
+        )
+        assert answer.usage.prompt_tokens == len("none False a")
+        [choice] = client.completions.create(model="m", prompt="a", logprobs=20, **SEEDED).choices
+        assert {len(top) for top in choice.logprobs.top_logprobs} == {20}
+
+
+def test_allowed_tools_narrow_the_choice(client):
+    allowed = {"type": "allowed_tools", "allowed_tools": {"mode": "required", "tools": TOOLS[1:]}}
+    ask = {
+        "model": "any",
+        "messages": ASK,
+        "tools": TOOLS,
+        "tool_choice": allowed,
+        "max_tokens": 60,
+    }
+    answers = [client.chat.completions.create(seed=seed, **ask) for seed in range(6)]
+    names = {call.function.name for it in answers for call in it.choices[0].message.tool_calls}
+    assert names and names <= {tool["function"]["name"] for tool in TOOLS[1:]}  # noqa: PT018

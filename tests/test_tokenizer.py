@@ -202,3 +202,32 @@ def test_the_role_stays_only_if_the_template_prints_its_messages(model_file, bra
 def test_an_unknown_or_damaged_tokenizer_is_refused(tmp_path, metadata, cause):
     with pytest.raises(ModelLoadError, match=cause):
         Tokenizer.load(tiny.Tiny().write_gguf(tmp_path / "m.gguf", metadata=metadata))
+
+
+def test_forms_of_tokenizer_settings_that_transformers_reads(tmp_path):
+    folder = tiny.Tiny({}, vocabulary := tiny.sentence_piece()).write_folder(tmp_path)
+    file = json.loads((folder / "tokenizer.json").read_text())
+    spaces = {"type": "Replace", "pattern": {"String": " "}, "content": "▁"}
+    steps = {"type": "Sequence", "normalizers": [{"type": "Prepend", "prepend": "▁"}, spaces]}
+    (folder / "tokenizer.json").write_text(
+        json.dumps(file | {"pre_tokenizer": None, "normalizer": steps})
+    )
+    (folder / "special_tokens_map.json").write_text('{"bos_token": "<s>"}')
+    named = [
+        {"name": "default", "template": "{{ bos_token }}"},
+        {"name": "tool_use", "template": "red {{ tools }}"},
+    ]
+    settings = {"tokenizer_class": "LlamaTokenizer", "bos_token": None, "chat_template": named}
+    for legacy, after in ((True, ["▁fox"]), (False, ["f", "ox"])):
+        (folder / "tokenizer_config.json").write_text(json.dumps(settings | {"legacy": legacy}))
+        tokenizer = Tokenizer.load(folder)
+        assert tokenizer.encode("red</s>fox", special=True)[2:] == [vocabulary[it] for it in after]
+    tools = [{"type": "function", "function": {"name": "f"}}]
+    assert tokenizer.encode_chat(samples.CHATS[0]) == [1]
+    assert tokenizer.encode_chat(samples.CHATS[0], tools=tools)[0] == vocabulary["▁red"]
+
+
+def test_an_end_mark_is_a_control_token_even_where_gguf_does_not_say_so(tmp_path):
+    changes = {"tokenizer.ggml.token_type": [1] * 263, "tokenizer.ggml.padding_token_id": 999}
+    tokenizer = Tokenizer.load(tiny.Tiny().write_gguf(tmp_path / "m.gguf", metadata=changes))
+    assert tokenizer.encode("<|im_end|>", special=True) == [2]

@@ -184,11 +184,7 @@ class Tiny:
             is_matrix = values.ndim > 1 and "ffn_gate_inp" not in name
             stored = gguf.GGMLQuantizationType[kind if is_matrix else "F32"]
             writer.add_tensor(name, gguf.quants.quantize(values, stored), raw_dtype=stored)
-        writer.write_header_to_file()
-        writer.write_kv_data_to_file()
-        writer.write_tensors_to_file()
-        writer.close()
-        return Path(path)
+        return finish(writer, path)
 
     def _metadata(self):
         c, v = self.config, self.vocabulary
@@ -249,6 +245,14 @@ def add_metadata(writer, metadata):
             writer.add_uint32(key, value)
         elif value is not None:
             writer.add_key_value(key, value, gguf.GGUFValueType.get_type(value))
+
+
+def finish(writer, path):
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+    return Path(path)
 
 
 def scripted(vocabulary, *chains):

@@ -1,6 +1,8 @@
 """Open language models inside an async Python service."""
 
+from ._convert import ConvertOptions, aconvert, convert
 from ._core import VERSION as _VERSION
+from ._embedding import EmbedOptions
 from ._errors import (
     ContextLengthError,
     DeviceError,
@@ -16,8 +18,10 @@ from ._grammar import Grammar
 from ._loading import LoadOptions
 from ._model import AsyncModel, Model
 from ._options import GenerateOptions, PrefillOptions, ResumeOptions
+from ._perplexity import PerplexityOptions
 from ._results import (
     Chunk,
+    Divergence,
     Logprob,
     ModelInfo,
     Reply,
@@ -40,7 +44,10 @@ __all__ = [
     "AsyncStream",
     "Chunk",
     "ContextLengthError",
+    "ConvertOptions",
     "DeviceError",
+    "Divergence",
+    "EmbedOptions",
     "GenerateOptions",
     "Grammar",
     "GrammarError",
@@ -54,6 +61,7 @@ __all__ = [
     "ModelLoadError",
     "OutputError",
     "OverloadedError",
+    "PerplexityOptions",
     "PrefillOptions",
     "Prompt",
     "Reply",
@@ -71,4 +79,6 @@ __all__ = [
     "ToolChoice",
     "Usage",
     "Vocabulary",
+    "aconvert",
+    "convert",
 ]

@@ -22,7 +22,7 @@ _LEFT_OUT |= {"tools", "tool_choice", "parallel_tool_calls"}
 @dataclass(frozen=True, slots=True)
 class Bookmark:
     options: Mapping[str, Any]
-    """As `generate` takes them, with any schema as `grammar`."""
+    """As `generate` takes them, with any schema as `grammar`, and a negative prompt as ids."""
     chat: bool
     prompt_tokens: int
     flushed_at: int
@@ -30,6 +30,8 @@ class Bookmark:
     calls: Syntax | None = None
     released: bool = False
     """Whether the text that might have begun a call has been released too."""
+    level: float | None = None
+    """Mirostat's."""
 
     def dump(self) -> str:
         options = {name: value for name, value in self.options.items() if name not in _LEFT_OUT}
@@ -37,7 +39,8 @@ class Bookmark:
         options["grammar"] = options["grammar"] and options["grammar"]._recipe
         place = {"chat": self.chat, "prompt_tokens": self.prompt_tokens}
         calls = {"calls": asdict(self.calls), "released": self.released} if self.calls else {}
-        return json.dumps({"options": options, **place, "flushed_at": self.flushed_at, **calls})
+        more = calls | ({} if self.level is None else {"level": self.level})
+        return json.dumps({"options": options, **place, "flushed_at": self.flushed_at, **more})
 
     @classmethod
     def of(cls, snapshot: Snapshot) -> Self:
@@ -58,7 +61,10 @@ class Bookmark:
             )
             chat, calls = _checks.instance("chat", saved["chat"], bool), saved.get("calls")
             calls, released = calls and _syntax(**calls), saved.get("released", False)
-            return cls(options, chat, prompt_tokens, flushed_at, calls, released)
+            level = _checks.number("level", saved["level"]) if "level" in saved else None
+            if (negative := options.get("negative_prompt")) is not None:
+                _checks.token_ids(negative, 2**32)
+            return cls(options, chat, prompt_tokens, flushed_at, calls, released, level)
         except (ValueError, TypeError, KeyError, AttributeError, OverflowError) as error:
             raise SnapshotError(
                 f"the snapshot's options are damaged, or need a newer Rushlight: {error!r}"

@@ -7,7 +7,7 @@ import json
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Any, Literal
 
 from . import _checks, _core, _options
 from ._bookmark import Bookmark
@@ -42,22 +42,33 @@ class Generation(Job):
         self._parse = grammar._parse if grammar else json.loads
         self._start = self._core_prompt(tokens, None)
         calls, grammar = self._with_calls(tokens, grammar)
-        self._mark = Bookmark({**options, "grammar": grammar}, chat, len(tokens), 0, calls)
+        settled = {**options, "grammar": grammar, "negative_prompt": self._negative(tokens)}
+        self._mark = Bookmark(settled, chat, len(tokens), 0, calls)
         return self._order()
+
+    def _negative(self, tokens: list[int]) -> list[int] | None:
+        """The ids that guidance steers away from, if it is on."""
+        options = self._options
+        if options["guidance_scale"] == 1:
+            return None
+        negative = [] if options["negative_prompt"] is None else options["negative_prompt"]
+        is_chat = any(isinstance(item, Mapping) for item in negative[:1])
+        named = (options["template_args"], options["tools"]) if is_chat else (None, None)
+        return tokenize(self._model, negative, False, *named)[0] or tokens[-1:]
 
     def _with_calls(
         self, tokens: list[int], answer: Grammar | None
     ) -> tuple[syntax.Syntax | None, Grammar | None]:
         """How to find the calls in a turn, if it may have any, and the grammar of such turns."""
         options, tokenizer = self._options, self._model.tokenizer
-        choice = options["tool_choice"]
+        choice = definitions.mode(options["tool_choice"])
         if not options["tools"] or (answer and choice == "none"):
             return None, answer
         if answer and answer._recipe[0] != "json_schema":
             raise ValueError("tools go together with a JSON Schema, but with no other grammar")
-        schemas = definitions.callable_schemas(options["tools"], choice)
+        schemas = definitions.callable_schemas(options["tools"], options["tool_choice"])
         key = hashlib.sha256(repr((options["seed"], tokens)).encode()).hexdigest()[:32]
-        kind = formats.detect(tokenizer._template or "")
+        kind = formats.detect(tokenizer._templates[True] or "")
         calls = syntax.Syntax(
             kind,
             list(schemas),
@@ -82,6 +93,7 @@ class Generation(Job):
         matcher = grammar and _core.Matcher(grammar._core, core.tokenizer().vocabulary(), True)
         settings = {**options, "seed": options["seed"] % 2**64, "chat": self._mark.chat}
         settings["spell_controls"] = self._mark.calls is not None
+        settings["negative"] = options["negative_prompt"]
         order, self._earlier = core.generation(self._start, settings, matcher)
         self._reader, self._released = self._new_reader(), self._mark.released
         return order
@@ -89,11 +101,13 @@ class Generation(Job):
     def bookmark(self, request: _core.Request, timeout: float | None) -> _core.Request:
         """Asks for a snapshot at the last chunk that the caller has had."""
         timeout = None if timeout is None else _options.seconds("timeout", timeout)
-        received, flushed = request.received()
+        received, flushed, level = request.received()
         mark, prompt = replace(self._mark, released=self._released), self._start.copy()
         prompt["tokens"] = prompt["tokens"] + received
         if (limit := mark.options["max_tokens"]) is not None:
             mark = replace(mark, options={**mark.options, "max_tokens": limit - len(received)})
+        if level is not None:
+            mark = replace(mark, level=level)
         if flushed:
             mark = replace(mark, flushed_at=len(prompt["tokens"]))
         core = self._model.core
@@ -120,14 +134,13 @@ class Generation(Job):
             text, _ = reader.read(text, last=True)
             self._reader, self._released = reader, True
         calls = reader.calls if reader else []
+        ending: Literal["stop", "tool_calls"] = (
+            "tool_calls" if calls and reason == "end" else "stop"
+        )
         return Reply(
             text,
             tokens,
-            "length"
-            if reason == "length"
-            else "tool_calls"
-            if calls and reason == "end"
-            else "stop",
+            "length" if reason == "length" else ending,
             Usage(len(self._start["tokens"]), cached, len(tokens), shifted),
             Timings(*seconds),
             options["seed"],
@@ -168,7 +181,7 @@ class Resumption(Generation):
         merged = {**mark.options, **given, "snapshot": self._snapshot}
         self._options = _options.resolve(merged, self._model.core.recommended())
         self._mark = replace(mark, options=self._options)
-        resumes = mark.prompt_tokens, mark.flushed_at
+        resumes = mark.prompt_tokens, mark.flushed_at, mark.level
         self._start = self._core_prompt(self._snapshot.tokens, resumes)
         order = self._order()
         self._parse = partial(_parse_after, self._earlier)

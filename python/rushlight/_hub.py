@@ -14,10 +14,14 @@ from tqdm.auto import tqdm
 
 from ._errors import ModelLoadError
 from ._files import read_text
+from ._sources import Part
 
 _log = logging.getLogger("rushlight")
 
 _SETTINGS = {
+    "1_Pooling/config.json",
+    "additional_chat_templates/tool_use.jinja",
+    "chat_template.json",
     "chat_template.jinja",
     "config.json",
     "generation_config.json",
@@ -25,11 +29,12 @@ _SETTINGS = {
     "tokenizer.json",
     "tokenizer_config.json",
 }
+_ADAPTER = ["adapter_config.json", "adapter_model.safetensors"]
 _WHOLE, _INDEX = "model.safetensors", "model.safetensors.index.json"
 _GGUF_ENDING = re.compile(r"(-\d{5}-of-\d{5})?\.gguf$", re.IGNORECASE)
 
 
-def download(source: str, revision: str | None, *, weights: bool, progress: bool) -> Path:
+def download(source: str, revision: str | None, *, part: Part, progress: bool) -> Path:
     """Fetches what `repo` or `repo:tag` needs, and returns its folder or first GGUF file."""
     repo, _, tag = source.partition(":")
 
@@ -46,7 +51,7 @@ def download(source: str, revision: str | None, *, weights: bool, progress: bool
 
     try:
         listing, cached = _list_files(repo, revision)
-        files, target = _choose(repo, listing, tag, weights)
+        files, target = _choose(repo, listing, tag, part)
         folder = cached or fetch(files)
         if _INDEX in files and not cached:
             # Shards may have any names.
@@ -82,11 +87,14 @@ def _list_files(repo: str, revision: str | None) -> tuple[list[str], Path | None
         return [path.relative_to(folder).as_posix() for path in folder.rglob("*")], folder
 
 
-def _choose(repo: str, listing: list[str], tag: str, weights: bool) -> tuple[list[str], str]:
+def _choose(repo: str, listing: list[str], tag: str, part: Part) -> tuple[list[str], str]:
     """The files to fetch, but for an index's shards, and the one to open, or "" for the folder."""
     safetensors = [file for file in (_WHOLE, _INDEX) if file in listing][:1]
-    if not tag and (safetensors if weights else "tokenizer.json" in listing):
-        return [*_SETTINGS.intersection(listing), *(safetensors if weights else ())], ""
+    needed = {"model": safetensors, "tokenizer": ["tokenizer.json"], "adapter": _ADAPTER}[part]
+    if not tag and needed and set(needed) <= set(listing):
+        return sorted(
+            {*needed, *(_SETTINGS.intersection(listing) if part != "adapter" else ())}
+        ), ""
 
     # The parts of a split file are one model. An mmproj file is an image encoder.
     models: dict[str, list[str]] = {}

@@ -113,7 +113,7 @@ class Job(ABC):
         timeout = self._options["timeout"]
         return None if timeout in (None, math.inf) else timeout - (time.monotonic() - self._begun)
 
-    def _core_prompt(self, tokens: list[int], resumes: tuple[int, int] | None) -> _core._Prompt:
+    def _core_prompt(self, tokens: list[int], resumes: _core._Resumes | None) -> _core._Prompt:
         options = self._options
         return {
             "tokens": tokens,

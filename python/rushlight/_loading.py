@@ -1,17 +1,23 @@
 """Checks the options of a load, and carries it out."""
 
 import logging
+import math
 import os
+from collections.abc import Sequence
 from contextlib import closing
 from dataclasses import dataclass
-from typing import TypedDict
+from pathlib import Path
+from typing import TypeAlias, TypedDict
 
 from . import _checks, _core, _devices, _sources, _system
 from ._progress import Progress
 from ._results import ModelInfo
+from ._sources import Source
 from ._tokenizer import Tokenizer
 
 _log = logging.getLogger("rushlight")
+
+Adapter: TypeAlias = Source | tuple[Source, float]
 
 
 class LoadOptions(TypedDict, total=False):
@@ -21,6 +27,16 @@ class LoadOptions(TypedDict, total=False):
     """Of a hub repository."""
     quantize: str | None
     """`"q8_0"`, `"q4_k_m"` or another recipe of the manual. The result is cached."""
+    lora: Adapter | Sequence[Adapter] | None
+    """A PEFT folder, a GGUF file or a hub id, alone or with its scale; or a list of those."""
+    lora_scale: float | None
+    """Multiplies every adapter's scale."""
+    tokenizer: Source | None
+    """A `tokenizer.bin`, a `tokenizer.json` or another model, to use instead of the model's own."""
+    rope_freq_base: float | None
+    """Replaces the base of RoPE's frequencies."""
+    rope_freq_scale: float | None
+    """Multiplies positions, in place of the model's own factor: 0.5 doubles the context."""
     context_length: int | None
     """Tokens per request: by default the model's, up to 32,768."""
     device: str
@@ -31,6 +47,8 @@ class LoadOptions(TypedDict, total=False):
     """An instruction set, such as `"avx2"`: by default the fastest. All give the same bits."""
     mmap: bool | None
     """Runs from the file's own pages, which processes share: by default if they crowd memory."""
+    mlock: bool
+    """Locks the weights in memory, so that they are never paged out."""
     kv_type: str | None
     """`"f16"`, or `"q8_0"` for a cache of half the size."""
     kv_memory: int | None
@@ -57,7 +75,7 @@ class Loaded:
     info: ModelInfo
 
 
-def load(source: str | os.PathLike[str], options: LoadOptions, progress: Progress) -> Loaded:
+def load(source: Source, options: LoadOptions, progress: Progress) -> Loaded:
     _checks.known_options(options, LoadOptions.__annotations__)
     for name in ("revision", "quantize", "kernels", "kv_type", "chat_template"):
         if (text := options.get(name)) is not None:
@@ -65,10 +83,12 @@ def load(source: str | os.PathLike[str], options: LoadOptions, progress: Progres
     if (mmap := options.get("mmap")) is not None:
         _checks.instance("mmap", mmap, bool)
     settings = _core_settings(options)
-    needs_cpu = bool(mmap) or str(settings["kv_type"]).lower() != "f16"
+    needs_cpu = bool(mmap or settings["mlock"]) or str(settings["kv_type"]).lower() != "f16"
     wanted = _checks.instance("device", options.get("device", "cpu"), str)
     device, settings["device"] = _devices.choose(wanted, needs_cpu)
 
+    settings["lora"] = _adapters(options, progress)
+    settings["tokenizer"] = _sources.locate_tokenizer(options.get("tokenizer"))
     path = _sources.locate(source, options.get("revision"), progress=progress.visible)
     with closing(progress):
         core = _core.Model(path, settings, progress.report)
@@ -88,12 +108,42 @@ def load(source: str | os.PathLike[str], options: LoadOptions, progress: Progres
     return Loaded(core, Tokenizer(core.tokenizer(), options.get("chat_template")), info)
 
 
+def _adapters(options: LoadOptions, progress: Progress) -> list[tuple[Path, float]]:
+    given, common = options.get("lora"), options.get("lora_scale")
+    common = 1.0 if common is None else _checks.number("lora_scale", common)
+    if given is None and common != 1:
+        raise ValueError("lora_scale needs a lora")
+
+    def one(adapter: object) -> tuple[Path, float] | None:
+        match adapter:
+            case str() | os.PathLike():
+                return one((adapter, 1.0))
+            case (str() | os.PathLike() as source, int() | float() as scale):
+                if not math.isfinite(scale := scale * common):
+                    raise ValueError(f"the scale of the adapter {source} is {scale}")
+                return _sources.locate(source, part="adapter", progress=progress.visible), scale
+        return None
+
+    if alone := one(given):
+        return [alone]
+    given = [] if given is None else given
+    found = list(map(one, given)) if isinstance(given, list | tuple) else [None]
+    if None in found:
+        raise TypeError("lora must be a source, a source and its scale, or a list of those")
+    return list(filter(None, found))
+
+
 def _core_settings(options: LoadOptions) -> dict[str, object]:
     def optional(name: str, default: int | None = None) -> int | None:
         value = options.get(name, default)
         return None if value is None else _checks.integer(name, value)
 
+    def number(name: str) -> float | None:
+        return None if (value := options.get(name)) is None else _checks.number(name, value)
+
     return {
+        "rope": (number("rope_freq_base"), number("rope_freq_scale")),
+        "mlock": _checks.instance("mlock", options.get("mlock", False), bool),
         "quantize": options.get("quantize"),
         "cache": _system.cache_folder(),
         "context_length": optional("context_length"),

@@ -7,19 +7,21 @@ import os
 from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Self, TypeVar, Unpack, overload
 
-from . import _checks, _core, _options
+from . import _checks, _core, _embedding, _options, _perplexity
+from ._embedding import EmbedOptions, Texts
 from ._generation import Generation, Resumption
 from ._job import Prefill, tokenize
 from ._loading import Loaded, LoadOptions, load
 from ._options import GenerateOptions, PrefillOptions, ResumeOptions
+from ._perplexity import PerplexityOptions
 from ._progress import Progress
-from ._results import ModelInfo, Reply, Stats
+from ._results import Divergence, ModelInfo, Reply, Stats
 from ._snapshot import Snapshot
 from ._stream import AsyncStream, Stream
 from ._tokenizer import Prompt, Tokenizer
 from ._tools.definitions import Tool, ToolChoice
 from ._vocabulary import Vocabulary
-from ._waiting import block, suspend
+from ._waiting import Procedure, arun, block, run, suspend
 
 if TYPE_CHECKING:
     import numpy as np
@@ -91,7 +93,16 @@ class _BaseModel:
 
     def _submit_logits(self, tokens: Iterable[int]) -> _core.Request:
         core = self._loaded.core
-        return core.submit(core.logits(_checks.token_ids(tokens, self.info.vocab_size)), None)
+        return core.submit(
+            core.logits(_checks.token_ids(tokens, self.info.vocab_size), 0, None), None
+        )
+
+    def _divergence(
+        self, reference: object, text: Prompt, options: PerplexityOptions
+    ) -> Procedure[Divergence]:
+        if not isinstance(reference, _BaseModel):
+            raise TypeError(f"reference must be a loaded model, not {type(reference).__name__}")
+        return _perplexity.divergence(self._loaded, reference._loaded, text, options)
 
 
 class Model(_BaseModel):
@@ -99,7 +110,7 @@ class Model(_BaseModel):
 
     @classmethod
     def load(cls, source: str | os.PathLike[str], **options: Unpack[LoadOptions]) -> Self:
-        """Loads a GGUF file, a folder of safetensors, a hub id or `hub/id:Q4_K_M`."""
+        """Loads a GGUF or llama2.c file, a folder of safetensors, a hub id or `hub/id:Q4_K_M`."""
         return cls(load(source, options, Progress(options.get("progress"))))
 
     @overload
@@ -138,7 +149,21 @@ class Model(_BaseModel):
     def logits(self, tokens: Iterable[int]) -> NDArray[np.float32]:
         """The logits after each token: one row per token, one column per id."""
         request = self._submit_logits(tokens)
-        return block(request, request.poll_logits).reshape(-1, self.info.vocab_size)
+        return block(request, request.poll_numbers).reshape(-1, self.info.vocab_size)
+
+    def embed(self, texts: Texts, **options: Unpack[EmbedOptions]) -> NDArray[np.float32]:
+        """A row for each text, from its last hidden states. A lone string gives a lone vector."""
+        return run(_embedding.embed(self._loaded, texts, options))
+
+    def perplexity(self, text: Prompt, **options: Unpack[PerplexityOptions]) -> float:
+        """The model's perplexity on a text of any length, which it reads in windows."""
+        return run(_perplexity.perplexity(self._loaded, text, options))
+
+    def divergence(
+        self, reference: Model | AsyncModel, text: Prompt, **options: Unpack[PerplexityOptions]
+    ) -> Divergence:
+        """How far this model's predictions of a text are from those of `reference`."""
+        return run(self._divergence(reference, text, options))
 
 
 class AsyncModel(_BaseModel):
@@ -146,13 +171,9 @@ class AsyncModel(_BaseModel):
 
     @classmethod
     async def load(cls, source: str | os.PathLike[str], **options: Unpack[LoadOptions]) -> Self:
-        """Loads a GGUF file, a folder of safetensors, a hub id or `hub/id:Q4_K_M`."""
+        """Loads a GGUF or llama2.c file, a folder of safetensors, a hub id or `hub/id:Q4_K_M`."""
         progress = Progress(options.get("progress"))
-        try:
-            return cls(await asyncio.to_thread(load, source, options, progress))
-        except asyncio.CancelledError:
-            progress.cancelled = True
-            raise
+        return cls(await progress.in_thread(lambda: load(source, options, progress)))
 
     @overload
     async def generate(
@@ -190,7 +211,21 @@ class AsyncModel(_BaseModel):
     async def logits(self, tokens: Iterable[int]) -> NDArray[np.float32]:
         """The logits after each token: one row per token, one column per id."""
         request = self._submit_logits(tokens)
-        return (await suspend(request, request.poll_logits)).reshape(-1, self.info.vocab_size)
+        return (await suspend(request, request.poll_numbers)).reshape(-1, self.info.vocab_size)
+
+    async def embed(self, texts: Texts, **options: Unpack[EmbedOptions]) -> NDArray[np.float32]:
+        """A row for each text, from its last hidden states. A lone string gives a lone vector."""
+        return await arun(_embedding.embed(self._loaded, texts, options))
+
+    async def perplexity(self, text: Prompt, **options: Unpack[PerplexityOptions]) -> float:
+        """The model's perplexity on a text of any length, which it reads in windows."""
+        return await arun(_perplexity.perplexity(self._loaded, text, options))
+
+    async def divergence(
+        self, reference: Model | AsyncModel, text: Prompt, **options: Unpack[PerplexityOptions]
+    ) -> Divergence:
+        """How far this model's predictions of a text are from those of `reference`."""
+        return await arun(self._divergence(reference, text, options))
 
     async def aclose(self) -> None:
         """Like `close`, without blocking the event loop."""

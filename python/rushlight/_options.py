@@ -9,6 +9,7 @@ from typing import Any, Literal, TypedDict
 from . import _checks
 from ._grammar import Grammar
 from ._snapshot import Snapshot
+from ._tokenizer import Prompt
 from ._tools import definitions
 from ._tools.definitions import Tool, ToolChoice
 
@@ -53,6 +54,16 @@ class GenerateOptions(PrefillOptions, total=False):
     top_k: int | None
     top_p: float | None
     min_p: float | None
+    typical_p: float | None
+    """Keeps this share of what those leave, from the tokens whose surprise is most usual."""
+    mirostat: int | None
+    """1 or 2 steers the text's surprise toward `mirostat_tau` bits, in place of the last four."""
+    mirostat_tau: float | None
+    mirostat_eta: float | None
+    negative_prompt: Prompt | None
+    """A prompt to steer away from. By default, the prompt's last token alone."""
+    guidance_scale: float | None
+    """Above 1, makes more of what tells the prompt from `negative_prompt`."""
     repeat_penalty: float | None
     """Scales down the logits of the last `repeat_last_n` tokens, the prompt's included."""
     repeat_last_n: int | None
@@ -117,6 +128,14 @@ def response_format(name: str, value: object) -> object:
     return value
 
 
+def _prompt(name: str, value: object) -> object:
+    if isinstance(value, bytes | bytearray | Mapping) or not isinstance(value, Iterable):
+        raise TypeError(
+            f"{name} must be a string, messages or token ids, not {type(value).__name__}"
+        )
+    return value if isinstance(value, str) else list(value)
+
+
 def _overflow(name: str, value: object) -> str:
     if _checks.instance(name, value, str) not in ("stop", "shift"):
         raise ValueError(f'{name} is {value!r}, but must be "stop" or "shift"')
@@ -141,6 +160,12 @@ _OPTIONS: dict[str, tuple[Callable[[str, object], object], object]] = {
     "top_k": (_checks.integer, None),
     "top_p": (_checks.number, None),
     "min_p": (_checks.number, None),
+    "typical_p": (_checks.number, 1.0),
+    "mirostat": (partial(_checks.integer, high=2), 0),
+    "mirostat_tau": (_checks.number, 5.0),
+    "mirostat_eta": (_checks.number, 0.1),
+    "negative_prompt": (_prompt, None),
+    "guidance_scale": (_checks.number, 1.0),
     "repeat_penalty": (_checks.number, 1.0),
     "repeat_last_n": (_checks.integer, 64),
     "presence_penalty": (_checks.number, 0.0),
@@ -173,6 +198,8 @@ def resolve(options: Mapping[str, object], recommended: Mapping[str, float]) -> 
         resolved[name] = recommended.get(name, default) if value is None else check(name, value)
     if resolved["grammar"] is not None and resolved["response_format"] is not None:
         raise ValueError("give either grammar or response_format, not both")
+    if resolved["negative_prompt"] is not None and options.get("guidance_scale") is None:
+        raise ValueError("negative_prompt needs a guidance_scale, such as 1.5")
     definitions.callable_schemas(resolved["tools"], resolved["tool_choice"])
     if resolved["seed"] is None:
         # 53 bits survive a trip through JavaScript.

@@ -1,29 +1,32 @@
-"""Progress bars for a load, on stderr."""
+"""Progress bars for long work, on stderr."""
 
 from __future__ import annotations
 
+import asyncio
 import sys
-from typing import TYPE_CHECKING, NoReturn
+from collections.abc import Callable
+from typing import TYPE_CHECKING, NoReturn, TypeVar
 
 from ._errors import RushlightError
 
 if TYPE_CHECKING:
     from tqdm import tqdm
 
+T = TypeVar("T")
+
 
 class Progress:
-    """Shows a bar for each stage that the core reports, and can stop the load from outside."""
+    """Shows a bar for each stage that is reported, and can stop the work from outside."""
 
-    def __init__(self, visible: bool | None) -> None:
+    def __init__(self, visible: bool | None, unit: str = "B") -> None:
         on_terminal = sys.stderr is not None and sys.stderr.isatty()
         self.visible = on_terminal if visible is None else visible
-        self.cancelled = False
-        self._stage = ""
+        self._cancelled, self._stage, self._unit = False, "", unit
         self._bar: tqdm[NoReturn] | None = None
 
     def report(self, stage: str, done: int, total: int) -> None:
-        if self.cancelled:
-            raise RushlightError("the load was cancelled")
+        if self._cancelled:
+            raise RushlightError("the work was cancelled")
         if not self.visible:
             return
         if self._bar is None or stage != self._stage:
@@ -31,8 +34,16 @@ class Progress:
 
             self.close()
             self._stage = stage
-            self._bar = tqdm(desc=stage, total=total, unit="B", unit_scale=True, leave=False)
+            self._bar = tqdm(desc=stage, total=total, unit=self._unit, unit_scale=True, leave=False)
         self._bar.update(done - self._bar.n)
+
+    async def in_thread(self, work: Callable[[], T]) -> T:
+        """If this is cancelled, the work ends at its next report."""
+        try:
+            return await asyncio.to_thread(work)
+        except asyncio.CancelledError:
+            self._cancelled = True
+            raise
 
     def close(self) -> None:
         if self._bar is not None:

@@ -147,6 +147,21 @@ class Reply(Generic[Parsed]):
 
 
 @dataclass(frozen=True, slots=True)
+class Divergence:
+    """How far a model's predictions of a text are from those of a reference."""
+
+    tokens: int
+    """Those that were scored."""
+    perplexity: float
+    reference_perplexity: float
+    kl: float
+    """The mean KL divergence from the reference's distribution, in nats."""
+    kl_p99: float
+    same_top: float
+    """The share of positions at which the two have the same likeliest token."""
+
+
+@dataclass(frozen=True, slots=True)
 class ModelInfo:
     """A loaded model's sizes and settings."""
 
@@ -172,6 +187,8 @@ class ModelInfo:
     """Whether it runs from its file's own pages."""
     kv_bytes_per_token: int
     kv_memory: int
+    pooling: Literal["mean", "last"] = "mean"
+    """The default of `embed`."""
 
     @property
     def weight_bytes(self) -> int:

@@ -2,13 +2,17 @@
 
 import os
 from pathlib import Path
+from typing import Literal, TypeAlias
+
+Source: TypeAlias = str | os.PathLike[str]
+Part: TypeAlias = Literal["model", "tokenizer", "adapter"]
 
 
 def locate(
-    source: str | os.PathLike[str],
+    source: Source,
     revision: str | None = None,
     *,
-    weights: bool = True,
+    part: Part = "model",
     progress: bool = False,
 ) -> Path:
     """The file or folder that `source` means, downloaded first if it is on the hub."""
@@ -18,12 +22,18 @@ def locate(
     if isinstance(source, str) and not _is_local(source):
         from ._hub import download  # huggingface_hub takes a while to import.
 
-        return download(source, revision, weights=weights, progress=progress)
+        return download(source, revision, part=part, progress=progress)
     if revision is not None:
         raise ValueError(f"revision is for hub ids, but {path} is a local path")
     return path
 
 
+def locate_tokenizer(source: Source | None) -> Path | None:
+    return None if source is None else locate(source, part="tokenizer")
+
+
 def _is_local(source: str) -> bool:
-    named_like_a_path = source.startswith((".", "/", "~")) or source.lower().endswith(".gguf")
+    named_like_a_path = source.startswith((".", "/", "~")) or source.lower().endswith(
+        (".gguf", ".bin")
+    )
     return named_like_a_path or os.path.exists(source)  # noqa: PTH110 (`Path.exists` can raise)

@@ -6,7 +6,6 @@ import os
 import secrets
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
-from functools import cached_property
 from typing import TYPE_CHECKING, Any, Self, TypeAlias
 
 from . import _checks, _core, _sources
@@ -32,13 +31,15 @@ class Tokenizer:
 
     def __init__(self, core: _core.Tokenizer, chat_template: str | None = None) -> None:
         self._core = core
-        template, self._variables = core.chat()
-        self._template = template if chat_template is None else chat_template
+        plain, for_tools, self._variables = core.chat()
+        own = plain, for_tools or plain
+        # Without tools, and with them.
+        self._templates = own if chat_template is None else (chat_template, chat_template)
 
     @classmethod
     def load(cls, source: str | os.PathLike[str], *, revision: str | None = None) -> Self:
-        """Reads the tokenizer of any source that `Model.load` takes, or a `tokenizer.json`."""
-        return cls(_core.Tokenizer(_sources.locate(source, revision, weights=False)))
+        """Reads the tokenizer of any source that `Model.load` takes, or a tokenizer's own file."""
+        return cls(_core.Tokenizer(_sources.locate(source, revision, part="tokenizer")))
 
     @property
     def vocab_size(self) -> int:
@@ -78,30 +79,31 @@ class Tokenizer:
         The template's control tokens are control tokens. Text in `messages`, `tools` and
         `template_args` stays text, unless `special` is set.
         """
-        if self._template is None:
+        offered = [] if tools is None else definitions.tools("tools", tools)
+        if (template := self._templates[bool(offered)]) is None:
             raise ValueError(
                 "this model has no chat template; load it with chat_template=, "
                 "or pass a plain string as the prompt"
             )
-        if not self._template.strip():
+        if not template.strip():
             raise ValueError("the chat template is empty; load the model with another")
-        chat = [_normalize(it, index, self._knows_developer) for index, it in enumerate(messages)]
+        chat = [_normalize(message, index) for index, message in enumerate(messages)]
         if not chat:
             raise ValueError("the list of messages is empty")
-        offered = [] if tools is None else definitions.tools("tools", tools)
-        *earlier, last = prompt.forms(self._template, chat, offered)
+        if any(it["role"] == "developer" for it in chat) and not self._knows_developer(template):
+            chat = [it | {"role": "system"} if it["role"] == "developer" else it for it in chat]
+        *earlier, last = prompt.forms(template, chat, offered)
         for form in earlier:
             with suppress(ValueError):
-                return self._render(self._template, {**(template_args or {}), **form}, special)
-        return self._render(self._template, {**(template_args or {}), **last}, special)
+                return self._render(template, {**(template_args or {}), **form}, special)
+        return self._render(template, {**(template_args or {}), **last}, special)
 
-    @cached_property
-    def _knows_developer(self) -> bool:
+    def _knows_developer(self, template: str) -> bool:
         """Some templates name the role, and yet refuse or drop its messages."""
-        if self._template and "developer" in self._template:
+        if "developer" in template:
             chat = [{"role": "developer", "content": _PROBE}, {"role": "user", "content": "?"}]
             with suppress(ValueError):
-                return _PROBE in self.decode(self._render(self._template, {"messages": chat}, True))
+                return _PROBE in self.decode(self._render(template, {"messages": chat}, True))
         return False
 
     def _render(self, template: str, given: dict[str, Any], special: bool) -> list[int]:
@@ -133,7 +135,7 @@ class Tokenizer:
         raise TypeError(f"a chat template takes only JSON-like values, not {type(value).__name__}")
 
 
-def _normalize(message: object, index: int, knows_developer: bool) -> dict[str, Any]:
+def _normalize(message: object, index: int) -> dict[str, Any]:
     """A message in the form that templates expect, with its content as one string."""
     name = f"messages[{index}]"
     if not isinstance(message, Mapping):
@@ -153,8 +155,7 @@ def _normalize(message: object, index: int, knows_developer: bool) -> dict[str, 
         _checks.instance(f"the content of {name}", content, str)
     elif not fields.get("tool_calls"):
         content = ""
-    role = "system" if role == "developer" and not knows_developer else role
-    return prompt.with_parsed_calls({**fields, "role": role, "content": content}, name)
+    return prompt.with_parsed_calls({**fields, "content": content}, name)
 
 
 def _part_text(part: object, name: str) -> str:

@@ -2,13 +2,22 @@
 
 import asyncio
 import itertools
-from collections.abc import Callable
-from typing import TypeVar
+from collections.abc import Callable, Generator
+from contextlib import closing, suppress
+from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar
 from weakref import WeakKeyDictionary
 
 from . import _core
 
+if TYPE_CHECKING:
+    import numpy as np
+    from numpy.typing import NDArray
+
+    Numbers: TypeAlias = NDArray[np.float32]
+
 T = TypeVar("T")
+Procedure: TypeAlias = Generator[_core.Request, "Numbers", T]
+"""Work of several requests. It yields each one whose numbers it needs, and is sent them."""
 Poll = Callable[[_core.Waker], T | None]
 
 
@@ -36,6 +45,36 @@ async def suspend(request: _core.Request, poll: Poll[T]) -> T:
         request.cancel()
         raise
     return result
+
+
+def run(procedure: Procedure[T]) -> T:
+    with closing(procedure):
+        step = _advance(procedure, None)
+        while isinstance(step, _core.Request):
+            step = _advance(procedure, block(step, step.poll_numbers))
+        return step
+
+
+async def arun(procedure: Procedure[T]) -> T:
+    """Its own work, between the requests, is done on a thread."""
+    try:
+        step = await asyncio.to_thread(_advance, procedure, None)
+        while isinstance(step, _core.Request):
+            numbers = await suspend(step, step.poll_numbers)
+            step = await asyncio.to_thread(_advance, procedure, numbers)
+        return step
+    finally:
+        # If that thread is still in it, its requests end when it is dropped.
+        with suppress(ValueError):
+            procedure.close()
+
+
+def _advance(procedure: Procedure[T], numbers: Any) -> _core.Request | T:
+    try:
+        return procedure.send(numbers)
+    except StopIteration as end:
+        result: T = end.value
+        return result
 
 
 class _Porter:

@@ -7,13 +7,16 @@ import sys
 from collections.abc import Sequence
 
 from .. import RushlightError, __version__
-from . import bench, chat, doctor, grammar, inspect, run, serve
+from . import bench, chat, convert, doctor, embed, grammar, inspect, perplexity, run, serve
 
 _COMMANDS = {
     "run": run,
     "chat": chat,
     "serve": serve,
+    "embed": embed,
     "grammar": grammar,
+    "convert": convert,
+    "perplexity": perplexity,
     "inspect": inspect,
     "bench": bench,
     "doctor": doctor,

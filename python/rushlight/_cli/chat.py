@@ -11,11 +11,12 @@ from . import shared
 
 def configure(parser: argparse.ArgumentParser) -> None:
     shared.add_loading(parser)
-    shared.add_generation(parser)
+    shared.add_generation(parser, "the system message")
 
 
 def execute(args: argparse.Namespace) -> None:
     options = shared.generate_options(args)
+    negative = options.get("negative_prompt")
     with Model.load(args.model, **shared.load_options(args)) as model:
         shared.note("/clear forgets the conversation, Ctrl-C stops an answer, /exit or Ctrl-D ends")
         history = shared.opening(args)
@@ -26,6 +27,9 @@ def execute(args: argparse.Namespace) -> None:
                 history = shared.opening(args)
             elif line.strip():
                 question: Message = {"role": "user", "content": line}
+                if negative is not None:
+                    turns = [*history[len(shared.opening(args)) :], question]
+                    options["negative_prompt"] = [{"role": "system", "content": negative}, *turns]
                 try:
                     reply = shared.answer(model, [*history, question], options)
                     history += [question, reply.message]

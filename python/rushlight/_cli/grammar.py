@@ -7,7 +7,7 @@ import sys
 from pathlib import Path
 
 from .. import Grammar, MismatchError, _checks, _core
-from .._files import decode_text, read_text
+from .._files import decode_text
 from .._misses import near_miss
 
 # Sentences in a row without a near miss, after which the grammar is taken to have none.
@@ -57,9 +57,13 @@ def _check(grammar: Grammar, args: argparse.Namespace) -> None:
     texts = [(f"text {number}", text) for number, text in enumerate(args.texts, 1)]
     for path in args.file:
         name = "stdin" if path == "-" else path
-        text = decode_text(sys.stdin.buffer.read(), name) if path == "-" else read_text(path)
-        # An editor ends a file with a line end, which the grammar may or may not want.
-        texts.append((name, text if grammar.matches(text) else text.removesuffix("\n")))
+        data = sys.stdin.buffer.read() if path == "-" else Path(path).read_bytes()
+        text = decode_text(data, name)
+        # The grammar may or may not want a last line end, and may want those of Windows.
+        forms = [text, text.removesuffix("\n")]
+        if b"\r" in data:
+            forms += [form.replace("\n", "\r\n") for form in forms]
+        texts.append((name, next(filter(grammar.matches, forms), forms[1])))
     failures = 0
     for name, text in texts:
         try:

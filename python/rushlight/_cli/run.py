@@ -15,7 +15,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("-p", "--prompt", dest="flagged_prompt", metavar="TEXT", help="the same")
     parser.add_argument("-f", "--file", help="read the prompt from this file")
     parser.add_argument("--raw", action="store_true", help="continue the text, with no template")
-    shared.add_generation(parser)
+    shared.add_generation(parser, "the prompt")
     add = parser.add_argument_group("prompt cache").add_argument
     add("--prompt-cache", type=Path, metavar="FILE", help="keep the prompt's work for the next run")
     add("--prompt-cache-ro", action="store_true", help="read that file, and never write it")
@@ -25,10 +25,13 @@ def execute(args: argparse.Namespace) -> None:
     text = _text(args)
     if args.raw and args.system is not None:
         raise ValueError("--raw uses no chat template, so it can't take --system")
-    prompt: Prompt = (
-        text if args.raw else [*shared.opening(args), {"role": "user", "content": text}]
-    )
-    options = shared.generate_options(args)
+
+    def as_prompt(text: str) -> Prompt:
+        return text if args.raw else [*shared.opening(args), {"role": "user", "content": text}]
+
+    prompt, options = as_prompt(text), shared.generate_options(args)
+    if isinstance(negative := options.get("negative_prompt"), str):
+        options["negative_prompt"] = as_prompt(negative)
     with Model.load(args.model, **shared.load_options(args)) as model:
         if args.prompt_cache is not None:
             options["snapshot"] = _cached(model, prompt, args.prompt_cache, args.prompt_cache_ro)
@@ -66,7 +69,8 @@ def _text(args: argparse.Namespace) -> str:
     if len(given) > 1 or (not given and sys.stdin.isatty()):
         raise ValueError("give one prompt: as an argument, with --file, or on stdin")
     if given and args.file is None:
-        return str(given[0])
+        # In an ASCII locale, Python hands over other bytes escaped.
+        return str(given[0]).encode(errors="surrogateescape").decode()
     text = read_text(args.file) if given else decode_text(sys.stdin.buffer.read(), "stdin")
     return text.removesuffix("\n")
 

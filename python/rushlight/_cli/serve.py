@@ -6,7 +6,6 @@ import os
 import signal
 import socket
 from contextlib import ExitStack
-from pathlib import Path
 
 from .. import Model, RushlightError, Snapshot, _checks
 from .._files import read_text
@@ -27,7 +26,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("--host", default="127.0.0.1", help="by default, only this machine can connect")
     add("--port", type=int, default=8080, help="8080 by default; 0 takes a free one")
     add("--api-key", metavar="KEY", help="or set RUSHLIGHT_API_KEY, which `ps` doesn't show")
-    add("--api-key-file", metavar="FILE")
+    add("--api-key-file", metavar="FILE", help="with a key on each line")
     add("-a", "--name", "--alias", help="of the model in answers")
     add("--snapshot", action="append", default=[], metavar="FILE", help="start prompts from it")
     add("--chat-template-file", metavar="FILE", help="a Jinja template to use instead")
@@ -48,6 +47,7 @@ def execute(args: argparse.Namespace) -> None:
             f"`serve` needs {error.name}; install Rushlight's `server` extra"
         ) from None
     from ..server._hosts import LocalNamesOnly
+    from ..server._service import check_snapshots, name_of
 
     key = os.environ.get("RUSHLIGHT_API_KEY") if args.api_key is None else args.api_key
     key = key if args.api_key_file is None else read_text(args.api_key_file)
@@ -58,9 +58,8 @@ def execute(args: argparse.Namespace) -> None:
         _bind(args.host, args.port) as listener,
         Model.load(args.model, **shared.load_options(args)) as model,
     ):
-        for snapshot in snapshots:
-            model.prefill(snapshot.tokens[:1], snapshot=snapshot)
-        name = args.name or Path(args.model).name.removesuffix(".gguf")
+        check_snapshots(model, snapshots)
+        name = args.name or name_of(args.model)
         app = create_app(model, api_key=key, name=name, snapshots=snapshots, limits=limits)
         host, port = listener.getsockname()[:2]
         if key is None and ipaddress.ip_address(host).is_loopback:

@@ -1,20 +1,23 @@
 """The flags and the output that several commands share. llama.cpp's spellings work too."""
 
 import argparse
+import math
 import sys
 from collections.abc import Iterable
 from typing import Any
 
-from .. import GenerateOptions, Grammar, LoadOptions, Message, Model, Prompt, Reply
+from .. import GenerateOptions, Grammar, GrammarError, LoadOptions, Message, Model, Prompt, Reply
 from .._files import read_text
 
+RECIPES = "q8_0, q6_k, q5_k_m, q5_0, q4_k_m, q4_0, f16 or f32"
+TOKENIZER = "a tokenizer.bin, a tokenizer.json or another model, to use instead of its own"
 _LIMITS = "-1 shifts the context and never stops for it; -2, the default, stops when it is full"
 _KEEP = "the first tokens, which a shift never drops: 4 by default, and -1 for the whole prompt"
 
 
 def add_source(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
-        "model", help="a GGUF file, a safetensors folder, a hub id or hub/id:Q4_K_M"
+        "model", help="a GGUF or llama2.c file, a safetensors folder, a hub id or hub/id:Q4_K_M"
     )
     parser.add_argument("--revision", help="of a hub repository")
 
@@ -22,12 +25,20 @@ def add_source(parser: argparse.ArgumentParser) -> None:
 def add_loading(parser: argparse.ArgumentParser) -> None:
     add_source(parser)
     add = parser.add_argument_group("loading").add_argument
-    add("-q", "--quantize", metavar="KIND", help="q8_0, q6_k, q5_k_m, q5_0, q4_k_m, q4_0 or f16")
+    add("-q", "--quantize", metavar="KIND", help=RECIPES)
+    add("--lora", action="append", metavar="SOURCE", help="an adapter: PEFT, GGUF or a hub id")
+    add("--lora-scaled", action="append", type=scaled, metavar="SOURCE:X", help="with its scale")
+    add("--lora-scale", type=float, metavar="X", help="multiplies every adapter's")
+    add("--tokenizer", metavar="SOURCE", help=TOKENIZER)
+    add("--rope-freq-base", type=float, metavar="X", help="instead of the model's")
+    add("--rope-freq-scale", type=float, metavar="X", help="multiplies positions")
+    add("--rope-scale", dest="rope_freq_scale", type=inverse, metavar="X", help="divides them")
     add("-c", "--context-length", "--ctx-size", type=int, metavar="N", help="0 is the default")
     add("-dev", "--device", metavar="NAME", help="cpu, cuda[:N], metal, auto or candle-cpu")
     add("-t", "--threads", type=int, metavar="N")
     add("-b", "--batch-tokens", "--batch-size", type=int, metavar="N", help="in a forward pass")
     add("--mmap", action=argparse.BooleanOptionalAction, help="run from the file's own pages")
+    add("--mlock", action="store_true", help="lock the weights in memory")
     add(
         "-ctk", "--kv-type", "--cache-type-k", metavar="KIND", help="f16, or q8_0 for half the size"
     )
@@ -35,7 +46,7 @@ def add_loading(parser: argparse.ArgumentParser) -> None:
     add("--kernels", metavar="NAME", help="one that `doctor` lists; by default the fastest")
 
 
-def add_generation(parser: argparse.ArgumentParser) -> None:
+def add_generation(parser: argparse.ArgumentParser, guided: str) -> None:
     add = parser.add_argument_group("generation").add_argument
     add("-sys", "--system", "--system-prompt", metavar="TEXT", help="a system message")
     add("--chat-template-file", metavar="FILE", help="a Jinja template to use instead")
@@ -46,6 +57,10 @@ def add_generation(parser: argparse.ArgumentParser) -> None:
     add("--top-k", type=int, metavar="N")
     add("--top-p", type=float, metavar="X")
     add("--min-p", type=float, metavar="X")
+    add("--typical-p", "--typical", type=float, metavar="X")
+    add("--mirostat", type=int, choices=[0, 1, 2], help="in place of the last four")
+    add("--mirostat-tau", "--mirostat-ent", type=float, metavar="X", help="the surprise to aim at")
+    add("--mirostat-eta", "--mirostat-lr", type=float, metavar="X", help="how fast it steers")
     add("--repeat-penalty", type=float, metavar="X")
     add("--repeat-last-n", type=int, metavar="N")
     add("--presence-penalty", type=float, metavar="X")
@@ -54,6 +69,13 @@ def add_generation(parser: argparse.ArgumentParser) -> None:
     add("-s", "--seed", type=int, metavar="N", help="by default, or for -1, a random one")
     add("-r", "--stop", "--reverse-prompt", action="append", metavar="TEXT", help="end before it")
     add("--ignore-eos", action="store_true", help="go on past the end token")
+    guidance = parser.add_argument_group("guidance", f"The negative prompt stands in for {guided}.")
+    guidance.add_argument(
+        "--guidance-scale", "--cfg-scale", type=float, metavar="X", help="1 is off"
+    )
+    add = guidance.add_mutually_exclusive_group().add_argument
+    add("--negative-prompt", "--cfg-negative-prompt", metavar="TEXT")
+    add("--negative-prompt-file", "--cfg-negative-prompt-file", metavar="FILE")
     add = parser.add_argument_group("constraint").add_mutually_exclusive_group().add_argument
     add("--grammar", dest="gbnf", metavar="GBNF", help="keep the answer within this grammar")
     add("--grammar-file", metavar="FILE")
@@ -67,6 +89,15 @@ def bias(text: str) -> tuple[int, float]:
     return int(text.removesuffix(amount)), float(amount)
 
 
+def scaled(text: str) -> tuple[str, float]:
+    source, _, scale = text.rpartition(":")
+    return source, float(scale)
+
+
+def inverse(text: str) -> float:
+    return 1 / (float(text) or math.nan)
+
+
 def _given(args: argparse.Namespace, names: Iterable[str]) -> Any:
     return {name: value for name in names if (value := getattr(args, name, None)) is not None}
 
@@ -74,6 +105,7 @@ def _given(args: argparse.Namespace, names: Iterable[str]) -> Any:
 def load_options(args: argparse.Namespace) -> LoadOptions:
     options: LoadOptions = _given(args, LoadOptions.__annotations__)
     options["context_length"] = args.context_length or None
+    options["lora"] = [*(args.lora or ()), *(args.lora_scaled or ())] or None
     if file := getattr(args, "chat_template_file", None):
         options["chat_template"] = read_text(file)
     return options
@@ -90,6 +122,8 @@ def generate_options(args: argparse.Namespace) -> GenerateOptions:
     options["overflow"] = args.overflow or ("shift" if args.max_tokens == -1 else "stop")
     options["seed"] = None if args.seed == -1 else args.seed
     options["grammar"] = _grammar(args)
+    if args.negative_prompt_file is not None:
+        options["negative_prompt"] = read_text(args.negative_prompt_file).removesuffix("\n")
     return options
 
 
@@ -104,7 +138,10 @@ def _grammar(args: argparse.Namespace) -> Grammar | None:
     if schema is None:
         return None
     is_text = args.json_schema is not None and (schema.lstrip()[:1] == "{" or schema == "true")
-    return Grammar.json_schema(schema if is_text else read_text(schema))
+    try:
+        return Grammar.json_schema(schema if is_text else read_text(schema))
+    except GrammarError as error:
+        raise error if is_text else ValueError(f"{schema}: {error}") from None
 
 
 def answer(model: Model, prompt: Prompt, options: GenerateOptions) -> Reply:

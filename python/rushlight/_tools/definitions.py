@@ -10,7 +10,7 @@ Tool: TypeAlias = Mapping[str, Any]
 """`{"type": "function", "function": {"name": ..., "description": ..., "parameters": schema}}`"""
 
 ToolChoice: TypeAlias = Literal["auto", "none", "required"] | Mapping[str, Any]
-"""One of those, or `{"type": "function", "function": {"name": ...}}`."""
+"""One of those, `{"type": "function", "function": {"name": ...}}`, or `allowed_tools`."""
 
 MAX_TOOLS = 128
 _NAME = re.compile(r"[\w.-]{1,64}", re.ASCII)
@@ -46,7 +46,29 @@ def choice(name: str, value: object) -> ToolChoice:
         raise ValueError(
             f'{name} is {value!r}, but must be "auto", "none", "required" or a function'
         )
+    match value:
+        case {
+            "type": "allowed_tools",
+            "allowed_tools": {"mode": "auto" | "required" as how, "tools": [_, *_] as some},
+        }:
+            return {
+                "type": "allowed_tools",
+                "allowed_tools": {"mode": how, "tools": tools(name, some)},
+            }
+        case {"type": "allowed_tools"}:
+            raise ValueError(
+                f'{name} needs allowed_tools with a mode of "auto" or "required", and tools'
+            )
     return {"type": "function", "function": {"name": _function_name(name, value)}}
+
+
+def mode(chosen: ToolChoice) -> ToolChoice:
+    """The choice among the tools that it leaves."""
+    return (
+        chosen.get("allowed_tools", {}).get("mode", chosen)
+        if isinstance(chosen, Mapping)
+        else chosen
+    )
 
 
 def _function_name(place: str, value: object) -> str:
@@ -65,9 +87,11 @@ def callable_schemas(offered: Sequence[Tool], chosen: ToolChoice) -> dict[str, d
     """The tools that a choice leaves, each with the schema of its arguments."""
     schemas = {tool["function"]["name"]: _arguments(tool) for tool in offered}
     if isinstance(chosen, Mapping):
-        if (name := chosen["function"]["name"]) not in schemas:
-            raise ValueError(f"tool_choice names {name!r}, which is not among the tools")
-        return {name: schemas[name]}
+        named = chosen["allowed_tools"]["tools"] if "allowed_tools" in chosen else [chosen]
+        try:
+            return {(name := tool["function"]["name"]): schemas[name] for tool in named}
+        except KeyError as error:
+            raise ValueError(f"tool_choice names {error}, which is not among the tools") from None
     if chosen == "required" and not schemas:
         raise ValueError('tool_choice is "required", but there are no tools')
     return schemas

@@ -10,6 +10,7 @@ from starlette.types import Message, Scope
 
 from .. import AsyncModel, Chunk, LoadOptions, Model, Prompt, Reply, Snapshot, Stats
 from ..server import create_app
+from ..server._service import check_snapshots
 
 _log = logging.getLogger("rushlight")
 
@@ -28,8 +29,7 @@ class Replica:
             snapshots = [Snapshot.from_buffer(array) for array in ray.get(stored)]
         except ray.exceptions.ObjectLostError:
             _log.warning("the snapshot has left the object store, so this replica starts cold")
-        for snapshot in snapshots:
-            model.prefill(snapshot.tokens[:1], snapshot=snapshot)
+        check_snapshots(model, snapshots)
         self._defaults: dict[str, Any] = {"snapshot": snapshots[0]} if snapshots else {}
         self._model = AsyncModel(model._loaded)
         self._app = create_app(model, snapshots=snapshots, **serving)

@@ -4,7 +4,6 @@ import json
 import os
 from collections.abc import AsyncGenerator, AsyncIterator, Mapping
 from contextlib import aclosing
-from pathlib import Path
 from typing import Any, Unpack
 
 import numpy as np
@@ -20,6 +19,7 @@ from ..server import Limits
 from ..server._errors import Refusal, refusal
 from ..server._gate import authorize, read_body
 from ..server._responses import as_json, refused
+from ..server._service import name_of
 from ._replica import Replica
 from ._routing import PrefixRouter, prefix, prefix_of_body
 
@@ -60,7 +60,7 @@ def deployment(
     options["threads"] = options.get("threads") or 1
     limits, queue = limits or Limits(), options.get("max_queue", 256)
     stored = put_snapshot(snapshot) if isinstance(snapshot, Snapshot) else snapshot
-    name = name or Path(source).name.removesuffix(".gguf")
+    name = name or name_of(source)
     serving = {"api_key": api_key, "name": name, "limits": limits}
     # Prompts are users' data, and an address may hold one.
     logs = {"enable_access_log": False}

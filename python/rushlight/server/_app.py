@@ -12,7 +12,7 @@ from starlette.responses import Response
 from starlette.routing import Route
 
 from .. import LoadOptions, Snapshot, _checks
-from . import _llama_cpp, _openai, _playground
+from . import _embeddings, _llama_cpp, _openai, _playground
 from ._call import Call
 from ._errors import Refusal
 from ._gate import Endpoint, Gate, Handler
@@ -32,7 +32,9 @@ async def _metrics(call: Call) -> Response:
 _ROUTES: list[tuple[str, str, Handler]] = [
     ("POST", "/v1/chat/completions", _openai.chat),
     ("POST", "/v1/completions", _openai.completions),
+    ("POST", "/v1/embeddings", _embeddings.embeddings),
     ("GET", "/v1/models", _openai.models),
+    ("GET", "/v1/models/{name:path}", _openai.model),
     ("POST", "/completion", _llama_cpp.completion),
     ("POST", "/tokenize", _llama_cpp.tokenize),
     ("POST", "/detokenize", _llama_cpp.detokenize),

@@ -5,6 +5,7 @@ import json
 import secrets
 from collections.abc import Mapping, Sequence
 from contextlib import AsyncExitStack
+from functools import partial
 from typing import Any, TypeVar
 
 from .. import AsyncModel, AsyncStream, Grammar, Prompt, _checks, _options
@@ -21,11 +22,13 @@ _WRAPPERS = ("text", "json_object", "json_schema")
 # These go to `stream` as they are, which checks them.
 _SAMPLING = ["temperature", "top_k", "top_p", "min_p", "repeat_penalty", "repeat_last_n"]
 _SAMPLING += ["presence_penalty", "frequency_penalty", "logit_bias", "seed", "stop", "ignore_eos"]
-_SAMPLING += ["cache_salt"]
+_SAMPLING += ["typical_p", "mirostat", "mirostat_tau", "mirostat_eta", "cache_salt"]
+_SAMPLING += ["negative_prompt", "guidance_scale"]
 # These say who asks, or hint at what happens anyway. There is one model, whatever its name.
 _REMARKS = ["model", "user", "metadata", "safety_identifier", "prompt_cache_key"]
+_REMARKS += ["prompt_cache_retention", "prompt_cache_options", "prediction"]
 # These only tune features that the next table keeps switched off.
-_REMARKS += ["mirostat_tau", "mirostat_eta", "dynatemp_exponent", "xtc_threshold", "dry_base"]
+_REMARKS += ["dynatemp_exponent", "xtc_threshold", "dry_base"]
 _REMARKS += ["dry_allowed_length", "dry_penalty_last_n", "dry_sequence_breakers"]
 # Features that are missing, with the values that don't ask for them.
 _NEUTRAL: Mapping[str, Sequence[object]] = {
@@ -35,7 +38,6 @@ _NEUTRAL: Mapping[str, Sequence[object]] = {
     "id_slot": [-1],
     "lora": [[]],
     "min_keep": [0, 1],
-    "mirostat": [0],
     "modalities": [["text"]],
     "n_keep": [0],
     "post_sampling_probs": [False],
@@ -45,7 +47,7 @@ _NEUTRAL: Mapping[str, Sequence[object]] = {
     "tfs_z": [1],
     "timings_per_token": [False],
     "top_n_sigma": [-1, 0],
-    "typical_p": [1],
+    "verbosity": ["medium"],
     "xtc_probability": [0],
 }
 
@@ -112,6 +114,10 @@ class Call:
         options = {name: self.take_any(name) for name in _SAMPLING}
         for name, meaning in (("seed", None), ("top_k", 0), ("repeat_last_n", 2**31)):
             options[name] = meaning if options[name] == -1 else options[name]
+        if isinstance(stops := options["stop"], str | list):
+            options["stop"] = [
+                it for it in ([stops] if isinstance(stops, str) else stops) if it != ""
+            ]
         if isinstance(biases := options["logit_bias"], list):
             options["logit_bias"] = dict(map(_bias, biases))
         for name, most in (("stop", MAX_STOPS), ("logit_bias", MAX_BIASES)):
@@ -140,13 +146,11 @@ class Call:
             raise ValueError(f"a request may ask for 1 to {self.limits.choices} choices in all")
         streams = []
         for prompt in prompts:
-            tokens = []
-            if self.service.chooses_snapshots:
-                named: dict[str, Any] = {
-                    name: options.get(name) for name in ("tools", "template_args")
-                }
-                tokens = await asyncio.to_thread(self.model.tokenize, prompt, **named)
-            own: dict[str, Any] = options | {"snapshot": self.service.snapshot_for(tokens)}
+            named: Any = {name: options.get(name) for name in ("tools", "template_args")}
+            snapshot = await self.service.snapshot_for(
+                partial(self.model.tokenize, prompt, **named)
+            )
+            own: dict[str, Any] = options | {"snapshot": snapshot}
             for index in range(n):
                 if index and options["seed"] is not None:
                     own = own | {"seed": (options["seed"] + index) % 2**64}

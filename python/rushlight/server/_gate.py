@@ -97,7 +97,9 @@ class Endpoint:
 def authorize(request: Request, api_key: str | None) -> None:
     scheme, _, key = request.headers.get("authorization", "").partition(" ")
     given = key.strip().encode("latin-1") if scheme.lower() == "bearer" else b""
-    if api_key is not None and not secrets.compare_digest(given, api_key.strip().encode()):
+    # A file of keys has one on each line.
+    keys = [line.strip().encode() for line in (api_key or "").splitlines() if line.strip()]
+    if api_key is not None and not any(secrets.compare_digest(given, known) for known in keys):
         message = "the API key is missing or wrong; send it as `Authorization: Bearer KEY`"
         raise Refusal(401, message, code="invalid_api_key")
     # A page of any site may post a form or plain text here. For JSON, its browser asks first.

@@ -19,15 +19,22 @@ _STARTED = int(time.time())
 
 
 async def models(call: Call) -> Response:
-    card = {
+    return as_json({"object": "list", "data": [_card(call)]})
+
+
+async def model(call: Call) -> Response:
+    """Every name means the one model."""
+    return as_json(_card(call))
+
+
+def _card(call: Call) -> Json:
+    return {
         "id": call.service.name,
         "object": "model",
         "created": _STARTED,
         "owned_by": "rushlight",
+        "max_model_len": call.model.info.context_length,
     }
-    return as_json(
-        {"object": "list", "data": [card | {"max_model_len": call.model.info.context_length}]}
-    )
 
 
 async def chat(call: Call) -> Response:
@@ -38,13 +45,16 @@ async def chat(call: Call) -> Response:
     alternatives = call.take_count("top_logprobs", 0, MAX_ALTERNATIVES)
     if alternatives and not wanted:
         raise ValueError("top_logprobs needs logprobs to be true")
+    variables = call.take("chat_template_kwargs", dict, {})
+    if effort := call.take("reasoning_effort", str, ""):
+        variables = {"reasoning_effort": effort, "enable_thinking": effort != "none", **variables}
     options = {
         "max_tokens": call.take_limit("max_completion_tokens", "max_tokens"),
         "logprobs": (alternatives or 0) if wanted else None,
         "tools": call.take_grammar_source("tools"),
         "tool_choice": call.take_any("tool_choice"),
         "parallel_tool_calls": call.take_any("parallel_tool_calls"),
-        "template_args": call.take_any("chat_template_kwargs"),
+        "template_args": variables,
     }
 
     def whole(_: int, reply: Reply) -> Json:
@@ -98,7 +108,7 @@ async def completions(call: Call) -> Response:
             "tokens": tokens,
             "token_logprobs": [entry.logprob for entry in output.logprobs],
             "top_logprobs": [
-                {it.token: it.logprob for it in entry.top_logprobs} for entry in output.logprobs
+                {_spelled(it): it.logprob for it in entry.top_logprobs} for entry in output.logprobs
             ],
             "text_offset": starts,
         }
@@ -145,6 +155,7 @@ async def _answer(
 ) -> Response:
     streamed, extras = call.take("stream", bool, False), call.take("stream_options", dict, {})
     with_usage = extras.pop("include_usage", None) is True
+    extras.pop("include_obfuscation", None)
     if unknown := [name for name, value in extras.items() if value not in (None, False)]:
         raise ValueError(f"stream_options.{unknown[0][:80]} is not supported")
     streams = await call.start(prompts, n, options | await call.take_options())
@@ -218,6 +229,12 @@ def _call_delta(delta: ToolCallDelta) -> Json:
         return {"index": delta.index, "function": {"arguments": delta.arguments}}
     function = {"name": delta.name, "arguments": delta.arguments}
     return {"index": delta.index, "id": delta.id, "type": "function", "function": function}
+
+
+def _spelled(entry: Logprob) -> str:
+    """Parts of characters would otherwise all be the same key."""
+    is_whole = entry.token.encode() == entry.bytes
+    return entry.token if is_whole else "bytes:" + "".join(f"\\x{byte:02x}" for byte in entry.bytes)
 
 
 def describe(entry: Logprob) -> Json:

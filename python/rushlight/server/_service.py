@@ -3,8 +3,10 @@
 import asyncio
 import logging
 import os
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, fields
+from itertools import takewhile
+from operator import eq
 from pathlib import Path
 
 from .. import AsyncModel, LoadOptions, Model, RushlightError, Snapshot, _checks
@@ -51,7 +53,7 @@ class Service:
             self.name = name or source.info.architecture
         else:
             _checks.known_options(options, LoadOptions.__annotations__)
-            self.name = name or Path(source).name.removesuffix(".gguf") or "model"
+            self.name = name or name_of(source)
         self._source, self._options, self._named = source, options, list(snapshots)
         self.metrics = Metrics()
         self._loading: asyncio.Task[AsyncModel] | None = None
@@ -89,21 +91,30 @@ class Service:
             for it in self._named
         ]
         self._snapshots = [(snapshot, snapshot.tokens) for snapshot in snapshots]
-        # Another model's snapshot fails here, and not in every request.
-        for snapshot, tokens in self._snapshots:
-            await model.prefill(tokens[:1], snapshot=snapshot)
+        await asyncio.to_thread(check_snapshots, Model(model._loaded), snapshots)
         return model
 
-    @property
-    def chooses_snapshots(self) -> bool:
-        """Whether `snapshot_for` looks at the prompt."""
-        return len(self._snapshots) > 1
+    async def snapshot_for(self, tokenize: Callable[[], list[int]]) -> Snapshot | None:
+        """The one that spares a prompt the most work."""
 
-    def snapshot_for(self, prompt: list[int]) -> Snapshot | None:
-        """The one that spares the most work."""
+        def best() -> Snapshot:
+            prompt = tokenize()
+            return max(self._snapshots, key=lambda entry: _common(entry[1], prompt))[0]
 
-        def common(entry: tuple[Snapshot, list[int]]) -> int:
-            pairs = enumerate(zip(entry[1], prompt, strict=False))
-            return next((at for at, (a, b) in pairs if a != b), min(len(entry[1]), len(prompt)))
+        if len(self._snapshots) > 1:
+            return await asyncio.to_thread(best)
+        return self._snapshots[0][0] if self._snapshots else None
 
-        return max(self._snapshots, key=common)[0] if self._snapshots else None
+
+def _common(first: list[int], second: list[int]) -> int:
+    return sum(takewhile(bool, map(eq, first, second)))
+
+
+def check_snapshots(model: Model, snapshots: Iterable[Snapshot]) -> None:
+    """Another model's snapshot fails here, at start-up, and not in every request."""
+    for snapshot in snapshots:
+        model.prefill(snapshot.tokens[:1], snapshot=snapshot)
+
+
+def name_of(source: str | os.PathLike[str]) -> str:
+    return Path(source).name.removesuffix(".gguf") or "model"

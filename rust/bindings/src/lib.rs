@@ -1,11 +1,13 @@
 //! `rushlight._core`: the engine as Python sees it. `python/rushlight/_core.pyi` has the types.
 
+mod checkpoint;
 mod device;
 mod error;
 mod grammar;
 mod kernels;
 mod matcher;
 mod model;
+mod progress;
 mod request;
 mod snapshot;
 mod tokenizer;
@@ -13,6 +15,8 @@ mod wake;
 
 #[pyo3::pymodule]
 mod _core {
+    #[pymodule_export]
+    use crate::checkpoint::{convert, inspect};
     #[pymodule_export]
     use crate::device::Device;
     #[pymodule_export]
@@ -25,7 +29,7 @@ mod _core {
     #[pymodule_export]
     use crate::matcher::{Matcher, Vocabulary};
     #[pymodule_export]
-    use crate::model::{Model, Order, inspect};
+    use crate::model::{Model, Order};
     #[pymodule_export]
     use crate::request::Request;
     #[pymodule_export]

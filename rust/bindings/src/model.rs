@@ -3,26 +3,24 @@
 use std::collections::BTreeMap;
 use std::path::PathBuf;
 use std::sync::{Arc, Mutex, PoisonError};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
 use pyo3::types::PyDict;
 use rushlight_engine::{
-    self as engine, Checkpoint, Cost, Error, Generation, LoadOptions, Prompt, Resumption, Sampling,
-    Token,
+    self as engine, Cost, Generation, LoadOptions, Mirostat, Pooling, Prompt, Resumption,
+    RopeOverrides, Sampling, Token,
 };
 use rushlight_kernels::{KvType, PAGE_TOKENS};
 
 use crate::device::Device;
 use crate::error::{brief, detached};
 use crate::matcher::Matcher;
+use crate::progress::reporting;
 use crate::request::Request;
 use crate::snapshot::Snapshot;
 use crate::tokenizer::Tokenizer;
-
-/// Each report takes the GIL, which a busy interpreter hands over only every few milliseconds.
-const REPORT_INTERVAL: Duration = Duration::from_millis(50);
 
 /// Reads a struct's fields from the items of a dict that have the same names.
 macro_rules! from_items {
@@ -66,24 +64,13 @@ impl Model {
         };
         let device: Option<PyRef<'_, Device>> = options.get_item("device")?.extract()?;
         let device = device.map(|device| Arc::clone(&device.0) as _);
+        let (base, scale) = options.get_item("rope")?.extract()?;
         let options = from_items!(options, LoadOptions {
-            cache, context_length, threads, kernels, mmap, kv_memory, memory_limit, max_concurrency, max_queue, batch_tokens, drafting;
-            quantize: quantize, kv_type: kv_type, device: device
+            lora, tokenizer, mlock, cache, context_length, threads, kernels, mmap, kv_memory, memory_limit, max_concurrency, max_queue, batch_tokens, drafting;
+            quantize: quantize, kv_type: kv_type, device: device, rope: RopeOverrides { base, scale }
         });
 
-        let (mut interruption, mut due) = (None, Instant::now());
-        let mut report = |stage: &str, done: usize, total: usize| {
-            if done == total || Instant::now() >= due {
-                let call = |py: Python<'_>| {
-                    py.check_signals().and_then(|()| progress.call1(py, (stage, done, total)))
-                };
-                interruption = Python::attach(|py| call(py).err());
-                due = Instant::now() + REPORT_INTERVAL;
-            }
-            interruption.as_ref().map_or(Ok(()), |_| Err(Error::Cancelled))
-        };
-        let loaded = detached(py, || engine::Model::load(&path, &options, &mut report));
-        interruption.map_or(loaded, Err).map(Self)
+        reporting(py, &progress, |report| engine::Model::load(&path, &options, report)).map(Self)
     }
 
     fn info<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyDict>> {
@@ -96,7 +83,8 @@ impl Model {
                 architecture, parameters, layers, hidden_size, vocab_size, context_length, trained_context_length,
                 active_bytes, threads, kernels, mmap, kv_bytes_per_token, kv_memory
             ],
-            heads: info.heads.queries, kv_heads: info.heads.kv, head_size: info.heads.dim, formats: formats
+            heads: info.heads.queries, kv_heads: info.heads.kv, head_size: info.heads.dim, formats: formats,
+            pooling: if info.pooling == Pooling::Last { "last" } else { "mean" }
         )
     }
 
@@ -141,30 +129,30 @@ impl Model {
         options: &Bound<'_, PyAny>,
         matcher: Option<PyRef<'_, Matcher>>,
     ) -> PyResult<(Order, String)> {
-        let sampling = from_items!(
-            options,
-            Sampling {
-                logit_bias,
-                repeat_penalty,
-                repeat_last_n,
-                presence_penalty,
-                frequency_penalty,
-                temperature,
-                top_k,
-                top_p,
-                min_p,
-                seed
-            }
-        );
+        let mirostat = Mirostat {
+            version: options.get_item("mirostat")?.extract()?,
+            tau: options.get_item("mirostat_tau")?.extract()?,
+            eta: options.get_item("mirostat_eta")?.extract()?,
+        };
+        let sampling = from_items!(options, Sampling {
+            guidance_scale, logit_bias, repeat_penalty, repeat_last_n, presence_penalty, frequency_penalty,
+            temperature, top_k, top_p, min_p, typical_p, seed; mirostat: mirostat
+        });
         let grammar = matcher.map(|matcher| matcher.0.clone());
-        let generation = from_items!(options, Generation { max_tokens, stop, ignore_eos, logprobs, chat, spell_controls; sampling: sampling, grammar: grammar });
+        let generation = from_items!(options, Generation { negative, max_tokens, stop, ignore_eos, logprobs, chat, spell_controls; sampling: sampling, grammar: grammar });
         let prompt = read_prompt(prompt)?;
         let (order, text) = detached(py, || self.0.generation(prompt, generation))?;
         Ok((order.into(), text))
     }
 
-    fn logits(&self, tokens: Vec<Token>) -> PyResult<Order> {
-        brief(|| self.0.logits(tokens)).map(Order::from)
+    fn logits(&self, tokens: Vec<Token>, first: usize, salt: Option<String>) -> PyResult<Order> {
+        brief(|| self.0.logits(Prompt { tokens, salt, ..Prompt::default() }, first))
+            .map(Order::from)
+    }
+
+    fn embedding(&self, tokens: Vec<Token>, of_last: bool) -> PyResult<Order> {
+        let pooling = if of_last { Pooling::Last } else { Pooling::Mean };
+        brief(|| self.0.embedding(tokens, pooling)).map(Order::from)
     }
 
     fn prefill(&self, py: Python<'_>, prompt: &Bound<'_, PyAny>) -> PyResult<Order> {
@@ -208,7 +196,8 @@ impl From<engine::Order> for Order {
 fn read_prompt(prompt: &Bound<'_, PyAny>) -> PyResult<Prompt> {
     let snapshot: Option<PyRef<'_, Snapshot>> = prompt.get_item("snapshot")?.extract()?;
     let resumes: Option<_> = prompt.get_item("resumes")?.extract()?;
-    let resumes = resumes.map(|(prompt, flushed_at)| Resumption { prompt, flushed_at });
+    let resumes =
+        resumes.map(|(prompt, flushed_at, level)| Resumption { prompt, flushed_at, level });
     let snapshot = snapshot.map(|snapshot| snapshot.0.clone());
     Ok(
         from_items!(prompt, Prompt { tokens, salt, keep_tokens; snapshot: snapshot, resumes: resumes }),
@@ -216,27 +205,3 @@ fn read_prompt(prompt: &Bound<'_, PyAny>) -> PyResult<Prompt> {
 }
 
 type Totals = (f64, f64, u64, u64);
-type TensorRow = (String, String, Vec<usize>, usize);
-
-/// A checkpoint's architecture, settings as JSON and tensors, and why it can't be run, if so.
-#[pyfunction]
-pub fn inspect(
-    py: Python<'_>,
-    path: PathBuf,
-) -> PyResult<(String, String, Vec<TensorRow>, Option<String>)> {
-    detached(py, || {
-        let checkpoint = Checkpoint::open(&path)?;
-        let row = |tensor: &engine::Tensor| {
-            let format =
-                tensor.format.clone().map_or_else(|name| name, |format| format.to_string());
-            (tensor.name.clone(), format, tensor.shape.clone(), tensor.bytes())
-        };
-        let problem = checkpoint
-            .plan()
-            .and_then(|_| checkpoint.tokenizer())
-            .err()
-            .map(|error| error.to_string());
-        let tensors = checkpoint.tensors.iter().map(row).collect();
-        Ok((checkpoint.architecture().to_owned(), checkpoint.settings(), tensors, problem))
-    })
-}

@@ -37,14 +37,14 @@ impl Request {
         }))
     }
 
-    fn poll_logits<'py>(
+    fn poll_numbers<'py>(
         &self,
         py: Python<'py>,
         waker: &Waker,
     ) -> PyResult<Option<Bound<'py, PyArray1<f32>>>> {
         self.poll_product(waker, |product| match product {
-            Product::Logits(logits) => logits.into_pyarray(py),
-            _ => unreachable!("only a request for logits is polled for them, and once"),
+            Product::Numbers(numbers) => numbers.into_pyarray(py),
+            _ => unreachable!("only a readout is polled for numbers, and once"),
         })
     }
 
@@ -59,7 +59,7 @@ impl Request {
         self.0.poll_retired(&waker.0).then_some(true)
     }
 
-    fn received(&self) -> PyResult<(Vec<Token>, bool)> {
+    fn received(&self) -> PyResult<(Vec<Token>, bool, Option<f64>)> {
         brief(|| self.0.received())
     }
 

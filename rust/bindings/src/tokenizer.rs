@@ -28,13 +28,17 @@ impl Tokenizer {
         self.0.bos()
     }
 
+    fn closing(&self) -> Option<Token> {
+        self.0.closing()
+    }
+
     fn ends(&self) -> Vec<Token> {
         self.0.ends().to_vec()
     }
 
-    fn chat(&self) -> (Option<String>, BTreeMap<String, String>) {
+    fn chat(&self) -> (Option<String>, Option<String>, BTreeMap<String, String>) {
         let chat = self.0.chat().clone();
-        (chat.template, chat.variables)
+        (chat.template, chat.tool_template, chat.variables)
     }
 
     fn vocabulary(&self, py: Python<'_>) -> PyResult<Vocabulary> {

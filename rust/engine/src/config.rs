@@ -25,6 +25,16 @@ pub(crate) struct Config {
     pub dialect: Dialect,
     pub architecture: String,
     pub values: Map<String, Value>,
+    pub rope: RopeOverrides,
+}
+
+/// What to take instead of a model's own settings for RoPE.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct RopeOverrides {
+    /// Of the frequencies.
+    pub base: Option<f32>,
+    /// Multiplies the positions.
+    pub scale: Option<f32>,
 }
 
 impl Config {
@@ -36,7 +46,12 @@ impl Config {
         let Some(architecture) = values.get(key).and_then(Value::as_str) else {
             refuse!("the setting {key} is missing, so the architecture is unknown");
         };
-        Ok(Self { dialect, architecture: architecture.to_owned(), values })
+        Ok(Self {
+            dialect,
+            architecture: architecture.to_owned(),
+            values,
+            rope: RopeOverrides::default(),
+        })
     }
 
     /// The setting's full name in this checkpoint.
@@ -58,7 +73,8 @@ impl Config {
 
     /// The same with no settings.
     pub fn emptied(&self) -> Self {
-        Self { values: Map::new(), architecture: self.architecture.clone(), ..*self }
+        let (values, rope) = Default::default();
+        Self { values, rope, architecture: self.architecture.clone(), ..*self }
     }
 
     /// The same with the fields of an object in `config.json` at the top level too.

@@ -34,6 +34,9 @@ pub trait Executor: Send {
     /// Extends each segment's cache, and returns a row of logits for each output, in order.
     fn forward(&mut self, batch: &mut [Segment<'_>]) -> Result<&mut [f32]>;
 
+    /// The same with a row of hidden states for each output, of which there may be any number.
+    fn embed(&mut self, batch: &mut [Segment<'_>]) -> Result<&mut [f32]>;
+
     /// Where the time of its passes has gone, if it knows.
     fn profile(&self) -> Profile {
         Profile::default()

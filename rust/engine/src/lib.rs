@@ -6,12 +6,14 @@
 mod arch;
 mod checkpoint;
 mod config;
+mod convert;
 mod cpu;
 mod error;
 mod executor;
 mod file;
 mod kv;
 mod loading;
+mod lora;
 mod model;
 pub mod plan;
 mod profile;
@@ -24,7 +26,8 @@ mod tokenizer;
 mod weight;
 
 pub use checkpoint::Checkpoint;
-pub use cpu::CpuExecutor;
+pub use config::RopeOverrides;
+pub use cpu::{CpuExecutor, Residence};
 pub use error::{Error, Result, catch_panic};
 pub use executor::{BatchLimits, Device, Executor, Loaded, Segment};
 pub use file::Tensor;
@@ -35,9 +38,9 @@ pub use plan::Plan;
 pub use profile::{Cost, Profile};
 pub use quantize::Recipe;
 pub use rushlight_kernels::Shared;
-pub use sampler::{Logprob, Recommended, Sampling};
+pub use sampler::{Logprob, Mirostat, Recommended, Sampling};
 pub use serve::{
-    Finish, Generation, Handle, Order, Output, Product, Prompt, Resumption, Stats, Summary,
+    Finish, Generation, Handle, Order, Output, Pooling, Product, Prompt, Resumption, Stats, Summary,
 };
 pub use snapshot::Snapshot;
 pub use tokenizer::{ChatFormat, Tokenizer};
@@ -45,5 +48,5 @@ pub use tokenizer::{ChatFormat, Tokenizer};
 /// A token's index in the vocabulary.
 pub type Token = u32;
 
-/// Told `(stage, bytes done, bytes in all)` during a load. An error from it ends the load.
+/// Told `(stage, bytes done, bytes in all)` during a load or a conversion, which an error from it ends.
 pub type Progress<'a> = dyn FnMut(&str, usize, usize) -> Result<()> + 'a;

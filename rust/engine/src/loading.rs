@@ -13,8 +13,8 @@ use crate::plan::Op;
 use crate::serve::{Engine, Scheduler};
 use crate::snapshot::Identity;
 use crate::{
-    BatchLimits, Checkpoint, CpuExecutor, Device, Error, Executor, KvPool, Model, Plan, Progress,
-    Recipe, Recommended, Result,
+    BatchLimits, Checkpoint, CpuExecutor, Device, Error, Executor, KvPool, Model, Plan, Pooling,
+    Progress, Recipe, Recommended, Residence, Result, RopeOverrides, lora,
 };
 
 /// The longest context that a model gets without being asked.
@@ -33,6 +33,12 @@ const MIN_OUTPUTS: usize = 32;
 pub struct LoadOptions {
     /// How to convert the weights.
     pub quantize: Option<Recipe>,
+    /// Low-rank adapters, each with its scale.
+    pub lora: Vec<(PathBuf, f32)>,
+    /// Where to take the tokenizer from, if not from the model.
+    pub tokenizer: Option<PathBuf>,
+    /// What to change in the model's RoPE.
+    pub rope: RopeOverrides,
     /// A folder for quantized weights and for fingerprints.
     pub cache: PathBuf,
     /// Tokens per request.
@@ -45,6 +51,8 @@ pub struct LoadOptions {
     pub kernels: Option<String>,
     /// Whether to run from the file's own pages.
     pub mmap: Option<bool>,
+    /// Whether to lock the weights in memory.
+    pub mlock: bool,
     /// How the KV cache stores its values.
     pub kv_type: KvType,
     /// Bytes for the KV cache.
@@ -83,21 +91,25 @@ pub struct Info {
     pub kv_bytes_per_token: usize,
     pub kv_memory: usize,
     pub recommended: Recommended,
+    /// The one that it was trained for, or else the mean.
+    pub pooling: Pooling,
     /// From a device, for the log.
     pub notes: Vec<String>,
     pub warnings: Vec<String>,
 }
 
 impl Model {
-    /// Loads a GGUF file or a safetensors folder.
+    /// Loads anything that [`Checkpoint::open`] opens.
     pub fn load(path: &Path, options: &LoadOptions, progress: &mut Progress<'_>) -> Result<Self> {
         options.validate()?;
         let cpu = options.cpu()?;
-        let (isa, checkpoint) = (cpu.isa, Checkpoint::open(path)?);
+        let (isa, mut checkpoint) = (cpu.isa, Checkpoint::open(path)?);
+        (checkpoint.tokenizer, checkpoint.config.rope) = (options.tokenizer.clone(), options.rope);
         let plan = checkpoint.plan()?;
         let tokens = options.batch_tokens;
-        let limits =
-            BatchLimits { tokens, outputs: options.max_concurrency.max(MIN_OUTPUTS).min(tokens) };
+        // A guided request has two sequences.
+        let outputs = (2 * options.max_concurrency).max(MIN_OUTPUTS).min(tokens);
+        let limits = BatchLimits { tokens, outputs };
         // One more token brings in more experts, where in a dense model it meets the same weights.
         let has_experts = plan.ops.iter().any(|op| matches!(op, Op::Experts { .. }));
         let draft_cost = if has_experts { 0.6 } else { 0.3 };
@@ -148,6 +160,7 @@ impl Running {
         if let Some(recipe) = options.quantize.or(plan.needs_converting.then_some(Recipe::F16)) {
             recipe.apply(&mut plan, &checkpoint.files, &options.cache, &mut cpu.pool, progress)?;
         }
+        lora::apply(&mut plan, &options.lora)?;
         let mut info = describe(checkpoint, &plan, &cpu, options)?;
         plan.set_context(info.context_length);
         let device = options.device.as_deref();
@@ -155,7 +168,8 @@ impl Running {
         let identity = Identity::new(&info.architecture, &plan, &made_on, &options.cache);
         let pool = KvPool::new(plan.layout(), info.kv_memory / plan.layout().bytes());
         let Some(device) = device else {
-            let executor = Box::new(CpuExecutor::new(plan, cpu, limits, info.mmap, progress)?);
+            let residence = Residence { mmap: info.mmap, mlock: options.mlock };
+            let executor = Box::new(CpuExecutor::new(plan, cpu, limits, residence, progress)?);
             return Ok(Self { info, identity, executor, pool });
         };
         let loaded = device.load(plan, pool.capacity(), &mut cpu.pool, progress)?;
@@ -179,7 +193,17 @@ impl LoadOptions {
                 )));
             }
         }
+        for (name, value) in
+            [("rope_freq_base", self.rope.base), ("rope_freq_scale", self.rope.scale)]
+        {
+            if let Some(value) = value.filter(|value| !(value.is_normal() && *value > 0.0)) {
+                return Err(Error::Invalid(format!(
+                    "{name} is {value}, but must be finite and above 0"
+                )));
+            }
+        }
         let for_the_cpu = [
+            ("mlock=True", self.mlock),
             ("mmap=True", self.mmap == Some(true)),
             ("a kv_type of q8_0", self.kv_type != KvType::F16),
         ];
@@ -292,6 +316,7 @@ fn describe(
         kv_bytes_per_token: page_bytes / PAGE_TOKENS,
         kv_memory,
         recommended: checkpoint.recommended()?,
+        pooling: checkpoint.pooling()?.unwrap_or(Pooling::Mean),
         notes: Vec::new(),
         warnings: Vec::new(),
     })

@@ -3,9 +3,11 @@
 use std::sync::{Arc, Mutex, PoisonError};
 use std::time::Duration;
 
-use crate::serve::{Engine, Origin, Task, Window, Writer};
+use crate::serve::{Engine, Origin, Readout, Task, Window, Writer};
 use crate::snapshot::{Draft, Identity};
-use crate::{Error, Generation, Handle, Info, Order, Prompt, Result, Stats, Token, Tokenizer};
+use crate::{
+    Error, Generation, Handle, Info, Order, Pooling, Prompt, Result, Stats, Token, Tokenizer,
+};
 
 /// A model with its engine thread. Any number of threads may use it at once.
 ///
@@ -31,7 +33,11 @@ impl Model {
     }
 
     /// Orders a generation. If it resumes, also returns the text that it has come to so far.
-    pub fn generation(&self, prompt: Prompt, generation: Generation) -> Result<(Order, String)> {
+    pub fn generation(
+        &self,
+        prompt: Prompt,
+        mut generation: Generation,
+    ) -> Result<(Order, String)> {
         generation.sampling.validate()?;
         let mut biased = generation.sampling.logit_bias.iter();
         biased.try_for_each(|&(token, _)| self.check_token(token, "logit_bias"))?;
@@ -49,22 +55,51 @@ impl Model {
                 0,
             )?,
         }
-        let room =
-            origin.window.map_or_else(|| self.info.context_length - tokens.len(), |_| usize::MAX);
+        let written = origin.resumes.and_then(|it| tokens.get(it.prompt..)).unwrap_or_default();
+        let shadow = generation
+            .negative
+            .take()
+            .map(|negative| self.shadow(negative, written, &origin))
+            .transpose()?;
+        let longest = tokens.len().max(shadow.as_ref().map_or(0, Vec::len));
+        let room = origin.window.map_or_else(|| self.info.context_length - longest, |_| usize::MAX);
         let (writer, text) =
             Writer::new(generation, &tokens, origin.resumes, room, &self.tokenizer)?;
-        Ok((Order { tokens, origin, task: Task::Generate(Box::new(writer)) }, text))
+        Ok((Order { tokens, origin, task: Task::Generate(Box::new(writer)), shadow }, text))
     }
 
-    /// Orders the logits after each of `tokens`.
-    pub fn logits(&self, tokens: Vec<Token>) -> Result<Order> {
+    /// The tokens of a guided generation's second sequence, if it has `written` these so far.
+    fn shadow(
+        &self,
+        negative: Vec<Token>,
+        written: &[Token],
+        origin: &Origin,
+    ) -> Result<Vec<Token>> {
+        self.check_tokens(&negative, "negative_prompt")?;
+        self.check_length(negative.len(), 1)?;
+        let tokens = [&negative, written].concat();
+        origin.window.map_or_else(|| self.check_length(tokens.len(), 0), |_| Ok(()))?;
+        Ok(tokens)
+    }
+
+    /// Orders the logits after each of a prompt's tokens from the `first` on. Only with a salt does
+    /// it use the prefix cache.
+    pub fn logits(&self, prompt: Prompt, first: usize) -> Result<Order> {
+        let (tokens, origin) = self.open(prompt)?;
+        self.check_length(tokens.len(), 0)?;
+        assert!(first < tokens.len(), "some token's logits are wanted");
+        let (count, mut rows) = (tokens.len() - first, Vec::new());
+        rows.try_reserve_exact(count * self.info.vocab_size)
+            .map_err(|_| Error::Failed(format!("no memory for the logits of {count} tokens")))?;
+        Ok(Order::new(tokens, origin, Task::Read(Readout::logits(first, rows))))
+    }
+
+    /// Orders the last hidden states of `tokens`, pooled into one.
+    pub fn embedding(&self, tokens: Vec<Token>, pooling: Pooling) -> Result<Order> {
         let (tokens, origin) = self.open(Prompt { tokens, ..Prompt::default() })?;
         self.check_length(tokens.len(), 0)?;
-        let mut rows = Vec::new();
-        rows.try_reserve_exact(tokens.len() * self.info.vocab_size).map_err(|_| {
-            Error::Failed(format!("no memory for the logits of {} tokens", tokens.len()))
-        })?;
-        Ok(Order { tokens, origin, task: Task::Logits(rows) })
+        let readout = Readout::embedding(pooling, tokens.len(), self.info.hidden_size);
+        Ok(Order::new(tokens, origin, Task::Read(readout)))
     }
 
     /// Orders a snapshot of a prompt.
@@ -72,7 +107,7 @@ impl Model {
         let (tokens, origin) = self.open(prompt)?;
         self.check_length(tokens.len(), 0)?;
         let draft = Draft { tokens: tokens.clone(), generation: None, model: self.identity()? };
-        Ok(Order { tokens, origin, task: Task::Snapshot(Box::new(draft)) })
+        Ok(Order::new(tokens, origin, Task::Snapshot(Box::new(draft))))
     }
 
     /// Orders a snapshot of `stream`. `prompt` is the stream's, with the tokens that its caller has
@@ -84,7 +119,7 @@ impl Model {
         // Whoever resumes needs the logits of the last token, and so runs it.
         tokens.pop();
         let origin = Origin { stream: Some(Arc::clone(&stream.mailbox)), ..origin };
-        Ok(Order { tokens, origin, task: Task::Snapshot(Box::new(draft)) })
+        Ok(Order::new(tokens, origin, Task::Snapshot(Box::new(draft))))
     }
 
     /// Queues an order of this model. The `timeout` counts from now.
@@ -116,16 +151,12 @@ impl Model {
         if let Some(snapshot) = &snapshot {
             snapshot.admit(&self.identity()?)?;
         }
-        if tokens.is_empty() {
-            return Err(Error::Invalid(
-                "the prompt is empty, but the model needs a token to start from".into(),
-            ));
-        } else if let Some(keep) = keep_tokens.filter(|&keep| keep >= context) {
+        self.check_tokens(&tokens, "the prompt")?;
+        if let Some(keep) = keep_tokens.filter(|&keep| keep >= context) {
             return Err(Error::Invalid(format!(
                 "keep_tokens is {keep}, which leaves nothing to shift in a context of {context}"
             )));
         }
-        tokens.iter().try_for_each(|&token| self.check_token(token, "the prompt"))?;
         let window = keep_tokens.map(|keep| Window { context, keep });
         Ok((tokens, Origin { salt: salt.map(Arc::from), snapshot, window, resumes, stream: None }))
     }
@@ -133,6 +164,14 @@ impl Model {
     fn check_length(&self, prompt: usize, room: usize) -> Result<()> {
         let context = self.info.context_length;
         if prompt + room > context { Err(Error::ContextLength { prompt, context }) } else { Ok(()) }
+    }
+
+    fn check_tokens(&self, tokens: &[Token], place: &str) -> Result<()> {
+        if tokens.is_empty() {
+            let cause = "is empty, but the model needs a token to start from";
+            return Err(Error::Invalid(format!("{place} {cause}")));
+        }
+        tokens.iter().try_for_each(|&token| self.check_token(token, place))
     }
 
     fn check_token(&self, token: Token, place: &str) -> Result<()> {

@@ -2,12 +2,14 @@
 //!
 //! Operations read and write slots, each of which has one row per token of the batch.
 
+use std::collections::BTreeMap;
 use std::ops::Range;
 
 use rushlight_kernels::{
     Activation, Heads, KvType, Layer, PageLayout, Pairing, Rotated, Routing, Write,
 };
 
+use crate::file::gguf::Metadata;
 pub use crate::weight::{Strip, Weight};
 use crate::{Error, Result};
 
@@ -55,6 +57,12 @@ pub enum Op {
         activation: Activation,
         out: Slot,
     },
+    /// The same from the two products, side by side.
+    Gate {
+        input: Slot,
+        activation: Activation,
+        out: Slot,
+    },
     /// Multiplies the start of each head by its own weight. The rest of the head is carried over.
     PerHead {
         input: Slot,
@@ -91,6 +99,10 @@ pub enum Op {
     /// From here on only the tokens that want logits go on, so these slots keep only their rows.
     KeepOutputs {
         slots: Vec<Slot>,
+    },
+    /// A pass for embeddings ends here, with the hidden states in this slot.
+    States {
+        slot: Slot,
     },
 }
 
@@ -159,6 +171,16 @@ pub struct Plan {
     pub(crate) vectors: Vec<(String, Vec<f32>)>,
     /// Likewise every number that shapes the cache, and is no weight, size or part of a [`Rope`].
     pub(crate) settings: Vec<(&'static str, Vec<f32>)>,
+    pub(crate) gguf: AsGguf,
+}
+
+/// What a GGUF file of the model would have, besides its matrices and its tokenizer.
+#[derive(Default)]
+pub(crate) struct AsGguf {
+    pub architecture: &'static str,
+    /// Without the architecture's prefix.
+    pub settings: Metadata,
+    pub vectors: BTreeMap<String, Vec<f32>>,
 }
 
 impl Plan {

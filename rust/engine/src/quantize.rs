@@ -1,17 +1,16 @@
-//! Quantizes a plan's weights once, and keeps the result in a cache folder.
+//! Chooses a format for each weight, and keeps a plan's quantized weights in a cache folder.
 
-use std::fs::{self, File, TryLockError};
-use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 use std::str::FromStr;
-use std::time::{Duration, UNIX_EPOCH};
+use std::time::UNIX_EPOCH;
+use std::{fs, io};
 
 use rushlight_kernels::{Format, Pool, Shape};
 use xxhash_rust::xxh3::Xxh3;
 
 use crate::error::{Context, refuse};
-use crate::file::gguf::Gguf;
-use crate::file::gguf_writer::{padding, write_header};
+use crate::file::atomic::Replacement;
+use crate::file::gguf::{self, Entry, Gguf, Metadata};
 use crate::weight::{Role, Source, Weight};
 use crate::{Error, Plan, Progress, Result};
 
@@ -24,6 +23,8 @@ const CANNOT_WRITE: &str =
 #[derive(Clone, Copy, Debug)]
 pub struct Recipe {
     name: &'static str,
+    /// GGUF's number for it.
+    pub(crate) file_type: usize,
     ordinary: Format,
     /// For the value and down projections of about half of the layers.
     sensitive: Format,
@@ -31,15 +32,16 @@ pub struct Recipe {
 }
 
 const RECIPES: &[Recipe] = {
-    use Format::{F16, Q4_0, Q4_K, Q5_0, Q5_K, Q6_K, Q8_0};
+    use Format::{F16, F32, Q4_0, Q4_K, Q5_0, Q5_K, Q6_K, Q8_0};
     &[
-        Recipe { name: "f16", ordinary: F16, sensitive: F16, classifier: F16 },
-        Recipe { name: "q8_0", ordinary: Q8_0, sensitive: Q8_0, classifier: Q8_0 },
-        Recipe { name: "q6_k", ordinary: Q6_K, sensitive: Q6_K, classifier: Q6_K },
-        Recipe { name: "q5_k_m", ordinary: Q5_K, sensitive: Q6_K, classifier: Q6_K },
-        Recipe { name: "q5_0", ordinary: Q5_0, sensitive: Q5_0, classifier: Q6_K },
-        Recipe { name: "q4_k_m", ordinary: Q4_K, sensitive: Q6_K, classifier: Q6_K },
-        Recipe { name: "q4_0", ordinary: Q4_0, sensitive: Q4_0, classifier: Q6_K },
+        Recipe { name: "f16", file_type: 1, ordinary: F16, sensitive: F16, classifier: F16 },
+        Recipe { name: "q8_0", file_type: 7, ordinary: Q8_0, sensitive: Q8_0, classifier: Q8_0 },
+        Recipe { name: "q6_k", file_type: 18, ordinary: Q6_K, sensitive: Q6_K, classifier: Q6_K },
+        Recipe { name: "q5_k_m", file_type: 17, ordinary: Q5_K, sensitive: Q6_K, classifier: Q6_K },
+        Recipe { name: "q5_0", file_type: 8, ordinary: Q5_0, sensitive: Q5_0, classifier: Q6_K },
+        Recipe { name: "q4_k_m", file_type: 15, ordinary: Q4_K, sensitive: Q6_K, classifier: Q6_K },
+        Recipe { name: "q4_0", file_type: 2, ordinary: Q4_0, sensitive: Q4_0, classifier: Q6_K },
+        Recipe { name: "f32", file_type: 0, ordinary: F32, sensitive: F32, classifier: F32 },
     ]
 };
 
@@ -63,7 +65,7 @@ impl Recipe {
     /// For weights that have to be converted though nobody asked: it loses next to nothing.
     pub(crate) const F16: Self = RECIPES[0];
 
-    fn shape(self, weight: &Weight, layers: usize) -> Shape {
+    pub(crate) fn shape(self, weight: &Weight, layers: usize) -> Shape {
         let eighth = layers / 8;
         let favoured =
             |layer| layer < eighth || layer >= 7 * layers / 8 || (layer - eighth) % 3 == 2;
@@ -103,23 +105,34 @@ impl Recipe {
         }
 
         // Workers that start together take turns, and all but the first find the file made.
-        let _lock = lock(&path.with_extension("lock"), progress)?;
+        let failure = &format!("{}: {CANNOT_WRITE}", path.display());
+        fs::create_dir_all(cache).context(failure)?;
+        let mut new = begin(&path, failure, progress)?;
         if adopt(&path, &mut plan.weights, &shapes).is_ok() {
             return Ok(());
         }
-        let partial = path.with_extension("partial");
-        let written = write(&partial, plan, &shapes, pool, progress)
-            .and_then(|()| fs::rename(&partial, &path).context(cannot_write(&path)));
-        if written.is_err() {
-            // The first error is the one worth reporting.
-            let _ = fs::remove_file(&partial);
-        }
-        written.and_then(|()| adopt(&path, &mut plan.weights, &shapes))
+        let entry = |(weight, shape): (&Weight, &Shape)| Entry {
+            name: weight.name.clone(),
+            shape: vec![shape.rows, shape.columns],
+            format: shape.format,
+            parts: vec![weight.clone()],
+        };
+        let entries: Vec<_> = plan.weights.iter().zip(&shapes).map(entry).collect();
+        let (out, progress) = ((&mut new.file, &**failure), (progress, "quantizing"));
+        gguf::write(out, &Metadata::default(), &entries, pool, progress)?;
+        new.finish().context(failure)?;
+        adopt(&path, &mut plan.weights, &shapes)
     }
 }
 
-fn cannot_write(path: &Path) -> String {
-    format!("{}: {CANNOT_WRITE}", path.display())
+/// Waits for any other process that writes the same file. `failure` begins an error's message.
+pub(crate) fn begin(
+    path: &Path,
+    failure: &str,
+    progress: &mut Progress<'_>,
+) -> Result<Replacement> {
+    let mut patient = || progress("waiting for another process", 0, 0).is_ok();
+    Replacement::begin(path, &mut patient).context(failure)
 }
 
 /// A hash of where the files are, how large they are and when they last changed.
@@ -152,44 +165,4 @@ fn adopt(path: &Path, weights: &mut [Weight], shapes: &[Shape]) -> Result<()> {
         (weight.shape, weight.source) = (shape, Source::Stored(tensor.data));
     }
     Ok(())
-}
-
-fn lock(path: &Path, progress: &mut Progress<'_>) -> Result<File> {
-    let folder = path.parent().expect("a cache file lies in the cache");
-    let file = fs::create_dir_all(folder)
-        .and_then(|()| File::create(path))
-        .context(cannot_write(folder))?;
-    loop {
-        match file.try_lock() {
-            Ok(()) => return Ok(file),
-            Err(TryLockError::WouldBlock) => progress("waiting for another process", 0, 0)?,
-            Err(TryLockError::Error(error)) => return Err(error).context(cannot_write(path)),
-        }
-        std::thread::sleep(Duration::from_millis(50));
-    }
-}
-
-fn write(
-    path: &Path,
-    plan: &Plan,
-    shapes: &[Shape],
-    pool: &mut Pool,
-    progress: &mut Progress<'_>,
-) -> Result<()> {
-    let failure = &cannot_write(path);
-    let mut file = File::create(path).context(failure)?;
-    let names = plan.weights.iter().map(|weight| weight.name.as_str());
-    write_header(&mut file, &names.zip(shapes.iter().copied()).collect::<Vec<_>>())
-        .context(failure)?;
-
-    let (mut done, total) = (0, plan.weight_bytes());
-    for (weight, &shape) in plan.weights.iter().zip(shapes) {
-        weight.for_strips(1, |strip| {
-            file.write_all(&strip.encoded(shape.format, pool)?).context(failure)?;
-            done += strip.rows.len() * weight.shape.row_bytes();
-            progress("quantizing", done, total)
-        })?;
-        file.write_all(padding(shape.bytes())).context(failure)?;
-    }
-    file.sync_all().context(failure)
 }

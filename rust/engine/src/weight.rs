@@ -9,6 +9,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use rushlight_kernels::{Format, Pool, Shape};
 
 use crate::Result;
+use crate::config::Dialect;
 use crate::error::refuse;
 use crate::file::Bytes;
 
@@ -34,6 +35,47 @@ pub struct Weight {
     pub shape: Shape,
     pub(crate) source: Source,
     pub bias: Option<Vec<f32>>,
+    /// In GGUF and in transformers, whichever it came from.
+    places: [Place; 2],
+}
+
+/// Where a weight lies among the tensors of one dialect: for converting, and for adapters.
+#[derive(Clone, Default)]
+pub(crate) struct Place {
+    /// Without `.weight`.
+    pub tensor: String,
+    pub shape: Vec<usize>,
+    /// Its first row, if the tensor is taken as one matrix.
+    pub first: usize,
+    pub order: Order,
+}
+
+/// How that tensor has a weight's values.
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
+pub(crate) enum Order {
+    #[default]
+    Same,
+    /// The weight's rows are in groups of so many equal runs. The tensor takes a row from each run
+    /// in turn.
+    Dealt {
+        group: usize,
+        runs: usize,
+    },
+    Transposed,
+}
+
+impl Order {
+    /// The weight's row that is this one of the tensor.
+    pub fn source(self, row: usize) -> usize {
+        let Self::Dealt { group, runs } = self else { return row };
+        row - row % group + row % runs * (group / runs) + row % group / runs
+    }
+
+    /// The same, seen from the tensor.
+    pub fn inverse(self) -> Self {
+        let Self::Dealt { group, runs } = self else { return self };
+        Self::Dealt { group, runs: group / runs }
+    }
 }
 
 /// Fills whole rows, from this one on.
@@ -51,8 +93,19 @@ pub(crate) enum Source {
 impl Weight {
     /// One that no file has. Its format needn't be one that can be written.
     pub fn in_memory(shape: Shape, rows: Vec<u8>) -> Self {
-        let source = Source::Memory(rows.into());
-        Self { name: String::new(), role: Role::Ordinary, shape, source, bias: None }
+        Self::new(String::new(), shape, Source::Memory(rows.into()))
+    }
+
+    pub(crate) fn new(name: String, shape: Shape, source: Source) -> Self {
+        Self { name, role: Role::Ordinary, shape, source, bias: None, places: Default::default() }
+    }
+
+    pub(crate) fn place(&self, dialect: Dialect) -> &Place {
+        &self.places[dialect as usize]
+    }
+
+    pub(crate) fn place_mut(&mut self, dialect: Dialect) -> &mut Place {
+        &mut self.places[dialect as usize]
     }
 
     /// The bytes of files that it comes from.
@@ -89,6 +142,23 @@ impl Weight {
             source,
             role: self.role,
             bias: self.bias.as_ref().map(|bias| bias[rows].to_vec()),
+            places: self.places.clone().map(|place| Place { first: place.first + first, ..place }),
+        }
+    }
+
+    /// Its rows in another order, and to be encoded in any format.
+    pub(crate) fn reordered(&self, order: Order) -> Self {
+        let (old, columns) = (self.clone(), self.shape.columns);
+        let derive = move |first: usize, out: &mut [f32]| {
+            let rows = (first..).zip(out.chunks_exact_mut(columns));
+            rows.for_each(|(row, out)| old.decode(order.source(row), out));
+        };
+        let reorder =
+            |bias: &Vec<f32>| (0..bias.len()).map(|row| bias[order.source(row)]).collect();
+        Self {
+            source: Source::Derived(self.inputs().to_vec(), Arc::new(derive)),
+            bias: self.bias.as_ref().map(reorder),
+            ..self.clone()
         }
     }
 
@@ -101,6 +171,7 @@ impl Weight {
             false => format,
         };
         let (name, role, inputs) = (format!("{}.T", self.name), self.role, self.inputs().to_vec());
+        let places = self.places.clone().map(|place| Place { order: Order::Transposed, ..place });
         let derive = move |first: usize, out: &mut [f32]| {
             let mut whole = vec![0.0; rows * columns];
             self.decode(0, &mut whole);
@@ -111,7 +182,7 @@ impl Weight {
             }
         };
         let shape = Shape { format, rows: columns, columns: rows };
-        Self { name, role, shape, source: Source::Derived(inputs, Arc::new(derive)), bias: None }
+        Self { role, places, ..Self::new(name, shape, Source::Derived(inputs, Arc::new(derive))) }
     }
 
     /// Cuts the rows into strips of a few megabytes, in multiples of `step` rows, and lets each
@@ -144,7 +215,8 @@ impl Weight {
         }
     }
 
-    fn decode(&self, first: usize, out: &mut [f32]) {
+    /// Fills `out` with whole rows, from this one on.
+    pub(crate) fn decode(&self, first: usize, out: &mut [f32]) {
         let (Shape { format, columns, .. }, size) = (self.shape, self.shape.row_bytes());
         if let Source::Derived(_, derive) = &self.source {
             derive(first, out);

@@ -7,7 +7,9 @@ use std::alloc::System;
 use std::path::Path;
 use std::sync::Barrier;
 
-use rushlight_engine::{BatchLimits, Checkpoint, CpuExecutor, Executor, KvPool, Segment};
+use rushlight_engine::{
+    BatchLimits, Checkpoint, CpuExecutor, Executor, KvPool, Residence, Segment,
+};
 use rushlight_kernels::{Cpu, Isa, Pool};
 use stats_alloc::{INSTRUMENTED_SYSTEM, Region, StatsAlloc};
 
@@ -31,7 +33,14 @@ fn run(path: &Path, mmap: bool) {
     let started = Barrier::new(3);
     cpu.pool.run(3, |_, _| _ = started.wait());
     let limits = BatchLimits { tokens: 301, outputs: 8 };
-    let mut executor = CpuExecutor::new(plan, cpu, limits, mmap, &mut |_, _, _| Ok(())).unwrap();
+    let mut executor = CpuExecutor::new(
+        plan,
+        cpu,
+        limits,
+        Residence { mmap, mlock: false },
+        &mut |_, _, _| Ok(()),
+    )
+    .unwrap();
     let tokens: Vec<_> = (0..300).map(|token| token % 256).collect();
 
     let region = Region::new(ALLOCATOR);

@@ -4,7 +4,9 @@ mod models;
 
 use std::path::Path;
 
-use rushlight_engine::{BatchLimits, Checkpoint, CpuExecutor, Executor, KvPool, Segment};
+use rushlight_engine::{
+    BatchLimits, Checkpoint, CpuExecutor, Executor, KvPool, Residence, Segment,
+};
 use rushlight_kernels::{Cpu, Isa, Pool};
 
 /// Past a span of attention.
@@ -16,7 +18,14 @@ fn last_logits(path: &Path, isa: Isa, threads: usize, chunk: usize, mmap: bool) 
     let mut pages: Vec<_> = (0..9).map(|_| pool.allocate().unwrap()).collect();
     let (cpu, limits) =
         (Cpu { isa, pool: Pool::new(threads).unwrap() }, BatchLimits { tokens: chunk, outputs: 1 });
-    let mut executor = CpuExecutor::new(plan, cpu, limits, mmap, &mut |_, _, _| Ok(())).unwrap();
+    let mut executor = CpuExecutor::new(
+        plan,
+        cpu,
+        limits,
+        Residence { mmap, mlock: false },
+        &mut |_, _, _| Ok(()),
+    )
+    .unwrap();
     let all: Vec<_> = (0..TOKENS).map(|index| (index * 7 % models::WIDTH) as u32).collect();
     let mut logits = Vec::new();
     for (position, tokens) in (0..).step_by(chunk).zip(all.chunks(chunk)) {

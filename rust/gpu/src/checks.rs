@@ -2,7 +2,8 @@
 
 use candle_core::Device;
 use rushlight_engine::{
-    BatchLimits, CpuExecutor, Error, Executor, KvPool, Result, Segment, Token, catch_panic,
+    BatchLimits, CpuExecutor, Error, Executor, KvPool, Residence, Result, Segment, Token,
+    catch_panic,
 };
 use rushlight_kernels::{Cpu, Heads, Isa, Pool};
 
@@ -96,7 +97,10 @@ fn lone_thread() -> Result<Pool> {
 fn on_cpu(probe: &Probe) -> Result<Results> {
     let (plan, cpu) = (probe.plan(), Cpu { isa: Isa::best(), pool: lone_thread()? });
     let pool = KvPool::new(plan.layout(), 2 * PAGES);
-    run(&mut CpuExecutor::new(plan, cpu, LIMITS, false, &mut |_, _, _| Ok(()))?, pool)
+    run(
+        &mut CpuExecutor::new(plan, cpu, LIMITS, Residence::default(), &mut |_, _, _| Ok(()))?,
+        pool,
+    )
 }
 
 fn on_device(probe: &Probe, device: &Device, operations: Operations) -> Result<Results> {

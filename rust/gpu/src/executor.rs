@@ -27,7 +27,8 @@ pub(crate) struct CandleExecutor {
     slots: (usize, Slot),
     /// 0, 1, 2 and so on, for masks.
     ruler: Tensor,
-    logits: Vec<f32>,
+    /// What the last pass gave.
+    rows: Vec<f32>,
 }
 
 /// What the steps share.
@@ -45,8 +46,9 @@ type Step = Box<dyn Fn(&Model, &mut Pass) -> Result<()> + Send>;
 struct Pass {
     batch: Batch,
     slots: Vec<Option<Tensor>>,
-    /// Set once no row is left.
-    is_over: bool,
+    to_states: bool,
+    /// Set by a step that ends the pass early.
+    result: Option<Vec<f32>>,
 }
 
 impl Pass {
@@ -104,6 +106,15 @@ fn step(op: Op, model: &mut Model, uploader: &mut Uploader<'_, '_>) -> Result<St
                 gate(&matrix.apply(&model.operations, pass.get(input))?, activation)
             })
         }
+        Op::Gate { input, activation, out } => {
+            writing(out, Replace, move |_, pass| gate(pass.get(input), activation))
+        }
+        Op::States { slot } => Box::new(move |_, pass| {
+            if pass.to_states {
+                pass.result = Some(download(pass.get(slot))?);
+            }
+            Ok(())
+        }),
         Op::PerHead { input, heads, out } => {
             let (count, shape) = (heads.len(), uploader.weights[heads.start].shape);
             let matrix = uploader.matrix(heads)?;
@@ -157,7 +168,7 @@ fn step(op: Op, model: &mut Model, uploader: &mut Uploader<'_, '_>) -> Result<St
             Ok(((pass.get(slot) / f64::from(cap))?.tanh()? * f64::from(cap))?)
         }),
         Op::KeepOutputs { slots } => Box::new(move |_, pass| {
-            pass.is_over = pass.batch.outputs.is_none();
+            pass.result = pass.batch.outputs.is_none().then(Vec::new);
             let Some(outputs) = pass.batch.outputs.clone() else { return Ok(()) };
             for &slot in &slots {
                 pass.set(slot, Replace, flat(pass.get(slot))?.index_select(&outputs, 0)?)?;
@@ -189,23 +200,23 @@ impl CandleExecutor {
         let note = |format| format!("candle has no {format}, so those weights became {STAND_IN}");
         let slots = (slots.len(), logits);
         Ok(Loaded {
-            executor: Box::new(Self { steps, model, slots, ruler, logits: Vec::new() }),
+            executor: Box::new(Self { steps, model, slots, ruler, rows: Vec::new() }),
             frames,
             notes: uploader.converted.iter().map(note).collect(),
             warnings: Vec::new(),
         })
     }
 
-    fn run(&self, segments: &[Segment<'_>]) -> Result<Vec<f32>> {
+    fn run(&self, segments: &[Segment<'_>], to_states: bool) -> Result<Vec<f32>> {
         let Self { steps, model, slots: (count, logits), ruler, .. } = self;
         let batch = Batch::new(segments, &model.cache, &model.ropes, &model.windows, ruler)?;
-        let mut pass = Pass { batch, slots: vec![None; *count], is_over: false };
+        let mut pass = Pass { batch, slots: vec![None; *count], to_states, result: None };
         for step in steps {
             step(model, &mut pass)?;
-            if pass.is_over {
+            if let Some(result) = pass.result {
                 // Otherwise a prompt would queue up on the device, beyond the reach of cancelling.
                 ruler.device().synchronize()?;
-                return Ok(Vec::new());
+                return Ok(result);
             }
         }
         download(pass.get(*logits))
@@ -242,8 +253,13 @@ impl CandleExecutor {
 
 impl Executor for CandleExecutor {
     fn forward(&mut self, batch: &mut [Segment<'_>]) -> engine::Result<&mut [f32]> {
-        self.logits = at_edge(|| self.run(batch))?;
-        Ok(&mut self.logits)
+        self.rows = at_edge(|| self.run(batch, false))?;
+        Ok(&mut self.rows)
+    }
+
+    fn embed(&mut self, batch: &mut [Segment<'_>]) -> engine::Result<&mut [f32]> {
+        self.rows = at_edge(|| self.run(batch, true))?;
+        Ok(&mut self.rows)
     }
 
     fn shift(

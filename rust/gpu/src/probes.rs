@@ -50,6 +50,7 @@ pub(crate) fn all(heads: Heads) -> Vec<Probe> {
     add("rope, halves", EXACT, Box::new(|b| b.rope(Pairing::Halves)));
     add("gate, SiLU", EXACT, Box::new(|b| b.gated(Activation::Silu)));
     add("gate, GELU", EXACT, Box::new(|b| b.gated(Activation::Gelu)));
+    add("gate, apart", EXACT, Box::new(Builder::gate));
     add("product by head", QUANTIZED, Box::new(Builder::per_head));
     add("attention", HALF, Box::new(move |b| b.attention(heads, None)));
     add("attention, windowed", HALF, Box::new(move |b| b.attention(heads, Some(5))));
@@ -131,6 +132,12 @@ impl Builder {
         let (input, out) = (self.embed(Format::F32, 16), self.slot(40));
         let [gate, _] = [(); 2].map(|()| self.weight(Format::F32, 40, 16));
         self.plan.ops.push(Op::Gated { input, gate, activation, out });
+        out
+    }
+
+    fn gate(&mut self) -> Slot {
+        let (input, out) = (self.embed(Format::F32, 80), self.slot(40));
+        self.plan.ops.push(Op::Gate { input, activation: Activation::Silu, out });
         out
     }
 

@@ -28,6 +28,14 @@ impl<T: Pod> Buffer<T> {
         let _ = buffer.memory.advise(memmap2::Advice::HugePage);
         Ok(buffer)
     }
+
+    /// Keeps it in memory, and out of swap, until it is dropped.
+    pub fn lock(&self) -> io::Result<()> {
+        #[cfg(unix)]
+        return self.memory.lock();
+        #[cfg(not(unix))]
+        Err(io::ErrorKind::Unsupported.into())
+    }
 }
 
 impl<T: Pod> Deref for Buffer<T> {

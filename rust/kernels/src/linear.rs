@@ -289,7 +289,7 @@ fn outputs(parts: &[Matrix], finish: Finish) -> &[Matrix] {
     if matches!(finish, Finish::Gate(_)) { &parts[..1] } else { parts }
 }
 
-fn gate(isa: Isa, activation: Activation, gates: &[f32], ups: &mut [f32]) {
+pub(crate) fn gate(isa: Isa, activation: Activation, gates: &[f32], ups: &mut [f32]) {
     dispatch!(isa, |_| match activation {
         Activation::Silu =>
             for (up, &gate) in ups.iter_mut().zip(gates) {

@@ -161,6 +161,11 @@ impl Packer {
         Ok(Self { arena: Buffer::huge(end)?, slots, touched: 0 })
     }
 
+    /// Keeps the matrices in memory, and out of swap.
+    pub fn lock(&self) -> io::Result<()> {
+        if self.arena.is_empty() { Ok(()) } else { self.arena.lock() }
+    }
+
     /// Copies in whole `rows`, as a file stores them, starting at `first_row` of a matrix.
     pub fn write(&mut self, cpu: &mut Cpu, matrix: usize, first_row: usize, rows: &[u8]) {
         let (shape, range) = self.slots[matrix].clone();

@@ -2,9 +2,10 @@
 
 use std::ops::Range;
 
+use crate::linear::gate;
 use crate::math::{sum_of_squares, tanh};
 use crate::simd::dispatch;
-use crate::{Cpu, Write};
+use crate::{Activation, Cpu, Write};
 
 /// Values worth handing to another thread.
 const VALUES_PER_TASK: usize = 8192;
@@ -120,6 +121,16 @@ impl Cpu {
                     &turns[row * len..][..len],
                 );
             });
+        });
+    }
+
+    /// Gates the second half of each row of `x` by its first. Rows of `out` have `width` values.
+    pub fn gate(&mut self, x: &[f32], activation: Activation, width: usize, out: &mut [f32]) {
+        let isa = self.isa;
+        self.for_rows(out, width, |row, out| {
+            let (gates, ups) = x[2 * row * width..][..2 * width].split_at(width);
+            out.copy_from_slice(ups);
+            gate(isa, activation, gates, out);
         });
     }
 

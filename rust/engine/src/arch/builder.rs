@@ -5,10 +5,11 @@ use std::ops::Range;
 
 use rushlight_kernels::{Format, Shape};
 
-use super::fp8;
 use super::names::Name;
-use crate::config::{Config, Dialect};
+use super::scaled;
+use crate::config::{Config, Dialect, Key};
 use crate::error::refuse;
+use crate::file::gguf::Encode;
 use crate::plan::{Op, Plan, Rope, Sizes, Slot, WeightId};
 use crate::weight::{Role, Source, Weight};
 use crate::{Result, Tensor};
@@ -24,17 +25,22 @@ pub(super) struct Builder<'a> {
 }
 
 impl<'a> Builder<'a> {
-    pub fn new(config: &Config, tensors: &'a [Tensor]) -> Result<Self> {
+    pub fn new(config: &Config, in_gguf: &'static str, tensors: &'a [Tensor]) -> Result<Self> {
         let mut unused = BTreeMap::new();
+        // A model for embeddings is saved without its classifier, and so without this prefix.
+        let is_bare = tensors.iter().any(|tensor| tensor.name == "embed_tokens.weight");
+        let prefix = if is_bare { "model." } else { "" };
         // Older checkpoints store the rotary frequencies, which transformers computes anew too.
         for tensor in tensors.iter().filter(|tensor| !tensor.name.ends_with("rotary_emb.inv_freq"))
         {
-            if unused.insert(tensor.name.clone(), tensor).is_some() {
+            if unused.insert(format!("{prefix}{}", tensor.name), tensor).is_some() {
                 refuse!("tensor {} appears twice", tensor.name);
             }
         }
-        let (dialect, fp8_block) = (config.dialect, fp8::block(config)?);
-        Ok(Self { dialect, fp8_block, unused, slot_names: Vec::new(), plan: Plan::default() })
+        let (dialect, fp8_block) = (config.dialect, scaled::fp8_block(config)?);
+        let mut plan = Plan::default();
+        plan.gguf.architecture = in_gguf;
+        Ok(Self { dialect, fp8_block, unused, slot_names: Vec::new(), plan })
     }
 
     /// Gives the tensors other names, and drops those that get none.
@@ -68,6 +74,18 @@ impl<'a> Builder<'a> {
         }
     }
 
+    /// Says what a setting would be in GGUF, unless that has been said.
+    pub fn state(&mut self, key: Key<'_>, value: impl Encode) {
+        if !self.plan.gguf.settings.values.contains_key(key.0) {
+            self.plan.gguf.settings.set(key.0, value);
+        }
+    }
+
+    /// Says what a vector would be in GGUF, if that isn't what was taken under its name.
+    pub fn state_vector(&mut self, name: Name<'_>, ending: &str, values: &[f32]) {
+        self.plan.gguf.vectors.insert(name.spell(Dialect::Gguf) + ending, values.to_vec());
+    }
+
     /// A tensor that has not been taken yet.
     pub fn peek(&self, name: Name<'_>) -> Option<&'a Tensor> {
         self.unused.get(&self.weight_name(name)).copied()
@@ -99,7 +117,9 @@ impl<'a> Builder<'a> {
     }
 
     pub fn vector(&mut self, name: Name<'_>, len: usize) -> Result<Vec<f32>> {
-        self.take_vector(&self.weight_name(name), len)
+        let values = self.take_vector(&self.weight_name(name), len)?;
+        self.state_vector(name, ".weight", &values);
+        Ok(values)
     }
 
     /// The vector with this name and ending, if there is one.
@@ -109,8 +129,8 @@ impl<'a> Builder<'a> {
         ending: &str,
         len: usize,
     ) -> Result<Option<Vec<f32>>> {
-        let name = self.spell(name, ending);
-        self.unused.contains_key(&name).then(|| self.take_vector(&name, len)).transpose()
+        let spelled = self.spell(name, ending);
+        self.unused.contains_key(&spelled).then(|| self.take_vector(&spelled, len)).transpose()
     }
 
     /// Takes a matrix with its bias, or a stack of matrices as all their rows.
@@ -118,19 +138,29 @@ impl<'a> Builder<'a> {
         let full_name = self.weight_name(name);
         let tensor = self.remove(&full_name, shape)?;
         let (&columns, outer) = shape.split_last().expect("a matrix has columns");
-        let (format, source) = match self.fp8_block.filter(|_| fp8::is_stored_so(tensor)) {
+        let scaled = match self.fp8_block.filter(|_| scaled::is_fp8(tensor)) {
             Some(block) => {
-                let scales = self
-                    .remove(&format!("{full_name}_scale_inv"), &fp8::scales_shape(shape, block))?;
-                self.plan.needs_converting = true;
-                (Format::F16, fp8::source(tensor, shape, block, (scales, format_of(scales)?)))
+                let scales = scaled::fp8_scales_shape(shape, block);
+                let scales = self.remove(&format!("{full_name}_scale_inv"), &scales)?;
+                Some(scaled::fp8(tensor, shape, block, scales)?)
             }
-            None => (format_of(tensor)?, Source::Stored(tensor.data.clone())),
+            None => scaled::int8(tensor),
         };
-        let shape = Shape { format, rows: outer.iter().product(), columns };
-        let bias =
-            if outer.len() == 1 { self.optional_vector(name, ".bias", shape.rows)? } else { None };
-        Ok(Weight { name: tensor.name.clone(), role, shape, source, bias })
+        self.plan.needs_converting |= scaled.is_some();
+        let (format, source) = match scaled {
+            Some(source) => (Format::F16, source),
+            None => (tensor.known_format()?, Source::Stored(tensor.data.clone())),
+        };
+        let rows = outer.iter().product();
+        let mut weight = Weight::new(tensor.name.clone(), Shape { format, rows, columns }, source);
+        weight.role = role;
+        if outer.len() == 1 {
+            weight.bias = self.optional_vector(name, ".bias", rows)?;
+        }
+        for dialect in [Dialect::Gguf, Dialect::Transformers] {
+            *weight.place_mut(dialect) = name.place(dialect, shape, 0);
+        }
+        Ok(weight)
     }
 
     pub fn add(&mut self, weights: impl IntoIterator<Item = Weight>) -> Range<WeightId> {
@@ -178,14 +208,7 @@ impl<'a> Builder<'a> {
     }
 
     fn spell(&self, name: Name<'_>, ending: &str) -> String {
-        match (self.dialect, name.layer) {
-            (Dialect::Gguf, None) => format!("{}{ending}", name.gguf),
-            (Dialect::Gguf, Some(layer)) => format!("blk.{layer}.{}{ending}", name.gguf),
-            (Dialect::Transformers, None) => format!("{}{ending}", name.transformers),
-            (Dialect::Transformers, Some(layer)) => {
-                format!("model.layers.{layer}.{}{ending}", name.transformers)
-            }
-        }
+        name.spell(self.dialect) + ending
     }
 
     fn remove(&mut self, name: &str, shape: &[usize]) -> Result<&'a Tensor> {
@@ -207,25 +230,11 @@ impl<'a> Builder<'a> {
     fn take_vector(&mut self, name: &str, len: usize) -> Result<Vec<f32>> {
         let tensor = self.remove(name, &[len])?;
         let mut values = vec![0.0; len];
-        format_of(tensor)?.dequantize(&tensor.data, &mut values);
+        tensor.known_format()?.dequantize(&tensor.data, &mut values);
         if !values.iter().all(|value| value.is_finite()) {
             refuse!("tensor {name} holds NaN or infinity; the file is damaged");
         }
         self.plan.vectors.push((tensor.name.clone(), values.clone()));
         Ok(values)
-    }
-}
-
-fn format_of(tensor: &Tensor) -> Result<Format> {
-    match &tensor.format {
-        Ok(format) => Ok(*format),
-        Err(unknown) => {
-            let names: Vec<_> = Format::ALL.iter().map(|format| format.name()).collect();
-            refuse!(
-                "tensor {} is stored as {unknown}, which is not supported; these are: {}",
-                tensor.name,
-                names.join(", ")
-            );
-        }
     }
 }

@@ -10,6 +10,7 @@ use crate::Result;
 use crate::config::{Config, Dialect, Key};
 use crate::error::refuse;
 use crate::plan::{Op, Plan, Rope, Sizes, Slot, WeightId};
+use crate::weight::Order;
 use crate::weight::Role::{Classifier, Ordinary, Sensitive};
 
 pub(super) const LAYERS: Key = Key("block_count", "num_hidden_layers");
@@ -18,6 +19,8 @@ pub(super) const INNER: Key = Key("feed_forward_length", "intermediate_size");
 pub(super) const HEADS: Key = Key("attention.head_count", "num_attention_heads");
 pub(super) const KV_HEADS: Key = Key("attention.head_count_kv", "num_key_value_heads");
 pub(super) const HEAD_SIZE: Key = Key("attention.key_length", "head_dim");
+pub(super) const VALUE_SIZE: Key = Key("attention.value_length", "");
+pub(super) const SCALE: Key = Key("attention.scale", "");
 pub(super) const EPSILON: Key = Key("attention.layer_norm_rms_epsilon", "rms_norm_eps");
 pub(super) const CONTEXT: Key = Key("context_length", "max_position_embeddings");
 pub(super) const TIED: Key = Key("", "tie_word_embeddings");
@@ -32,6 +35,8 @@ pub(super) struct Decoder<'a, 'b> {
     pub normed: Slot,
     /// Added to the weights of every norm.
     pub norm_offset: f32,
+    /// Whether GGUF has the rows of queries and keys in pairs that transformers has in halves.
+    pub reorders: bool,
     /// Multiplies the scores of attention.
     pub attention_scale: f32,
     pub ropes: Vec<Rope>,
@@ -49,7 +54,7 @@ pub(super) fn grouped_heads(config: &Config) -> Result<Heads> {
     let queries = config.require(HEADS, Config::size)?;
     let kv = config.size(KV_HEADS)?.unwrap_or(queries);
     let dim = config.size(HEAD_SIZE)?.unwrap_or(config.require(HIDDEN, Config::size)? / queries);
-    config.only(Key("attention.value_length", ""), dim)?;
+    config.only(VALUE_SIZE, dim)?;
     if queries % kv != 0 {
         refuse!("{queries} attention heads can't be shared evenly among {kv} key and value heads");
     } else if dim == 0 || dim % 2 != 0 {
@@ -62,6 +67,10 @@ impl<'a, 'b> Decoder<'a, 'b> {
     /// Begins with the embedding of the tokens, times `scale`.
     pub fn new(config: &'a Config, mut b: Builder<'b>, heads: Heads, scale: f32) -> Result<Self> {
         let hidden = config.require(HIDDEN, Config::size)?;
+        // Of two tensors that are tied, a file may keep either.
+        if config.flag(TIED)? == Some(true) && b.peek(EMBEDDING).is_none() {
+            b.rename(|name| Some(name.replace(CLASSIFIER.transformers, EMBEDDING.transformers)));
+        }
         // If the table is missing or empty, taking it will say so.
         let vocabulary =
             b.peek(EMBEDDING).and_then(|table| table.shape.first()).map_or(1, |&rows| rows.max(1));
@@ -70,7 +79,7 @@ impl<'a, 'b> Decoder<'a, 'b> {
         let [x, normed] = ["x", "normed"].map(|name| b.slot(name, hidden));
         let table = b.matrix(EMBEDDING, [vocabulary, hidden], Ordinary)?.start;
         b.push(Op::Embed { table, scale, out: x });
-        let stated_scale = config.positive(Key("attention.scale", ""))?;
+        let stated_scale = config.positive(SCALE)?;
         Ok(Self {
             config,
             b,
@@ -78,6 +87,7 @@ impl<'a, 'b> Decoder<'a, 'b> {
             x,
             normed,
             norm_offset: 0.0,
+            reorders: false,
             attention_scale: stated_scale.unwrap_or(1.0 / (heads.dim as f32).sqrt()),
             ropes: Vec::new(),
             layer_ropes: Vec::new(),
@@ -97,7 +107,10 @@ impl<'a, 'b> Decoder<'a, 'b> {
     }
 
     fn norm_weight(&mut self, name: Name<'_>, len: usize) -> Result<Vec<f32>> {
-        Ok(self.b.vector(name, len)?.into_iter().map(|weight| weight + self.norm_offset).collect())
+        let mut weights = self.b.vector(name, len)?;
+        weights.iter_mut().for_each(|weight| *weight += self.norm_offset);
+        self.b.state_vector(name, ".weight", &weights);
+        Ok(weights)
     }
 
     /// The product of `input` with one matrix, in a slot of this name.
@@ -128,6 +141,13 @@ impl<'a, 'b> Decoder<'a, 'b> {
             [take(QUERY, queries)?, take(KEY, keys)?, take(VALUE, keys)?]
         };
         parts[2].role = Sensitive { layer };
+        let order = Order::Dealt { group: heads.dim, runs: 2 };
+        for part in parts[..2].iter_mut().filter(|_| self.reorders) {
+            match self.config.dialect {
+                Dialect::Gguf => part.place_mut(Dialect::Transformers).order = order.inverse(),
+                Dialect::Transformers => part.place_mut(Dialect::Gguf).order = order,
+            }
+        }
         let (parts, out) = (self.b.add(parts), self.b.slot("qkv", heads.qkv_width()));
         self.b.push(Op::Linear { input: self.normed, parts, out, write: Write::Replace });
         Ok(out)
@@ -175,6 +195,7 @@ impl<'a, 'b> Decoder<'a, 'b> {
         self.layer_ropes.push(rope);
         if let Some(window) = window {
             self.b.record("windows", &[index as f32, window as f32]);
+            self.b.state(WINDOW, window);
         }
         if index + 1 == self.sizes.layers {
             self.b.push(Op::KeepOutputs { slots: vec![self.x, out] });
@@ -227,6 +248,8 @@ impl<'a, 'b> Decoder<'a, 'b> {
     /// Ends with the final norm and the logits, which `cap` may bound.
     pub fn finish(mut self, cap: Option<f32>) -> Result<Plan> {
         self.norm(FINAL_NORM)?;
+        self.b.push(Op::States { slot: self.normed });
+        self.state_sizes()?;
         let Self { config, mut b, sizes, normed, table, .. } = self;
         // GGUF says that embeddings are tied by leaving the classifier out.
         let may_tie = config.flag(TIED)?.unwrap_or(config.dialect == Dialect::Gguf);
@@ -241,6 +264,25 @@ impl<'a, 'b> Decoder<'a, 'b> {
         b.record("norm epsilon", &[self.epsilon]);
         b.record("attention scale", &[self.attention_scale]);
         b.finish(sizes, (self.ropes, self.layer_ropes), logits)
+    }
+
+    fn state_sizes(&mut self) -> Result<()> {
+        let Sizes { layers, hidden, heads, vocabulary, context } = self.sizes;
+        for (key, size) in [
+            (LAYERS, layers),
+            (CONTEXT, context),
+            (HIDDEN, hidden),
+            (INNER, self.config.count(INNER)?.unwrap_or(0)),
+            (HEADS, heads.queries),
+            (KV_HEADS, heads.kv),
+            (HEAD_SIZE, heads.dim),
+            (VALUE_SIZE, heads.value_dim()),
+            (Key("vocab_size", ""), vocabulary),
+        ] {
+            self.b.state(key, size);
+        }
+        self.b.state(EPSILON, self.epsilon);
+        Ok(())
     }
 }
 

@@ -8,7 +8,7 @@ use std::ops::Range;
 use rushlight_kernels::{Activation, Heads, Pairing, Rotated, Routing};
 
 use super::builder::Builder;
-use super::decoder::{Branch, Decoder, HEADS, LAYERS};
+use super::decoder::{Branch, Decoder, HEAD_SIZE, HEADS, LAYERS, VALUE_SIZE};
 use super::experts::{self, EXPERT_INNER};
 use super::names::{ATTENTION_NORM, FFN_NORM, Name, QUERY};
 use super::rope;
@@ -17,6 +17,7 @@ use crate::config::{Config, Dialect, Key};
 use crate::error::refuse;
 use crate::plan::{Op, Plan, Slot, WeightId};
 use crate::weight::Role::{Ordinary, Sensitive};
+use crate::weight::{Order, Place};
 
 const QUERY_DOWN: Name = Name::new("attn_q_a", "self_attn.q_a_proj");
 const QUERY_NORM: Name = Name::new("attn_q_a_norm", "self_attn.q_a_layernorm");
@@ -34,6 +35,16 @@ const SHARED: [Name; 3] = [
     Name::new("ffn_up_shexp", "mlp.shared_experts.up_proj"),
     Name::new("ffn_down_shexp", "mlp.shared_experts.down_proj"),
 ];
+
+const QUERY_RANK: Key = Key("attention.q_lora_rank", "q_lora_rank");
+const LATENT_RANK: Key = Key("attention.kv_lora_rank", "kv_lora_rank");
+const DENSE: Key = Key("leading_dense_block_count", "first_k_dense_replace");
+const SHARED_COUNT: Key = Key("expert_shared_count", "n_shared_experts");
+const SCALE: Key = Key("expert_weights_scale", "routed_scaling_factor");
+const FUNCTION: Key = Key("expert_gating_func", "scoring_func");
+const GROUPS: Key = Key("expert_group_count", "n_group");
+const OPEN_GROUPS: Key = Key("expert_group_used_count", "topk_group");
+const DRAFTING: Key = Key("nextn_predict_layers", "");
 /// The inner norms have this, whatever the others'.
 const EPSILON: f32 = 1e-6;
 
@@ -65,10 +76,8 @@ pub(super) fn plan(mut config: Config, mut b: Builder<'_>) -> Result<Plan> {
         rope::softmax_correction(&config)? / ((head.plain + head.rotary) as f32).sqrt();
 
     let is_v3 = config.architecture == "deepseek_v3";
-    let dense = config
-        .count(Key("leading_dense_block_count", "first_k_dense_replace"))?
-        .unwrap_or(if is_v3 { 3 } else { 0 });
-    let shared = config.size_or_zero(Key("expert_shared_count", "n_shared_experts"))?;
+    let dense = config.count(DENSE)?.unwrap_or(if is_v3 { 3 } else { 0 });
+    let shared = config.size_or_zero(SHARED_COUNT)?;
     config.only(Key("", "moe_layer_freq"), 1)?;
     for layer in 0..d.sizes.layers {
         d.norm(ATTENTION_NORM.at(layer))?;
@@ -96,6 +105,16 @@ pub(super) fn plan(mut config: Config, mut b: Builder<'_>) -> Result<Plan> {
             SHARED.into_iter().for_each(|name| d.b.ignore_if_empty(name.at(layer)));
         }
     }
+    for (key, size) in [
+        (QUERY_RANK, 0),
+        (LATENT_RANK, head.latent),
+        (Key("attention.key_length_mla", ""), head.plain + head.rotary),
+        (Key("attention.value_length_mla", ""), head.value),
+        (DENSE, dense),
+        (SHARED_COUNT, shared.unwrap_or(0)),
+    ] {
+        d.b.state(key, size);
+    }
     d.finish(None)
 }
 
@@ -104,8 +123,8 @@ fn attention(d: &mut Decoder<'_, '_>, layer: usize, head: Head) -> Result<Branch
     let queries = match d.b.peek(QUERY_DOWN.at(layer)) {
         None => d.project(d.normed, QUERY.at(layer), "queries", count * size)?,
         Some(_) => {
-            let rank =
-                d.config.require(Key("attention.q_lora_rank", "q_lora_rank"), Config::size)?;
+            let rank = d.config.require(QUERY_RANK, Config::size)?;
+            d.b.state(QUERY_RANK, rank);
             let low = d.project(d.normed, QUERY_DOWN.at(layer), "low-rank query", rank)?;
             norm_start(d, low, QUERY_NORM.at(layer), rank)?;
             d.project(low, QUERY_UP.at(layer), "queries", count * size)?
@@ -147,24 +166,38 @@ fn head_weights(
     head: Head,
 ) -> Result<[Range<WeightId>; 2]> {
     let Head { latent, plain, value, .. } = head;
-    if b.peek(KEYS.at(layer)).is_some() {
+    let (keys_shape, values_shape) = ([count, latent, plain], [count, value, latent]);
+    let (both_shape, start) = ([count * (plain + value), latent], |h| h * (plain + value));
+    let mut pairs: Vec<_> = if b.peek(KEYS.at(layer)).is_some() {
         b.ignore(KEYS_AND_VALUES.at(layer));
-        let keys = b.take(KEYS.at(layer), &[count, latent, plain], Ordinary)?;
-        let values = b.take(VALUES.at(layer), &[count, value, latent], Sensitive { layer })?;
-        return Ok([(keys, latent), (values, value)]
-            .map(|(all, rows)| b.add((0..count).map(|h| all.part(h, rows)))));
+        let keys = b.take(KEYS.at(layer), &keys_shape, Ordinary)?;
+        let values = b.take(VALUES.at(layer), &values_shape, Sensitive { layer })?;
+        (0..count).map(|h| (keys.part(h, latent), values.part(h, value))).collect()
+    } else {
+        let shape = [count, plain + value, latent];
+        let both = b.take(KEYS_AND_VALUES.at(layer), &shape, Sensitive { layer })?;
+        let cut = |h| {
+            let middle = start(h) + plain;
+            (both.rows(start(h)..middle).transposed(), both.rows(middle..middle + value))
+        };
+        (0..count).map(cut).collect()
+    };
+    for (h, (keys, values)) in pairs.iter_mut().enumerate() {
+        use Dialect::{Gguf, Transformers};
+        let in_both = |first| KEYS_AND_VALUES.at(layer).place(Transformers, &both_shape, first);
+        *keys.place_mut(Transformers) = Place { order: Order::Transposed, ..in_both(start(h)) };
+        *values.place_mut(Transformers) = in_both(start(h) + plain);
+        *keys.place_mut(Gguf) = KEYS.at(layer).place(Gguf, &keys_shape, h * latent);
+        *values.place_mut(Gguf) = VALUES.at(layer).place(Gguf, &values_shape, h * value);
     }
-    let both =
-        b.take(KEYS_AND_VALUES.at(layer), &[count, plain + value, latent], Sensitive { layer })?;
-    let starts = (0..count).map(|h| h * (plain + value));
-    let keys = b.add(starts.clone().map(|start| both.rows(start..start + plain).transposed()));
-    Ok([keys, b.add(starts.map(|start| both.rows(start + plain..start + plain + value)))])
+    let (keys, values): (Vec<_>, Vec<_>) = pairs.into_iter().unzip();
+    Ok([b.add(keys), b.add(values)])
 }
 
 /// The number of heads, and their sizes. What GGUF's keys mean depends on the file's layout.
 fn sizes(config: &Config, b: &Builder<'_>) -> Result<(usize, Head)> {
     let size = |key| config.require(key, Config::size);
-    let (count, latent) = (size(HEADS)?, size(Key("attention.kv_lora_rank", "kv_lora_rank"))?);
+    let (count, latent) = (size(HEADS)?, size(LATENT_RANK)?);
     let rotary = size(Key("rope.dimension_count", "qk_rope_head_dim"))?;
     let (plain, value) = match (config.dialect, b.peek(KEYS.at(0)).zip(b.peek(VALUES.at(0)))) {
         (Dialect::Transformers, _) => {
@@ -175,10 +208,7 @@ fn sizes(config: &Config, b: &Builder<'_>) -> Result<(usize, Head)> {
                 [keys, values].map(|all| all.shape.iter().product::<usize>() / (count * latent));
             (plain, value)
         }
-        (Dialect::Gguf, None) => (
-            size(Key("attention.key_length", ""))?.saturating_sub(rotary),
-            size(Key("attention.value_length", ""))?,
-        ),
+        (Dialect::Gguf, None) => (size(HEAD_SIZE)?.saturating_sub(rotary), size(VALUE_SIZE)?),
     };
     if plain == 0 || value == 0 || rotary % 2 != 0 {
         refuse!(
@@ -193,17 +223,16 @@ fn routing(config: &Config, b: &mut Builder<'_>, layer: usize) -> Result<Routing
     routing.bias = b.optional_vector(CHOICE_BIAS.at(layer), "", routing.experts)?;
     let is_v3 = config.architecture == "deepseek_v3";
     routing.normalize |= is_v3 && config.get(experts::NORMALIZE).is_none();
-    let scale = config.positive(Key("expert_weights_scale", "routed_scaling_factor"))?;
+    let scale = config.positive(SCALE)?;
     routing.scale = scale.unwrap_or(if is_v3 { 2.5 } else { 1.0 });
 
-    let function = Key("expert_gating_func", "scoring_func");
-    routing.sigmoid = match config.get(function) {
+    routing.sigmoid = match config.get(FUNCTION) {
         None => is_v3 || routing.bias.is_some(),
         Some(name) if *name == 1 || *name == "softmax" => false,
         Some(name) if *name == 2 || *name == "sigmoid" => true,
         Some(name) => refuse!(
             "the setting {} is {name}, but only softmax and sigmoid are supported",
-            config.name(function)
+            config.name(FUNCTION)
         ),
     };
     let by_groups = match config.text(Key("", "topk_method"))? {
@@ -214,18 +243,29 @@ fn routing(config: &Config, b: &mut Builder<'_>, layer: usize) -> Result<Routing
             "the topk_method {other:?} is not supported; these are: greedy, group_limited_greedy, noaux_tc"
         ),
     };
-    let groups = config.size_or_zero(Key("expert_group_count", "n_group"))?;
+    let groups = config.size_or_zero(GROUPS)?;
     if let Some(groups) = groups.or(is_v3.then_some(8)).filter(|&groups| by_groups && groups > 1) {
-        let used = config.size(Key("expert_group_used_count", "topk_group"))?;
+        let used = config.size(OPEN_GROUPS)?;
         routing.groups = Some((groups, used.unwrap_or(if is_v3 { 4 } else { groups })));
     }
+    for (key, count) in
+        routing.groups.iter().flat_map(|&(all, open)| [(GROUPS, all), (OPEN_GROUPS, open)])
+    {
+        b.state(key, count);
+    }
+    routing.bias.iter().for_each(|bias| b.state_vector(CHOICE_BIAS.at(layer), "", bias));
+    b.state(SCALE, routing.scale);
+    b.state(FUNCTION, 1 + usize::from(routing.sigmoid));
     Ok(routing)
 }
 
 /// V3 comes with a further layer that guesses the token after next, which no result depends on.
 fn drop_drafting_layers(config: &mut Config, b: &mut Builder<'_>) -> Result<()> {
     let stated = config.require(LAYERS, Config::size)?;
-    let included = config.count(Key("nextn_predict_layers", ""))?.unwrap_or(0);
+    let included = config.count(DRAFTING)?.unwrap_or(0);
+    if included > 0 {
+        b.state(DRAFTING, 0_usize);
+    }
     let beyond = config
         .count(Key("", "num_nextn_predict_layers"))?
         .or(config.count(Key("", "num_mtp_layers"))?);

@@ -1,6 +1,6 @@
 //! A layer's mixture of experts, from a tensor for each or from stacks of them.
 
-use rushlight_kernels::{Routing, Write};
+use rushlight_kernels::{Routing, Shape, Write};
 
 use super::decoder::Decoder;
 use super::names::Name;
@@ -18,6 +18,7 @@ const UPS: Name = Name::new("ffn_up_exps", "");
 const GATES_AND_UPS: Name = Name::new("ffn_gate_up_exps", "mlp.experts.gate_up_proj");
 const DOWNS: Name = Name::new("ffn_down_exps", "mlp.experts.down_proj");
 
+const USED: Key = Key("expert_used_count", "num_experts_per_tok");
 pub(super) const EXPERT_INNER: Key = Key("expert_feed_forward_length", "moe_intermediate_size");
 pub(super) const NORMALIZE: Key = Key("expert_weights_norm", "norm_topk_prob");
 
@@ -25,7 +26,7 @@ pub(super) const NORMALIZE: Key = Key("expert_weights_norm", "norm_topk_prob");
 pub(super) fn routing(config: &Config, count: Key<'_>) -> Result<Routing> {
     Ok(Routing {
         experts: config.require(count, Config::size)?,
-        used: config.require(Key("expert_used_count", "num_experts_per_tok"), Config::size)?,
+        used: config.require(USED, Config::size)?,
         sigmoid: false,
         bias: None,
         groups: None,
@@ -47,11 +48,22 @@ impl Decoder<'_, '_> {
         let counts =
             [used, groups, open, sigmoid.into(), normalize.into()].map(|count| count as f32);
         self.b.record("routing", &[&counts[..], &[scale]].concat());
+        self.b.state(Key("expert_count", ""), experts);
+        self.b.state(USED, used);
+        self.b.state(NORMALIZE, normalize);
 
         let parts = self.b.matrix(ROUTER.at(layer), [experts, self.sizes.hidden], Router)?;
         let scores = self.b.slot("scores", experts);
         self.b.push(Op::Linear { input: self.normed, parts, out: scores, write: Write::Replace });
-        let weights = self.expert_weights(layer, experts)?;
+        let mut weights = self.expert_weights(layer, experts)?;
+        self.b.state(EXPERT_INNER, weights[0][0].shape.rows);
+        for (expert, three) in weights.iter_mut().enumerate() {
+            for (weight, stack) in three.iter_mut().zip([GATES, UPS, DOWNS]) {
+                let Shape { rows, columns, .. } = weight.shape;
+                *weight.place_mut(Dialect::Gguf) =
+                    stack.at(layer).place(Dialect::Gguf, &[experts, rows, columns], expert * rows);
+            }
+        }
         let weights = self.b.add(weights.into_iter().flatten());
         self.b.push(Op::Experts { input: self.normed, scores, routing, weights, out: self.x });
         Ok(())

@@ -3,8 +3,8 @@
 use rushlight_kernels::{Activation, Pairing};
 
 use super::builder::Builder;
-use super::decoder::{self, Decoder, HIDDEN, WINDOW, grouped_heads, is_listed_as_sliding};
-use super::names::{ATTENTION_NORM, Name};
+use super::decoder::{self, Decoder, HIDDEN, SCALE, WINDOW, grouped_heads, is_listed_as_sliding};
+use super::names::{ATTENTION_NORM, Name, in_text_model};
 use super::rope::{self, BASE};
 use crate::config::{Config, Dialect, Key};
 use crate::{Plan, Result};
@@ -14,6 +14,9 @@ const BEFORE_FFN: Name = Name::new("ffn_norm", "pre_feedforward_layernorm");
 const AFTER_FFN: Name = Name::new("post_ffw_norm", "post_feedforward_layernorm");
 const QUERY_SCALAR: Key = Key("", "query_pre_attn_scalar");
 const PATTERN: Key = Key("attention.sliding_window_pattern", "sliding_window_pattern");
+/// The usual distance between layers that see everything.
+const PERIOD: usize = 6;
+const LOCAL_BASE: Key = Key("rope.freq_base_swa", "rope_local_base_freq");
 pub(super) const LOGIT_CAP: Key = Key("final_logit_softcapping", "final_logit_softcapping");
 
 pub(super) fn plan(config: Config, mut b: Builder<'_>) -> Result<Plan> {
@@ -27,13 +30,18 @@ pub(super) fn plan(config: Config, mut b: Builder<'_>) -> Result<Plan> {
     let usual = (d.sizes.layers == 62).then(|| (hidden / heads.queries) as f32);
     if let Some(scalar) = config.positive(QUERY_SCALAR)?.or(usual) {
         d.attention_scale = 1.0 / scalar.sqrt();
+        d.b.state(SCALE, d.attention_scale);
     }
-    for config in rope_settings(&config) {
-        d.ropes.push(rope::whole(&config, &mut d.b, heads.dim, Pairing::Halves)?);
+    let [global, local] = rope_settings(&config);
+    for config in [&global, &local] {
+        d.ropes.push(rope::whole(config, &mut d.b, heads.dim, Pairing::Halves)?);
     }
+    d.b.state(LOCAL_BASE, rope::base(&local)?);
 
+    let mut pattern = Vec::new();
     for layer in 0..d.sizes.layers {
-        let window = if slides(&config, layer)? { config.size_or_zero(WINDOW)? } else { None };
+        pattern.push(slides(&config, layer)?);
+        let window = if pattern[layer] { config.size_or_zero(WINDOW)? } else { None };
         d.norm(ATTENTION_NORM.at(layer))?;
         let qkv = d.qkv(layer)?;
         d.norm_heads(qkv, layer)?;
@@ -45,16 +53,17 @@ pub(super) fn plan(config: Config, mut b: Builder<'_>) -> Result<Plan> {
         d.add_normed(ffn, AFTER_FFN.at(layer))?;
     }
     let capped = config.get(LOGIT_CAP).is_some_and(|cap| *cap != 0.0);
-    d.finish(if capped { config.positive(LOGIT_CAP)? } else { None })
+    let cap = if capped { config.positive(LOGIT_CAP)? } else { None };
+    cap.inspect(|&cap| d.b.state(LOGIT_CAP, cap));
+    if (1..).zip(&pattern).any(|(count, &slides)| slides == (count % PERIOD == 0)) {
+        d.b.state(PATTERN, pattern);
+    }
+    d.finish(cap)
 }
 
 /// Leaves out the image encoder of the larger models, whose settings omit what is usual.
 fn text_model(config: Config, b: &mut Builder<'_>) -> Config {
-    b.rename(|name| {
-        let name = name.replace("model.language_model.", "model.");
-        let of_images = name.contains("vision_tower.") || name.contains("multi_modal_projector.");
-        (!of_images).then(|| name.trim_start_matches("language_model.").to_owned())
-    });
+    b.rename(in_text_model);
     let mut config = config.within("text_config");
     for (key, value) in [
         (HIDDEN, 2304),
@@ -77,7 +86,7 @@ fn slides(config: &Config, layer: usize) -> Result<bool> {
     if let Some(listed) = config.get(PATTERN).and_then(|pattern| pattern.get(layer)?.as_bool()) {
         return Ok(listed);
     }
-    let by_period = !(layer + 1).is_multiple_of(config.size(PATTERN)?.unwrap_or(6));
+    let by_period = !(layer + 1).is_multiple_of(config.size(PATTERN)?.unwrap_or(PERIOD));
     Ok(is_listed_as_sliding(config, layer)?.unwrap_or(by_period))
 }
 
@@ -88,6 +97,6 @@ fn rope_settings(config: &Config) -> [Config; 2] {
     global.set(Key("", "rope_parameters"), value(Key("", "rope_parameters.full_attention")));
     global.set(BASE, value(BASE).or(Some(1e6.into())));
     local.set(Key("", "rope_parameters"), value(Key("", "rope_parameters.sliding_attention")));
-    local.set(BASE, value(Key("rope.freq_base_swa", "rope_local_base_freq")));
+    local.set(BASE, value(LOCAL_BASE));
     [global, local]
 }

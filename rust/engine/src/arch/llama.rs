@@ -12,20 +12,25 @@ use crate::{Plan, Result};
 pub(super) fn plan(config: Config, b: Builder<'_>) -> Result<Plan> {
     // Mistral's GGUF files are of this architecture. transformers' Llama has no window.
     let window = config.size_or_zero(Key(WINDOW.0, ""))?;
-    with_window(&config, b, window)
+    with_windows(&config, b, |_| Ok(window))
 }
 
-pub(super) fn with_window(config: &Config, b: Builder<'_>, window: Option<usize>) -> Result<Plan> {
+/// `window` gives each layer's.
+pub(super) fn with_windows(
+    config: &Config,
+    b: Builder<'_>,
+    window: impl Fn(usize) -> Result<Option<usize>>,
+) -> Result<Plan> {
     config.only(Key("expert_count", "num_local_experts"), 0)?;
-    // The converter to GGUF reorders the rows of queries and keys, so that pairs lie together.
     let pairing = if config.dialect == Dialect::Gguf { Pairing::Adjacent } else { Pairing::Halves };
     let heads = grouped_heads(config)?;
     let mut d = Decoder::new(config, b, heads, 1.0)?;
+    d.reorders = true;
     d.ropes.push(rope::whole(config, &mut d.b, heads.dim, pairing)?);
     for layer in 0..d.sizes.layers {
         d.norm(ATTENTION_NORM.at(layer))?;
         let qkv = d.qkv(layer)?;
-        let attention = d.attend(qkv, layer, 0, window)?;
+        let attention = d.attend(qkv, layer, 0, window(layer)?)?;
         d.add(attention);
 
         d.norm(FFN_NORM.at(layer))?;

@@ -1,14 +1,17 @@
-//! Mistral: a Llama whose every layer may see only a sliding window.
+//! Mistral: a Llama whose layers may see only a sliding window.
 
 use super::builder::Builder;
-use super::decoder::{KV_HEADS, WINDOW};
+use super::decoder::{KV_HEADS, WINDOW, is_listed_as_sliding};
 use super::llama;
-use crate::config::{Config, Key};
+use crate::config::Config;
 use crate::{Plan, Result};
 
 pub(super) fn plan(mut config: Config, b: Builder<'_>) -> Result<Plan> {
     config.assume(KV_HEADS, 8);
     config.assume(WINDOW, 4096);
-    config.absent(Key("", "layer_types"))?;
-    llama::with_window(&config, b, config.size_or_zero(WINDOW)?)
+    let window = config.size_or_zero(WINDOW)?;
+    llama::with_windows(&config, b, |layer| {
+        let slides = is_listed_as_sliding(&config, layer)?.unwrap_or(true);
+        Ok(window.filter(|_| slides))
+    })
 }

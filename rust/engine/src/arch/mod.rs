@@ -4,16 +4,16 @@ mod builder;
 mod decoder;
 mod deepseek;
 mod experts;
-mod fp8;
 mod gemma3;
 mod llama;
 mod mistral;
-mod names;
+pub(crate) mod names;
 mod phi3;
 mod qwen2;
 mod qwen3;
 mod qwen3_moe;
 mod rope;
+mod scaled;
 
 use self::builder::Builder;
 use crate::config::{Config, Dialect, Key};
@@ -22,16 +22,17 @@ use crate::{Plan, Result, Tensor};
 
 type Architecture = fn(Config, Builder<'_>) -> Result<Plan>;
 
-/// The names in GGUF, the names in `config.json`, and the function.
-const ARCHITECTURES: &[(&[&str], &[&str], Architecture)] = &[
-    (&["llama"], &["llama"], llama::plan),
-    (&[], &["mistral"], mistral::plan),
-    (&["qwen2"], &["qwen2"], qwen2::plan),
-    (&["qwen3"], &["qwen3"], qwen3::plan),
-    (&["qwen3moe"], &["qwen3_moe"], qwen3_moe::plan),
-    (&["gemma3"], &["gemma3", "gemma3_text"], gemma3::plan),
-    (&["phi3"], &["phi3"], phi3::plan),
-    (&["deepseek2"], &["deepseek_v2", "deepseek_v3"], deepseek::plan),
+/// The name in GGUF, the names in `config.json`, and the function. A GGUF file gets the first row
+/// that has its name.
+const ARCHITECTURES: &[(&str, &[&str], Architecture)] = &[
+    ("llama", &["llama"], llama::plan),
+    ("llama", &["mistral", "ministral"], mistral::plan),
+    ("qwen2", &["qwen2"], qwen2::plan),
+    ("qwen3", &["qwen3"], qwen3::plan),
+    ("qwen3moe", &["qwen3_moe"], qwen3_moe::plan),
+    ("gemma3", &["gemma3", "gemma3_text"], gemma3::plan),
+    ("phi3", &["phi3"], phi3::plan),
+    ("deepseek2", &["deepseek_v2", "deepseek_v3"], deepseek::plan),
 ];
 
 /// Settings that change the arithmetic in some family, with the value at which they don't.
@@ -49,16 +50,18 @@ const NEUTRAL: &[(Key, f32)] = &[
 ];
 
 pub(crate) fn plan(config: &Config, tensors: &[Tensor]) -> Result<Plan> {
-    let names = |entry: &(&'static [&str], &'static [&str], _)| {
-        if config.dialect == Dialect::Gguf { entry.0 } else { entry.1 }
+    let names = |entry: &'static (&str, &[&str], _)| {
+        if config.dialect == Dialect::Gguf { std::slice::from_ref(&entry.0) } else { entry.1 }
     };
     let name = config.architecture.as_str();
-    let Some((.., plan)) = ARCHITECTURES.iter().find(|entry| names(entry).contains(&name)) else {
-        let names: Vec<_> = ARCHITECTURES.iter().flat_map(names).copied().collect();
+    let Some((in_gguf, _, plan)) = ARCHITECTURES.iter().find(|entry| names(entry).contains(&name))
+    else {
+        let mut names: Vec<_> = ARCHITECTURES.iter().flat_map(names).copied().collect();
+        names.dedup();
         refuse!("the architecture {name:?} is not supported; these are: {}", names.join(", "));
     };
     refuse_what_is_not_implemented(&config.clone().within("text_config"))?;
-    plan(config.clone(), Builder::new(config, tensors)?)
+    plan(config.clone(), Builder::new(config, in_gguf, tensors)?)
 }
 
 fn refuse_what_is_not_implemented(config: &Config) -> Result<()> {

@@ -1,8 +1,11 @@
 //! The names of tensors that several architectures have.
 
+use crate::config::Dialect;
+use crate::weight::{Order, Place};
+
 /// A tensor's name in GGUF and in transformers, without `.weight`, and the layer that it is in.
 #[derive(Clone, Copy)]
-pub(super) struct Name<'a> {
+pub(crate) struct Name<'a> {
     pub gguf: &'a str,
     pub transformers: &'a str,
     pub layer: Option<usize>,
@@ -16,6 +19,29 @@ impl<'a> Name<'a> {
     pub fn at(self, layer: usize) -> Self {
         Self { layer: Some(layer), ..self }
     }
+
+    pub fn spell(self, dialect: Dialect) -> String {
+        match (dialect, self.layer) {
+            (Dialect::Gguf, None) => self.gguf.into(),
+            (Dialect::Gguf, Some(layer)) => format!("blk.{layer}.{}", self.gguf),
+            (Dialect::Transformers, None) => self.transformers.into(),
+            (Dialect::Transformers, Some(layer)) => {
+                format!("model.layers.{layer}.{}", self.transformers)
+            }
+        }
+    }
+
+    /// The rows from `first` on of a tensor of this name and shape.
+    pub fn place(self, dialect: Dialect, shape: &[usize], first: usize) -> Place {
+        Place { tensor: self.spell(dialect), shape: shape.to_vec(), first, order: Order::Same }
+    }
+}
+
+/// What a tensor of a model that also sees images is called in its text model, if it is in that.
+pub(crate) fn in_text_model(name: &str) -> Option<String> {
+    let name = name.replace("model.language_model.", "model.");
+    let of_images = name.contains("vision_tower.") || name.contains("multi_modal_projector.");
+    (!of_images).then(|| name.trim_start_matches("language_model.").to_owned())
 }
 
 pub(super) const EMBEDDING: Name = Name::new("token_embd", "model.embed_tokens");
@@ -36,4 +62,4 @@ pub(super) const FFN: [Name; 3] = [
     Name::new("ffn_down", "mlp.down_proj"),
 ];
 pub(super) const FINAL_NORM: Name = Name::new("output_norm", "model.norm");
-pub(super) const CLASSIFIER: Name = Name::new("output", "lm_head");
+pub(crate) const CLASSIFIER: Name = Name::new("output", "lm_head");

@@ -27,5 +27,7 @@ pub(super) fn plan(mut config: Config, b: Builder<'_>) -> Result<Plan> {
         let ffn = d.gated([GATE_AND_UP, GATE_AND_UP, FFN[2]], layer, inner, Activation::Silu)?;
         d.add(ffn);
     }
+    // llama.cpp has wanted this even of a model without a window.
+    d.b.state(WINDOW, 0_usize);
     d.finish(None)
 }

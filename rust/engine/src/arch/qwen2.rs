@@ -31,10 +31,10 @@ pub(super) fn window(config: &Config) -> Result<Option<usize>> {
     if config.dialect == Dialect::Gguf {
         return config.only(WINDOW, 0).map(|()| None);
     }
-    let mut config = config.clone();
-    config.assume(WINDOW, 4096);
-    let used = config.flag(Key("", "use_sliding_window"))? == Some(true);
-    if used { config.size_or_zero(WINDOW) } else { Ok(None) }
+    if config.flag(Key("", "use_sliding_window"))? != Some(true) {
+        return Ok(None);
+    }
+    if config.values.contains_key(WINDOW.1) { config.size_or_zero(WINDOW) } else { Ok(Some(4096)) }
 }
 
 pub(super) fn layer_window(config: &Config, layer: usize) -> Result<Option<usize>> {

@@ -5,14 +5,24 @@ use std::sync::Arc;
 use rushlight_kernels::{Cpu, Matrix, Packer};
 
 use crate::error::Context;
+use crate::file::Bytes;
 use crate::weight::{Source, Weight};
 use crate::{Progress, Result};
+
+/// Where the CPU executor keeps its weights.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Residence {
+    /// In their files, from which they are read at every use.
+    pub mmap: bool,
+    /// Locked in memory, so that they are never paged out.
+    pub mlock: bool,
+}
 
 /// Copies the weights into the kernels' layout, after which their files aren't needed. With `mmap`
 /// it leaves them in their files, but for the few that no file has as they are needed.
 pub(super) fn load(
     weights: &[Weight],
-    mmap: bool,
+    Residence { mmap, mlock }: Residence,
     cpu: &mut Cpu,
     progress: &mut Progress<'_>,
 ) -> Result<Vec<Matrix>> {
@@ -30,6 +40,17 @@ pub(super) fn load(
     let mut packer = Packer::new(copied.iter().map(|weight| weight.shape)).context(
         format_args!("no memory for {total} bytes of weights; try quantize= or mmap=True"),
     )?;
+    if mlock {
+        let mut files: Vec<_> = weights.iter().filter(|_| mmap).flat_map(Weight::inputs).collect();
+        files.dedup_by(|a, b| a.is_of_the_same_file(b));
+        let bytes: usize = weights.iter().map(|weight| weight.shape.bytes()).sum();
+        packer.lock().and_then(|()| files.into_iter().try_for_each(Bytes::lock)).context(
+            format_args!(
+                "can't lock {bytes} bytes of weights in memory; raise the limit on locked memory \
+             (ulimit -l, or memlock for a container), or leave out mlock"
+            ),
+        )?;
+    }
     for (index, weight) in copied.into_iter().enumerate() {
         weight.for_strips(Packer::ROWS, |strip| {
             let bytes = strip.encoded(weight.shape.format, &mut cpu.pool)?;

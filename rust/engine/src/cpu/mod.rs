@@ -12,6 +12,7 @@ use rushlight_kernels::{
     Attention, Buffer, Cpu, Experts, Heads, History, Linear, Matrix, PAGE_TOKENS, Room, f16,
 };
 
+pub use self::matrices::Residence;
 use self::slots::Slots;
 use crate::error::Context;
 use crate::kv::page_buffer;
@@ -36,15 +37,15 @@ pub struct CpuExecutor {
 }
 
 impl CpuExecutor {
-    /// Loads the plan's weights. With `mmap` they are read from their files at every use.
+    /// Loads the plan's weights.
     pub fn new(
         plan: Plan,
         mut cpu: Cpu,
         limits: BatchLimits,
-        mmap: bool,
+        residence: Residence,
         progress: &mut Progress<'_>,
     ) -> Result<Self> {
-        let matrices = matrices::load(&plan.weights, mmap, &mut cpu, progress)?;
+        let matrices = matrices::load(&plan.weights, residence, &mut cpu, progress)?;
         let Plan { sizes, ropes, layer_ropes, ops, slots, logits, .. } = plan;
         let (tokens, threads) = (limits.tokens, cpu.pool.threads());
         let with_turns = |rope: Rope| {
@@ -114,6 +115,11 @@ impl CpuExecutor {
                 let (input, out) = slots.pair(input, out);
                 linear.gated(cpu, input, &matrices[gate..].as_chunks().0[0], activation, out);
             }
+            Op::Gate { input, activation, out } => {
+                let width = slots.width(out);
+                let (input, out) = slots.pair(input, out);
+                cpu.gate(input, activation, width, out);
+            }
             Op::PerHead { input, ref heads, out } => {
                 let (input, out) = slots.pair(input, out);
                 linear.per_head(cpu, rows, input, &matrices[heads.clone()], out);
@@ -137,12 +143,12 @@ impl CpuExecutor {
             }
             Op::SoftCap { slot, cap } => cpu.soft_cap(slots.get(slot), cap),
             Op::KeepOutputs { slots: ref kept } => slots.keep_outputs(kept, batch),
+            Op::States { .. } => {}
         }
     }
-}
 
-impl Executor for CpuExecutor {
-    fn forward(&mut self, batch: &mut [Segment<'_>]) -> Result<&mut [f32]> {
+    /// Runs the plan to its end, or only `to_states`.
+    fn pass(&mut self, batch: &mut [Segment<'_>], to_states: bool) -> &mut [f32] {
         let mut clock = (Instant::now(), self.cpu.pool.shared_time());
         self.slots.rows = batch.iter().map(|segment| segment.tokens.len()).sum();
         for (rope, turns) in &mut self.ropes {
@@ -152,6 +158,8 @@ impl Executor for CpuExecutor {
             // What follows the last attention is only for logits.
             if self.slots.rows == 0 {
                 break;
+            } else if to_states && let Op::States { slot } = self.ops[index] {
+                return self.slots.get(slot);
             }
             self.run(index, batch);
             let (kind, work) = self.work(&self.ops[index], batch);
@@ -161,7 +169,17 @@ impl Executor for CpuExecutor {
                 [clock.0 - before.0, clock.1 - before.1].map(|time| time.as_secs_f64());
             self.profile.add(kind, Cost { seconds, serial_seconds: seconds - shared, ..work });
         }
-        Ok(self.slots.get(self.logits))
+        self.slots.get(self.logits)
+    }
+}
+
+impl Executor for CpuExecutor {
+    fn forward(&mut self, batch: &mut [Segment<'_>]) -> Result<&mut [f32]> {
+        Ok(self.pass(batch, false))
+    }
+
+    fn embed(&mut self, batch: &mut [Segment<'_>]) -> Result<&mut [f32]> {
+        Ok(self.pass(batch, true))
     }
 
     fn profile(&self) -> Profile {

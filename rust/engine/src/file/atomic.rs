@@ -1,42 +1,61 @@
 //! Replaces a file all at once, or not at all.
 
-use std::fs::{self, File};
+use std::fs::{self, File, TryLockError};
 use std::io::{self, ErrorKind};
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
+use std::thread::sleep;
+use std::time::Duration;
 
 use xxhash_rust::xxh3::xxh3_64;
 
-/// Has `write` fill a file beside `path`, which then takes its place. Whoever has the old file
-/// open or mapped keeps it. A symbolic link is followed, and the old file's permissions stay.
-pub(crate) fn replace(
-    path: &Path,
-    write: impl FnOnce(&mut File) -> io::Result<()>,
-) -> io::Result<()> {
-    let (path, old) = match fs::canonicalize(path) {
-        Ok(real) => (real, Some(fs::metadata(path)?)),
-        Err(error) if error.kind() == ErrorKind::NotFound => match fs::read_link(path) {
-            Ok(target) => return replace(&path.with_file_name("").join(target), write),
-            Err(_) => (std::path::absolute(path)?, None),
-        },
-        Err(error) => return Err(error),
-    };
-    if old.as_ref().is_some_and(|old| !old.is_file()) {
-        return Err(io::Error::other("it exists, and is not a regular file"));
+/// A file beside another, whose place it takes when it is finished, and which is otherwise removed.
+pub(crate) struct Replacement {
+    pub file: File,
+    /// Where it lies until then.
+    pub partial: PathBuf,
+    target: Option<PathBuf>,
+}
+
+impl Replacement {
+    /// Writers of one file take turns, and this one waits as long as it is `patient`. A symbolic
+    /// link is followed, and the old file's permissions stay.
+    pub fn begin(path: &Path, patient: &mut dyn FnMut() -> bool) -> io::Result<Self> {
+        let (path, old) = match fs::canonicalize(path) {
+            Ok(real) => (real, Some(fs::metadata(path)?)),
+            Err(error) if error.kind() == ErrorKind::NotFound => match fs::read_link(path) {
+                Ok(target) => return Self::begin(&path.with_file_name("").join(target), patient),
+                Err(_) => (std::path::absolute(path)?, None),
+            },
+            Err(error) => return Err(error),
+        };
+        if old.as_ref().is_some_and(|old| !old.is_file()) {
+            return Err(io::Error::other("it exists, and is not a regular file"));
+        }
+        let partial = partial_path(&path);
+        let new = Self { file: create_alone(&partial, patient)?, partial, target: Some(path) };
+        old.map_or(Ok(()), |old| new.file.set_permissions(old.permissions()))?;
+        Ok(new)
     }
-    let partial = partial_path(&path);
-    let mut file = create_alone(&partial)?;
-    let finish = || {
-        old.map_or(Ok(()), |old| file.set_permissions(old.permissions()))?;
-        write(&mut file)?;
-        file.sync_all()?;
-        fs::rename(&partial, &path)
-    };
-    // The first error is the one worth reporting.
-    finish().inspect_err(|_| _ = fs::remove_file(&partial))?;
-    // This makes the new name outlast a power cut, where the file system can sync a folder.
-    _ = path.parent().map(|folder| File::open(folder)?.sync_all());
-    Ok(())
+
+    /// Whoever has the old file open or mapped keeps it.
+    pub fn finish(mut self) -> io::Result<()> {
+        self.file.sync_all()?;
+        self.target.iter().try_for_each(|target| fs::rename(&self.partial, target))?;
+        self.target = None;
+        // This makes the new name outlast a power cut, where the file system can sync a folder.
+        _ = self.partial.parent().map(|folder| File::open(folder)?.sync_all());
+        Ok(())
+    }
+}
+
+impl Drop for Replacement {
+    fn drop(&mut self) {
+        if self.target.is_some() {
+            // What kept it from being finished is the error worth reporting.
+            _ = fs::remove_file(&self.partial);
+        }
+    }
 }
 
 /// The name is fixed, so that the next writer clears away what a killed one left.
@@ -46,7 +65,7 @@ fn partial_path(path: &Path) -> PathBuf {
 }
 
 /// Creates and locks a file, once any writer that has one of this name is done or dead.
-fn create_alone(path: &Path) -> io::Result<File> {
+fn create_alone(path: &Path, patient: &mut dyn FnMut() -> bool) -> io::Result<File> {
     loop {
         let (file, created) = match File::create_new(path) {
             Err(error) if error.kind() == ErrorKind::AlreadyExists => {
@@ -60,7 +79,12 @@ fn create_alone(path: &Path) -> io::Result<File> {
             }
             other => (other?, true),
         };
-        file.lock()?;
+        while let Err(refusal) = file.try_lock() {
+            match refusal {
+                TryLockError::WouldBlock if patient() => sleep(Duration::from_millis(10)),
+                refusal => return Err(refusal.into()),
+            }
+        }
         // Another writer may have renamed or removed it meanwhile.
         let inode = file.metadata()?.ino();
         if fs::symlink_metadata(path).is_ok_and(|named| named.ino() == inode) {

@@ -62,6 +62,18 @@ impl Bytes {
         Extent { file: Arc::clone(&self.file), range: self.range.clone() }
     }
 
+    /// Keeps the whole file in memory while it is mapped.
+    pub fn lock(&self) -> io::Result<()> {
+        #[cfg(unix)]
+        return self.map.lock();
+        #[cfg(not(unix))]
+        Err(io::ErrorKind::Unsupported.into())
+    }
+
+    pub fn is_of_the_same_file(&self, other: &Self) -> bool {
+        Arc::ptr_eq(&self.map, &other.map)
+    }
+
     /// Lets the pages of `part` leave this process's memory. They come back if read again.
     pub fn release(&self, part: Range<usize>) {
         assert!(part.end <= self.len());

@@ -2,8 +2,9 @@
 
 pub(crate) mod atomic;
 pub(crate) mod gguf;
-pub(crate) mod gguf_writer;
+pub(crate) mod llama2c;
 mod mapping;
+mod reader;
 pub(crate) mod safetensors;
 
 use std::fs;
@@ -14,6 +15,7 @@ use rushlight_kernels::Format;
 use serde_json::{Map, Value};
 
 pub(crate) use self::mapping::{Bytes, Extent, map_file};
+use self::reader::Reader;
 use crate::Result;
 use crate::error::{Context, refuse};
 
@@ -28,12 +30,50 @@ pub struct Tensor {
     pub format: Result<Format, String>,
     /// Empty if the format is unknown.
     pub(crate) data: Bytes,
+    /// If `data` is signed bytes, the F32 scales of its equal groups.
+    pub(crate) scales: Option<Bytes>,
 }
 
 impl Tensor {
     /// Its size in the file, or 0 if the format is unknown.
     pub fn bytes(&self) -> usize {
-        self.data.len()
+        self.data.len() + self.scales.as_ref().map_or(0, |scales| scales.len())
+    }
+
+    /// Its format, if that has kernels.
+    pub(crate) fn known_format(&self) -> Result<Format> {
+        self.format.clone().or_else(|unknown| {
+            let names: Vec<_> = Format::ALL.iter().map(|format| format.name()).collect();
+            refuse!(
+                "tensor {} is stored as {unknown}, which is not supported; these are: {}",
+                self.name,
+                names.join(", ")
+            )
+        })
+    }
+}
+
+/// What kind of model a path means.
+pub(crate) enum Container<'a> {
+    /// Or any other file, which GGUF's reader then explains.
+    Gguf,
+    Llama2c(Bytes),
+    /// One in Hugging Face's layout, which the path is or lies in.
+    Folder(&'a Path),
+}
+
+impl<'a> Container<'a> {
+    pub fn of(path: &'a Path) -> Result<Self> {
+        let ending = path.extension().unwrap_or_default();
+        if fs::metadata(path).context(path.display())?.is_dir() {
+            return Ok(Self::Folder(path));
+        } else if let Some(folder) =
+            path.parent().filter(|_| ending == "safetensors" || ending == "json")
+        {
+            return Ok(Self::Folder(folder));
+        }
+        let file = Bytes::map(path)?;
+        Ok(if llama2c::is_checkpoint(&file) { Self::Llama2c(file) } else { Self::Gguf })
     }
 }
 

@@ -67,6 +67,7 @@ pub(crate) fn read(path: &Path) -> Result<Vec<Tensor>> {
             shape: info.shape.clone(),
             format,
             data: data.expect("read_metadata checks the offsets"),
+            scales: None,
         }
     };
     Ok(entries.into_iter().map(tensor).collect())

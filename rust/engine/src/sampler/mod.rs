@@ -2,111 +2,19 @@
 //!
 //! A choice is a pure function of the logits, the options and the tokens so far: the random number
 //! comes from the seed and the count of generated tokens, and penalties from the history.
+//! Only Mirostat has a state, its level, which the caller keeps.
+
+mod mirostat;
+mod options;
 
 use std::cmp::Ordering;
 use std::collections::BTreeMap;
 
 use rushlight_kernels::Isa;
 
+pub use self::mirostat::Mirostat;
+pub use self::options::{Recommended, Sampling};
 use crate::{Error, Result, Token};
-
-/// The sampling options that a model's authors may recommend.
-#[derive(Clone, Copy, Debug)]
-#[allow(missing_docs)]
-pub struct Recommended {
-    pub temperature: f64,
-    pub top_k: usize,
-    pub top_p: f64,
-    pub min_p: f64,
-}
-
-impl Default for Recommended {
-    fn default() -> Self {
-        Self { temperature: 0.8, top_k: 40, top_p: 0.95, min_p: 0.05 }
-    }
-}
-
-/// How to choose tokens. The steps apply in the order of these fields.
-#[derive(Clone, Debug)]
-pub struct Sampling {
-    /// Added to the logits. Negative infinity bans a token.
-    pub logit_bias: Vec<(Token, f32)>,
-    /// Divides the positive logits of recent tokens, and multiplies the negative ones.
-    pub repeat_penalty: f32,
-    /// How many tokens count as recent, the prompt's included.
-    pub repeat_last_n: usize,
-    /// Subtracted from the logit of each token that has been generated.
-    pub presence_penalty: f32,
-    /// Subtracted once for each time that it has been generated.
-    pub frequency_penalty: f32,
-    /// 0 takes the likeliest token.
-    pub temperature: f32,
-    /// Keeps this many of the likeliest tokens, or all for 0.
-    pub top_k: usize,
-    /// Keeps the fewest of those that make up this share of their probability.
-    pub top_p: f32,
-    /// Keeps those at least this fraction as likely as the likeliest.
-    pub min_p: f32,
-    /// Keys the random numbers.
-    pub seed: u64,
-}
-
-impl Default for Sampling {
-    /// Greedy.
-    fn default() -> Self {
-        Self {
-            logit_bias: Vec::new(),
-            repeat_penalty: 1.0,
-            repeat_last_n: 0,
-            presence_penalty: 0.0,
-            frequency_penalty: 0.0,
-            temperature: 0.0,
-            top_k: 0,
-            top_p: 1.0,
-            min_p: 0.0,
-            seed: 0,
-        }
-    }
-}
-
-impl Sampling {
-    pub(crate) fn validate(&self) -> Result<()> {
-        let check = |name: &str, value: f32, valid: bool, rule: &str| match valid {
-            true => Ok(()),
-            false => Err(Error::Invalid(format!("{name} is {value}, but must be {rule}"))),
-        };
-        let Self { temperature, repeat_penalty, .. } = *self;
-        check(
-            "temperature",
-            temperature,
-            (0.0..f32::INFINITY).contains(&temperature),
-            "finite, and 0 or more",
-        )?;
-        check(
-            "repeat_penalty",
-            repeat_penalty,
-            repeat_penalty.is_normal() && repeat_penalty > 0.0,
-            "finite and above 0",
-        )?;
-        for (name, value) in [("top_p", self.top_p), ("min_p", self.min_p)] {
-            check(name, value, (0.0..=1.0).contains(&value), "from 0 to 1")?;
-        }
-        for (name, value) in [
-            ("presence_penalty", self.presence_penalty),
-            ("frequency_penalty", self.frequency_penalty),
-        ] {
-            check(name, value, value.is_finite(), "finite")?;
-        }
-        self.logit_bias.iter().try_for_each(|&(token, bias)| {
-            check(
-                &format!("logit_bias[{token}]"),
-                bias,
-                bias < f32::INFINITY,
-                "finite, or -inf to ban the token",
-            )
-        })
-    }
-}
 
 /// The natural log of a token's probability under the model itself, before any sampling option.
 #[derive(Clone, Debug, PartialEq)]
@@ -126,6 +34,17 @@ pub(crate) struct Context<'a> {
     pub generated: &'a BTreeMap<Token, usize>,
     /// A bit for each token that may be chosen.
     pub mask: Option<&'a [u32]>,
+    /// The logits after the negative prompt.
+    pub negative: Option<&'a [f32]>,
+    /// As the last choice left it.
+    pub level: Option<f64>,
+}
+
+pub(crate) struct Choice {
+    pub token: Token,
+    pub logprob: Option<Logprob>,
+    /// Mirostat's, if that is on.
+    pub level: Option<f64>,
 }
 
 type Candidate = (Token, f32);
@@ -160,25 +79,49 @@ impl Sampler {
         &mut self,
         logits: &mut [f32],
         options: &Sampling,
-        Context { tokens, prompt, generated, mask }: Context<'_>,
+        Context { tokens, prompt, generated, mask, negative, level }: Context<'_>,
         logprobs: Option<usize>,
-    ) -> Result<(Token, Option<Logprob>)> {
-        if !self.isa.all_finite(logits) {
+    ) -> Result<Choice> {
+        if !self.isa.all_finite(logits) || negative.is_some_and(|row| !self.isa.all_finite(row)) {
             return Err(Error::Failed(
                 "the model computed NaN or infinity; its weights are probably damaged".into(),
             ));
         }
         if logprobs.is_some() {
-            self.raw.clear();
-            self.raw.extend_from_slice(logits);
+            logits.clone_into(&mut self.raw);
+        }
+        if let Some(negative) = negative {
+            self.guide(logits, negative, options.guidance_scale)?;
         }
         self.adjust(logits, options, tokens, generated);
         if let Some(mask) = mask {
             restrict(logits, mask);
         }
-        let token =
-            self.draw(logits, options, uniform(options.seed, (tokens.len() - prompt) as u64))?;
-        Ok((token, logprobs.map(|alternatives| self.report(token, alternatives))))
+        let mirostat = options.mirostat;
+        let level = (mirostat.version > 0).then(|| level.unwrap_or(mirostat.first_level()));
+        let random = uniform(options.seed, (tokens.len() - prompt) as u64);
+        let (token, chance) = self.draw(logits, options, level, random)?;
+        Ok(Choice {
+            token,
+            logprob: logprobs.map(|alternatives| self.report(token, alternatives)),
+            level: level.map(|level| mirostat.next_level(level, chance)),
+        })
+    }
+
+    /// Leaves log-probabilities, as transformers does, since a repeat penalty depends on signs.
+    fn guide(&mut self, logits: &mut [f32], negative: &[f32], scale: f32) -> Result<()> {
+        let [of_prompt, of_negative] = [&*logits, negative].map(|row| {
+            row.clone_into(&mut self.weights);
+            let (greatest, log_total) = normalizer(self.isa, &mut self.weights);
+            greatest + log_total
+        });
+        for (logit, negative) in logits.iter_mut().zip(negative) {
+            let from = negative - of_negative;
+            *logit = from + scale * (*logit - of_prompt - from);
+        }
+        let too_large =
+            || Error::Invalid(format!("guidance_scale is {scale:e}, which is too large"));
+        self.isa.all_finite(logits).then_some(()).ok_or_else(too_large)
     }
 
     fn adjust(
@@ -213,25 +156,49 @@ impl Sampler {
         }
     }
 
-    fn draw(&mut self, logits: &mut [f32], options: &Sampling, random: f64) -> Result<Token> {
-        let Self { isa, candidates, weights, .. } = self;
-        let greatest = isa.max(logits);
+    /// A token, and the chance that it had. `level` is Mirostat's, if that is on.
+    fn draw(
+        &mut self,
+        logits: &mut [f32],
+        options: &Sampling,
+        level: Option<f64>,
+        random: f64,
+    ) -> Result<(Token, f64)> {
+        let greatest = self.isa.max(logits);
         if !greatest.is_finite() {
             return Err(Error::Invalid(
                 "logit_bias and the penalties leave no token to choose, or none that the grammar allows".into(),
             ));
         }
         if options.temperature == 0.0 {
-            return Ok(logits
-                .iter()
-                .position(|&logit| logit == greatest)
-                .expect("the maximum is a logit") as Token);
+            let best = logits.iter().position(|&logit| logit == greatest);
+            return Ok((best.expect("the maximum is a logit") as Token, 1.0));
         }
 
-        // Candidates get weights, of which the likeliest token's is 1.
         let scale = (1.0 / options.temperature).min(f32::MAX);
+        match level {
+            None => self.narrow(logits, (greatest, scale), options),
+            Some(level) if options.mirostat.version == 1 => {
+                let top_k = mirostat::count(level, logits, scale, &mut self.candidates);
+                self.narrow(logits, (greatest, scale), &Sampling { top_k, ..Sampling::default() });
+            }
+            Some(level) => {
+                let total = self.isa.exponentiate(logits, greatest, scale);
+                self.keep_from(logits, (total * (-level).exp2() as f32).min(1.0));
+            }
+        }
+        let candidates = &self.candidates;
+        let total = running_sums(candidates).last().expect("a token always stays");
+        let drawn = running_sums(candidates).position(|sum| sum > random * total);
+        let (token, weight) = candidates[drawn.unwrap_or(0)];
+        Ok((token, f64::from(weight) / total))
+    }
+
+    /// Leaves the candidates that the options keep, with weights of which the likeliest's is 1.
+    fn narrow(&mut self, logits: &mut [f32], (greatest, scale): (f32, f32), options: &Sampling) {
         let cuts_by_share = options.top_p < 1.0;
         let total = if (1..logits.len()).contains(&options.top_k) {
+            let Self { isa, candidates, weights, .. } = self;
             likeliest(logits, options.top_k, candidates);
             weights.clear();
             weights.extend(candidates.iter().map(|candidate| candidate.1));
@@ -242,41 +209,65 @@ impl Sampler {
                 .for_each(|(candidate, weight)| candidate.1 = *weight);
             total
         } else {
-            let total = isa.exponentiate(logits, greatest, scale);
+            let total = self.isa.exponentiate(logits, greatest, scale);
             // Tokens lighter than this can't add up to the share that top_p drops, so they are
             // all among the dropped, and need no sorting.
-            let floor =
-                ((1.0 - options.top_p) * total / logits.len() as f32).clamp(options.min_p, 1.0);
-            candidates.clear();
-            candidates
-                .extend((0..).zip(logits.iter().copied()).filter(|&(_, weight)| weight >= floor));
+            let floor = (1.0 - options.top_p) * total / logits.len() as f32;
+            self.keep_from(logits, floor.clamp(options.min_p, 1.0));
             if cuts_by_share {
-                candidates.sort_unstable_by(by_rank);
+                self.candidates.sort_unstable_by(by_rank);
             }
             total
         };
         if cuts_by_share {
             let enough = f64::from(options.top_p * total);
-            let last = running_sums(candidates).position(|sum| sum >= enough);
-            candidates.truncate(last.map_or(usize::MAX, |last| last + 1));
+            let last = running_sums(&self.candidates).position(|sum| sum >= enough);
+            self.candidates.truncate(last.map_or(usize::MAX, |last| last + 1));
         }
-        candidates.retain(|&(_, weight)| weight >= options.min_p);
+        self.candidates.retain(|&(_, weight)| weight >= options.min_p);
+        if options.typical_p < 1.0 {
+            keep_typical(&mut self.candidates, options.typical_p.into());
+        }
+    }
 
-        let target =
-            random * running_sums(candidates).last().expect("the likeliest token always stays");
-        Ok(candidates[running_sums(candidates).position(|sum| sum > target).unwrap_or(0)].0)
+    fn keep_from(&mut self, weights: &[f32], floor: f32) {
+        self.candidates.clear();
+        self.candidates
+            .extend((0..).zip(weights.iter().copied()).filter(|&(_, weight)| weight >= floor));
     }
 
     fn report(&mut self, token: Token, alternatives: usize) -> Logprob {
         likeliest(&self.raw, alternatives, &mut self.candidates);
-        let (chosen, greatest) = (self.raw[token as usize], self.isa.max(&self.raw));
-        let log_total = f64::from(self.isa.exponentiate(&mut self.raw, greatest, 1.0)).ln() as f32;
+        let chosen = self.raw[token as usize];
+        let (greatest, log_total) = normalizer(self.isa, &mut self.raw);
         let logprob = |logit: f32| logit - greatest - log_total;
         Logprob {
             chosen: logprob(chosen),
             top: self.candidates.iter().map(|&(token, logit)| (token, logprob(logit))).collect(),
         }
     }
+}
+
+/// The two numbers to subtract from logits for their log-probabilities. Uses up the logits.
+fn normalizer(isa: Isa, logits: &mut [f32]) -> (f32, f32) {
+    let greatest = isa.max(logits);
+    (greatest, f64::from(isa.exponentiate(logits, greatest, 1.0)).ln() as f32)
+}
+
+/// Keeps a `share` of the weight, from the candidates whose surprise is nearest to the expected.
+fn keep_typical(candidates: &mut Vec<Candidate>, share: f64) {
+    candidates.retain(|&(_, weight)| weight > 0.0);
+    let weights = || candidates.iter().map(|&(_, weight)| f64::from(weight));
+    let total: f64 = weights().sum();
+    let expected = weights().map(|weight| weight * weight.ln()).sum::<f64>() / total;
+    // Numbers that aren't negative sort as their bits do.
+    candidates
+        .sort_by_cached_key(|&(_, weight)| (f64::from(weight).ln() - expected).abs().to_bits());
+    // Tokens of equal weight stay or go together.
+    let last = running_sums(candidates).position(|sum| sum >= share * total);
+    let last = last.unwrap_or(candidates.len() - 1);
+    let tied = candidates[last..].iter().take_while(|it| it.1 == candidates[last].1).count();
+    candidates.truncate(last + tied);
 }
 
 /// Bans the tokens that `mask` lacks, and those beyond its end.

@@ -7,10 +7,17 @@ fn choose(logits: &[f32], options: &Sampling, tokens: &[Token], prompt: usize) -
         .sample(
             &mut logits.to_vec(),
             options,
-            Context { tokens, prompt, generated: &generated, mask: None },
+            Context {
+                tokens,
+                prompt,
+                generated: &generated,
+                mask: None,
+                negative: None,
+                level: None,
+            },
             None,
         )?
-        .0)
+        .token)
 }
 
 /// The textbook steps, with a full sort.
@@ -26,40 +33,91 @@ fn probabilities(logits: &[f32], options: &Sampling) -> Vec<f64> {
     kept.truncate((1..=kept.len()).find(|&n| total(&kept[..n]) >= enough).unwrap());
     let best = weight(kept[0]);
     kept.retain(|&token| weight(token) >= f64::from(options.min_p) * best);
+    let sum = total(&kept);
+    let bits = |token: usize| -(weight(token) / sum).log2();
+    let Mirostat { version, tau, .. } = options.mirostat;
+    if version == 0 {
+        let entropy: f64 = kept.iter().map(|&token| weight(token) / sum * bits(token)).sum();
+        kept.sort_by(|&a, &b| (bits(a) - entropy).abs().total_cmp(&(bits(b) - entropy).abs()));
+        let enough = f64::from(options.typical_p) * total(&kept);
+        kept.truncate((1..=kept.len()).find(|&n| total(&kept[..n]) >= enough).unwrap());
+    } else if version == 2 {
+        kept.retain(|&token| bits(token) <= 2.0 * f64::from(tau));
+    } else {
+        // These logits follow Zipf's law with an exponent of 1.5, for which the paper's k is this.
+        let count = (0.5 * 4_f64.powf(tau.into()) / (1.0 - 70_f64.powf(-0.5))).powf(1.0 / 1.5);
+        kept.truncate(count as usize);
+    }
     (0..logits.len())
         .map(|token| if kept.contains(&token) { weight(token) / total(&kept) } else { 0.0 })
         .collect()
 }
 
+fn assert_distribution(logits: &[f32], mut options: Sampling) {
+    const DRAWS: usize = 4000;
+    let mut counts = vec![0.0; logits.len()];
+    for draw in 0..DRAWS {
+        // Neighbouring seeds and neighbouring steps must both be independent.
+        options.seed = draw as u64 / 50;
+        counts[choose(logits, &options, &[0; 50][..draw % 50], 0).unwrap() as usize] += 1.0;
+    }
+    for (count, p) in counts.into_iter().zip(probabilities(logits, &options)) {
+        let expected = p * DRAWS as f64;
+        assert!((count - expected).abs() <= 4.5 * expected.sqrt(), "{count} for {expected}: {options:?}");
+    }
+}
+
 #[test]
 fn draws_follow_the_distribution_that_the_options_leave() {
-    const DRAWS: usize = 4000;
     let mut rng = fastrand::Rng::with_seed(2);
     let logits: Vec<_> = (0..70).map(|_| 6.0 * rng.f32()).collect();
     let settings = [
-        (1.0, 0, 1.0, 0.0),
-        (0.5, 5, 1.0, 0.0),
-        (2.0, 0, 0.6, 0.0),
-        (1.0, 0, 1.0, 0.3),
-        (0.8, 40, 0.9, 0.2),
-        (1.0, 500, 0.8, 0.1),
-        (1.0, 0, 0.0, 0.0),
+        (1.0, 0, 1.0, 0.0, 1.0),
+        (0.5, 5, 1.0, 0.0, 1.0),
+        (2.0, 0, 0.6, 0.0, 1.0),
+        (1.0, 0, 1.0, 0.3, 1.0),
+        (0.8, 40, 0.9, 0.2, 1.0),
+        (1.0, 500, 0.8, 0.1, 1.0),
+        (1.0, 0, 0.0, 0.0, 1.0),
+        (1.0, 0, 1.0, 0.0, 0.4),
+        (1.5, 30, 0.9, 0.1, 0.7),
+        (1.0, 0, 1.0, 0.0, 0.0),
     ];
-    for (temperature, top_k, top_p, min_p) in settings {
-        let mut options = Sampling { temperature, top_k, top_p, min_p, ..Sampling::default() };
-        let mut counts = vec![0.0; logits.len()];
-        for draw in 0..DRAWS {
-            // Neighbouring seeds and neighbouring steps must both be independent.
-            options.seed = draw as u64 / 50;
-            counts[choose(&logits, &options, &[0; 50][..draw % 50], 0).unwrap() as usize] += 1.0;
+    for (temperature, top_k, top_p, min_p, typical_p) in settings {
+        let options = Sampling { temperature, top_k, top_p, min_p, typical_p, ..Sampling::default() };
+        assert_distribution(&logits, options);
+    }
+}
+
+fn zipf(size: u16) -> Vec<f32> {
+    (1..=size).map(|rank| -1.5 * f32::from(rank).ln()).collect()
+}
+
+fn with_mirostat(version: usize, tau: f32) -> Sampling {
+    Sampling { temperature: 1.0, mirostat: Mirostat { version, tau, eta: 0.1 }, ..Sampling::default() }
+}
+
+#[test]
+fn mirostat_first_draws_up_to_twice_its_target() {
+    for (version, tau) in [(1, 2.0), (1, 3.0), (2, 2.0), (2, 3.5)] {
+        assert_distribution(&zipf(70), with_mirostat(version, tau));
+    }
+}
+
+#[test]
+fn mirostat_settles_where_the_entropy_of_its_candidates_is_the_target() {
+    let (logits, mut sampler, generated) = (zipf(500), Sampler::new(Isa::best()), BTreeMap::new());
+    for (version, tau) in [(1, 2.0), (1, 3.0), (2, 2.0), (2, 3.0)] {
+        let (mut level, mut counts, options) = (None, [0.0_f64; 500], with_mirostat(version, tau));
+        for step in 0..4000 {
+            let tokens = &[0; 4000][..step];
+            let context = Context { tokens, prompt: 0, generated: &generated, mask: None, negative: None, level };
+            let choice = sampler.sample(&mut logits.clone(), &options, context, None).unwrap();
+            level = choice.level;
+            counts[choice.token as usize] += 1.0 / 4000.0;
         }
-        for (count, p) in counts.into_iter().zip(probabilities(&logits, &options)) {
-            let expected = p * DRAWS as f64;
-            assert!(
-                (count - expected).abs() <= 4.5 * expected.sqrt(),
-                "{count} for {expected}: {options:?}"
-            );
-        }
+        let entropy: f64 = counts.iter().filter(|&&p| p > 0.0).map(|p| -p * p.log2()).sum();
+        assert!((entropy - f64::from(tau)).abs() < 0.15, "{entropy} for {tau}, version {version}");
     }
 }
 

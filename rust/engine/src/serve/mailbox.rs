@@ -24,7 +24,8 @@ pub(super) const CAPACITY: usize = 64;
 pub enum Product {
     #[default]
     None,
-    Logits(Vec<f32>),
+    /// Logits, or an embedding.
+    Numbers(Vec<f32>),
     Snapshot(Snapshot),
 }
 
@@ -34,21 +35,24 @@ pub(crate) struct Mailbox {
     state: Mutex<State>,
 }
 
+/// A point in the output: the lengths up to there, and how things stood.
 #[derive(Clone, Copy, Default)]
-struct Lengths {
+struct Mark {
     text: usize,
     reasoning: usize,
     tokens: usize,
     flushed: bool,
+    level: Option<f64>,
 }
 
-impl Lengths {
-    fn of(Output { text, reasoning, tokens, flushed, .. }: &Output) -> Self {
+impl Mark {
+    fn of(Output { text, reasoning, tokens, flushed, level, .. }: &Output) -> Self {
         Self {
             text: text.len(),
             reasoning: reasoning.len(),
             tokens: tokens.len(),
             flushed: *flushed,
+            level: *level,
         }
     }
 }
@@ -57,9 +61,9 @@ impl Lengths {
 struct State {
     /// Everything so far, read or not.
     output: Output,
-    /// The output's lengths at the end of each unread chunk, and of the last that was read.
-    unread: VecDeque<Lengths>,
-    read: Lengths,
+    /// The end of each unread chunk, and of the last that was read.
+    unread: VecDeque<Mark>,
+    read: Mark,
     /// Set at the capacity, and cleared at half of it, so that a slow reader costs few wakes.
     full: bool,
     /// Whether the engine has let go of the request.
@@ -136,8 +140,9 @@ impl Mailbox {
         state.output.tokens.extend(chunk.tokens);
         state.output.logprobs.extend(chunk.logprobs);
         state.output.flushed = chunk.flushed;
-        let lengths = Lengths::of(&state.output);
-        state.unread.push_back(lengths);
+        state.output.level = chunk.level.or(state.output.level);
+        let mark = Mark::of(&state.output);
+        state.unread.push_back(mark);
         state.full |= state.unread.len() >= CAPACITY;
         if !state.draining {
             wake(state);
@@ -190,6 +195,7 @@ impl Handle {
             tokens: output.tokens[from.tokens..to.tokens].to_vec(),
             logprobs: output.logprobs.get(from.tokens..to.tokens).unwrap_or_default().to_vec(),
             flushed: to.flushed,
+            level: to.level,
         })))
     }
 
@@ -201,15 +207,17 @@ impl Handle {
         }
         Ok(Self::poll(&mut state, waker)?.map(|summary| {
             state.unread.clear();
-            state.read = Lengths::of(&state.output);
+            state.read = Mark::of(&state.output);
             (state.output.clone(), summary)
         }))
     }
 
-    /// The tokens that the caller has had, and whether it has had all their text.
-    pub fn received(&self) -> Result<(Vec<Token>, bool)> {
+    /// The tokens that the caller has had, whether it has had all their text, and the level at which
+    /// they left Mirostat.
+    pub fn received(&self) -> Result<(Vec<Token>, bool, Option<f64>)> {
         let state = self.lock()?;
-        Ok((state.output.tokens[..state.read.tokens].to_vec(), state.read.flushed))
+        let Mark { tokens, flushed, level, .. } = state.read;
+        Ok((state.output.tokens[..tokens].to_vec(), flushed, level))
     }
 
     /// Takes the product of a request that has ended.

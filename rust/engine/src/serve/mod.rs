@@ -3,6 +3,7 @@
 mod constraint;
 mod draft;
 mod mailbox;
+mod readout;
 #[cfg(test)]
 mod rig;
 mod scheduler;
@@ -21,6 +22,8 @@ use rushlight_grammar::Matcher;
 
 use self::mailbox::Mailbox;
 pub use self::mailbox::{Handle, Product};
+pub use self::readout::Pooling;
+pub(crate) use self::readout::Readout;
 pub(crate) use self::scheduler::Scheduler;
 pub(crate) use self::thread::Engine;
 pub(crate) use self::writer::Writer;
@@ -47,6 +50,8 @@ pub struct Prompt {
 pub struct Generation {
     /// How tokens are chosen.
     pub sampling: Sampling,
+    /// A prompt to steer away from. What is generated follows both.
+    pub negative: Option<Vec<Token>>,
     /// `None` runs until an end token or a full context.
     pub max_tokens: Option<usize>,
     /// The text ends before the first of these.
@@ -70,6 +75,8 @@ pub struct Resumption {
     pub prompt: usize,
     /// The number of tokens when it last ended, and so released all the text that it held back.
     pub flushed_at: usize,
+    /// Mirostat's.
+    pub level: Option<f64>,
 }
 
 /// A request that has been checked, and is ready for the queue.
@@ -77,10 +84,18 @@ pub struct Order {
     pub(crate) tokens: Vec<Token>,
     pub(crate) origin: Origin,
     pub(crate) task: Task,
+    /// The tokens of its second sequence, if it is guided.
+    pub(crate) shadow: Option<Vec<Token>>,
+}
+
+impl Order {
+    pub(crate) fn new(tokens: Vec<Token>, origin: Origin, task: Task) -> Self {
+        Self { tokens, origin, task, shadow: None }
+    }
 }
 
 /// Where a sequence's cache may come from.
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub(crate) struct Origin {
     pub salt: Option<Arc<str>>,
     pub snapshot: Option<Snapshot>,
@@ -108,8 +123,9 @@ impl Window {
 /// What a request wants of its tokens.
 pub(crate) enum Task {
     Generate(Box<Writer>),
-    /// A row of logits for each, in a vector that has room for them.
-    Logits(Vec<f32>),
+    /// Logits for the guided generation just before it among the sequences, whose tokens it takes.
+    Shadow,
+    Read(Readout),
     Snapshot(Box<Draft>),
 }
 
@@ -126,6 +142,8 @@ pub struct Output {
     pub logprobs: Vec<Logprob>,
     /// Whether the generation ended here, so that no text is held back.
     pub flushed: bool,
+    /// Mirostat's, if a token has moved it.
+    pub level: Option<f64>,
 }
 
 /// Why a generation ended.

@@ -48,6 +48,10 @@ impl Executor for Hasher {
         Ok(logits)
     }
 
+    fn embed(&mut self, _: &mut [Segment<'_>]) -> Result<&mut [f32]> {
+        unreachable!("no test here asks for an embedding")
+    }
+
     fn shift(
         &mut self,
         pages: &mut [Page],
@@ -85,7 +89,7 @@ impl Rig {
         let tokenizer = Arc::new(Tokenizer::open(folder.path()).unwrap());
 
         let (log, limits) =
-            (Log::default(), BatchLimits { tokens, outputs: max_concurrency.min(tokens) });
+            (Log::default(), BatchLimits { tokens, outputs: (2 * max_concurrency).min(tokens) });
         let executor = Box::new(Hasher(Vec::new(), Arc::clone(&log), limits));
         let pool = KvPool::new(LAYOUT, pages);
         Self {
@@ -105,10 +109,27 @@ impl Rig {
     }
 
     pub fn submit(&mut self, prompt: &[Token], origin: Origin, task: Task) -> Handle {
+        self.order(Order::new(prompt.to_vec(), origin, task))
+    }
+
+    fn order(&mut self, order: Order) -> Handle {
         let mailbox = Mailbox::new(None);
-        let order = Order { tokens: prompt.to_vec(), origin, task };
-        self.scheduler.add(Sequence::new(order, Arc::clone(&mailbox)));
+        Sequence::of(order, &mailbox).for_each(|sequence| self.scheduler.add(sequence));
         Handle::new(mailbox, std::thread::current())
+    }
+
+    /// With a scale of 0, which follows the `negative` prompt alone.
+    pub fn guide(
+        &mut self,
+        [prompt, negative]: [&[Token]; 2],
+        tokens: usize,
+        origin: Origin,
+    ) -> Handle {
+        let mut generation = Generation::default();
+        generation.sampling.guidance_scale = 0.0;
+        let (writer, _) = Writer::new(generation, prompt, None, tokens, &self.tokenizer).unwrap();
+        let order = Order::new(prompt.to_vec(), origin, Task::Generate(Box::new(writer)));
+        self.order(Order { shadow: Some(negative.to_vec()), ..order })
     }
 
     pub fn generate(&mut self, prompt: &[Token], tokens: usize) -> Handle {

@@ -72,15 +72,20 @@ impl Scheduler {
 
     /// Takes out the sequences that have ended or been abandoned. Their pages go to the cache.
     pub fn retire(&mut self) -> Vec<Sequence> {
-        let over = |sequence: &mut Sequence| {
+        for sequence in &mut self.sequences {
             sequence.end = sequence.end.take().or_else(|| sequence.mailbox.abandoned().map(Err));
-            sequence.end.is_some()
-        };
-        let mut retired: Vec<_> = self.sequences.extract_if(.., over).collect();
+        }
+        for [sequence, shadow] in pairs(&mut self.sequences) {
+            sequence.end = sequence.end.take().or(shadow.end.take());
+            shadow.end = sequence.end.clone();
+        }
+        let mut retired: Vec<_> = self.sequences.extract_if(.., |it| it.end.is_some()).collect();
         for sequence in &mut retired {
             self.store.publish(sequence);
             // The cache takes no shifted pages, but the stream's snapshot will need them.
-            if let (Some(scope), Some(_)) = (&sequence.scope, sequence.table.shifted) {
+            if let (Some(scope), Some(_)) = (&sequence.scope, sequence.table.shifted)
+                && !sequence.is_shadow()
+            {
                 let layout = self.store.pool.layout();
                 let lend = || sequence.table.pages.iter().map(|page| page.lent(layout)).collect();
                 // If they can't be had from a device, the snapshot computes them again.
@@ -108,11 +113,12 @@ impl Scheduler {
     }
 
     pub fn stats(&self) -> Stats {
-        let paused = self.sequences.iter().filter(|sequence| sequence.waits_for_reader()).count();
+        let requests = || self.sequences.iter().filter(|sequence| !sequence.is_shadow());
+        let paused = requests().filter(|sequence| sequence.waits_for_reader()).count();
         let holds_a_place =
             |sequence: &&Sequence| sequence.scope.is_some() && !sequence.waits_for_reader();
-        let running = self.sequences.iter().filter(holds_a_place).count().min(self.max_concurrency);
-        let waiting = self.sequences.len().saturating_sub(running + paused);
+        let running = requests().filter(holds_a_place).count().min(self.max_concurrency);
+        let waiting = requests().count().saturating_sub(running + paused);
         let kv_pages = store::places(self.sequences.iter().flat_map(|it| &it.table.pages));
         let cache_pages = self.store.pool.used() - kv_pages;
         Stats {
@@ -134,6 +140,10 @@ impl Scheduler {
 
     fn try_step(&mut self, now: Instant) -> bool {
         self.sequences.iter_mut().for_each(|sequence| sequence.settle(now));
+        for [sequence, shadow] in pairs(&mut self.sequences) {
+            (shadow.paused, shadow.blocked) = (sequence.paused, sequence.blocked);
+            shadow.end = shadow.end.take().or(sequence.end.clone());
+        }
         for index in 0..self.sequences.len() {
             if self.sequences[index].is_bookmark()
                 && self.sequences[index].scope.is_none()
@@ -149,7 +159,8 @@ impl Scheduler {
         }
         let outcome = catch_panic(|| {
             self.draft(&shares);
-            self.run(&shares)
+            self.run(&shares, false)?;
+            self.run(&shares, true)
         });
         if let Err(error) = outcome {
             for (sequence, _) in members(&mut self.sequences, &shares) {
@@ -165,19 +176,24 @@ impl Scheduler {
     /// one that is queued behind the others.
     fn admit(&mut self, now: Instant) -> Vec<Runner> {
         let mut running: Vec<Runner> = Vec::new();
-        let (mut followers, mut starved) = (0, false);
+        // The request that took the last place, and how many are taken.
+        let (mut last, mut places, mut starved) = (None, 0, false);
         for index in 0..self.sequences.len() {
             let sequence = &self.sequences[index];
             let under_way = sequence.scope.is_some();
-            if running.len() + followers == self.max_concurrency {
+            let request = Some(index - usize::from(sequence.is_shadow()));
+            if places == self.max_concurrency && request != last {
                 break;
             } else if sequence.end.is_some()
                 || sequence.paused.is_some()
                 || sequence.blocked
+                || sequence.waits_for_partner()
                 || !under_way && (starved || !self.attach(index))
             {
                 continue;
             }
+            let mut take_a_place =
+                || places += usize::from(std::mem::replace(&mut last, request) != request);
             let leaders = running.iter().map(|runner| runner.index);
             if !under_way
                 && let Some((leader, due)) = store::leader(&self.sequences, index, leaders)
@@ -185,14 +201,15 @@ impl Scheduler {
                 let leader = running.iter_mut().filter(|runner| runner.index == leader);
                 leader.for_each(|leader| leader.due = leader.due.min(due));
                 self.sequences[index].detach();
-                followers += 1;
+                take_a_place();
                 continue;
             }
-            match self.provide(index, now) {
+            match self.provide(index, running.is_empty(), now) {
                 Ok(true) => {
                     if !under_way {
                         self.start(index);
                     }
+                    take_a_place();
                     running.push(Runner { index, due: self.sequences[index].pending() });
                     continue;
                 }
@@ -230,12 +247,14 @@ impl Scheduler {
 
     /// Gets a sequence ready to run, if the budget allows. Paused streams give way to anyone, and
     /// younger sequences to one that has started. The oldest therefore always makes progress.
-    fn provide(&mut self, index: usize, now: Instant) -> Result<bool> {
-        let has_started = self.sequences[index].has_started();
+    /// If that is a shadow, the `first` in the batch, its partner has to give way too.
+    fn provide(&mut self, index: usize, first: bool, now: Instant) -> Result<bool> {
+        let partner = (first && self.sequences[index].is_shadow()).then(|| index - 1);
+        let has_started = self.sequences[partner.unwrap_or(index)].has_started();
         let victims = |sequences: &[Sequence]| {
             let gives_way = |&other: &usize| match sequences[other].paused {
                 Some(_) => protected_until(&sequences[other]).is_none_or(|end| end <= now),
-                None => has_started && other > index,
+                None => has_started && other > index || Some(other) == partner,
             };
             let mut victims: Vec<_> = (0..sequences.len()).rev().filter(gives_way).collect();
             victims.retain(|&other| sequences[other].scope.is_some());
@@ -268,10 +287,10 @@ impl Scheduler {
         }
         let mut grant = |&Runner { index, .. }: &Runner, part: usize| {
             let (sequence, had) = (&self.sequences[index], shares[index]);
-            let outputs = left.outputs + sequence.outputs(had);
+            let outputs = left.outputs + sequence.logits(had);
             shares[index] = sequence.fit(had + left.tokens.div_ceil(part), outputs);
             left.tokens -= shares[index] - had;
-            left.outputs = outputs - sequence.outputs(shares[index]);
+            left.outputs = outputs - sequence.logits(shares[index]);
         };
         decoding.iter().for_each(|runner| grant(runner, 1));
         if let Some(oldest) = reading.first() {
@@ -296,23 +315,32 @@ impl Scheduler {
         }
     }
 
-    fn run(&mut self, shares: &[usize]) -> Result<()> {
+    /// Embeddings are in a pass of their own, which stops at the hidden `states`.
+    fn run(&mut self, shares: &[usize], states: bool) -> Result<()> {
+        let own = |(sequence, &tokens): (&Sequence, _)| {
+            if sequence.wants_states() == states { tokens } else { 0 }
+        };
+        let shares: &Vec<_> = &self.sequences.iter().zip(shares).map(own).collect();
+        if shares.iter().all(|&tokens| tokens == 0) {
+            return Ok(());
+        }
         let begun = Instant::now();
         let mut batch: Vec<_> = members(&mut self.sequences, shares)
             .map(|(sequence, tokens)| sequence.segment(tokens))
             .collect();
         let outputs: usize = batch.iter().map(|segment| segment.outputs).sum();
         let size: usize = batch.iter().map(|segment| segment.tokens.len()).sum();
-        let mut logits = self.executor.forward(&mut batch)?;
-        let vocabulary = logits.len() / outputs.max(1);
+        let pass = if states { Executor::embed } else { Executor::forward };
+        let mut all = pass(&mut *self.executor, &mut batch)?;
+        let width = all.len() / outputs.max(1);
         let time_per_token = begun.elapsed().as_secs_f64() / size as f64;
 
         let totals = &mut self.totals;
         totals.steps += 1;
         for (sequence, tokens) in members(&mut self.sequences, shares) {
             let (guesses, generated) = (sequence.guesses(), sequence.generated());
-            let rows = logits
-                .split_off_mut(..(sequence.outputs(tokens) + guesses) * vocabulary)
+            let rows = all
+                .split_off_mut(..(sequence.outputs(tokens) + guesses) * width)
                 .expect("a row for each output");
             let (count, seconds) = match sequence.is_decoding() {
                 true => (&mut totals.decode_tokens, &mut totals.decode_seconds),
@@ -325,6 +353,11 @@ impl Scheduler {
             totals.accepted_tokens += kept as u64;
             totals.generated_tokens += (sequence.generated() - generated) as u64;
         }
+        for [sequence, shadow] in pairs(&mut self.sequences) {
+            let generated = sequence.generated();
+            sequence.meet(shadow, &mut self.sampler, &self.tokenizer);
+            totals.generated_tokens += (sequence.generated() - generated) as u64;
+        }
         Ok(())
     }
 }
@@ -332,6 +365,11 @@ impl Scheduler {
 /// The end of a paused stream's grace, if it has one.
 fn protected_until(sequence: &Sequence) -> Option<Instant> {
     sequence.table.shifted.and(sequence.paused).map(|since| since + GRACE)
+}
+
+/// Each guided sequence with its shadow.
+fn pairs(sequences: &mut [Sequence]) -> impl Iterator<Item = &mut [Sequence; 2]> {
+    sequences.chunk_by_mut(|_, next| next.is_shadow()).filter_map(|pair| pair.try_into().ok())
 }
 
 /// The sequences that have a share of the batch, with their shares.

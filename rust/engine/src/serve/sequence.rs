@@ -1,4 +1,4 @@
-//! Everything that belongs to one request.
+//! Everything that belongs to one request. A guided one has a second sequence, its shadow.
 
 use std::ops::Range;
 use std::sync::Arc;
@@ -34,6 +34,8 @@ pub(crate) struct Sequence {
     /// The most tokens that shifting has taken out of its cache.
     dropped: usize,
     task: Task,
+    /// Under guidance: its logits while it waits for those of its partner, and else nothing.
+    held: Option<Vec<f32>>,
     /// For the coming batch: its last token and the guesses after it, or nothing.
     draft: Vec<Token>,
     product: Product,
@@ -43,8 +45,26 @@ pub(crate) struct Sequence {
 }
 
 impl Sequence {
-    pub(super) fn new(Order { tokens, origin, task }: Order, mailbox: Arc<Mailbox>) -> Self {
+    /// A request's sequence, and then its shadow if it is guided.
+    pub(super) fn of(order: Order, mailbox: &Arc<Mailbox>) -> impl Iterator<Item = Self> + use<> {
+        let Order { tokens, origin, task, shadow } = order;
+        let shadow = shadow.map(|tokens| {
+            let origin = Origin { resumes: None, ..origin.clone() };
+            Self::new(tokens, origin, Task::Shadow, true, Arc::clone(mailbox))
+        });
+        let first = Self::new(tokens, origin, task, shadow.is_some(), Arc::clone(mailbox));
+        std::iter::once(first).chain(shadow)
+    }
+
+    fn new(
+        tokens: Vec<Token>,
+        origin: Origin,
+        task: Task,
+        guided: bool,
+        mailbox: Arc<Mailbox>,
+    ) -> Self {
         Self {
+            held: guided.then(Vec::new),
             mailbox,
             prompt: tokens.len(),
             tokens,
@@ -75,6 +95,30 @@ impl Sequence {
         self.paused = self.waits_for_reader().then(|| self.paused.unwrap_or(now));
     }
 
+    pub fn is_shadow(&self) -> bool {
+        matches!(self.task, Task::Shadow)
+    }
+
+    /// Whether it has its logits, and waits for those of the other sequence of its request.
+    pub fn waits_for_partner(&self) -> bool {
+        self.held.as_ref().is_some_and(|logits| !logits.is_empty())
+    }
+
+    /// Chooses the next token for itself and its `shadow`, once both have their logits.
+    pub fn meet(&mut self, shadow: &mut Self, sampler: &mut Sampler, tokenizer: &Tokenizer) {
+        if self.end.is_none() && self.waits_for_partner() && shadow.waits_for_partner() {
+            let [mut logits, negative] =
+                [&mut *self, shadow].map(|it| it.held.replace(Vec::new()).unwrap_or_default());
+            let before = self.tokens.len();
+            self.write((&mut logits, Some(&negative)), sampler, tokenizer);
+            shadow.tokens.extend(&self.tokens[before..]);
+        }
+    }
+
+    pub fn wants_states(&self) -> bool {
+        matches!(&self.task, Task::Read(readout) if readout.wants_states())
+    }
+
     pub fn waits_for_reader(&self) -> bool {
         self.mailbox.is_full() || self.is_held_at_shift()
     }
@@ -91,16 +135,17 @@ impl Sequence {
 
     /// The tokens whose cache may come from elsewhere. Logits need their own token computed.
     pub fn reusable(&self) -> &[Token] {
-        match self.task {
-            Task::Generate(_) => &self.tokens[..self.tokens.len() - 1],
+        match &self.task {
+            Task::Generate(_) | Task::Shadow => &self.tokens[..self.tokens.len() - 1],
             Task::Snapshot(_) => &self.tokens,
-            Task::Logits(_) => &[],
+            Task::Read(readout) if self.shares() => &self.tokens[..readout.first],
+            Task::Read(_) => &[],
         }
     }
 
-    /// Whether others may use its pages. A request for logits has no salt to keep them apart by.
+    /// Whether it shares pages with others. A readout without a salt could be anyone's.
     pub fn shares(&self) -> bool {
-        !matches!(self.task, Task::Logits(_))
+        !matches!(self.task, Task::Read(_)) || self.origin.salt.is_some()
     }
 
     /// Whether it is the snapshot of a stream, which needs no place unless it has work to do.
@@ -161,8 +206,8 @@ impl Sequence {
     pub fn detach(&mut self) {
         self.dropped = self.dropped.max(self.table.dropped());
         (self.table, self.scope) = (Table::default(), None);
-        if let Task::Logits(rows) = &mut self.task {
-            rows.clear();
+        if let Task::Read(readout) = &mut self.task {
+            readout.clear();
         }
     }
 
@@ -171,7 +216,8 @@ impl Sequence {
     pub fn start(&mut self) -> Option<(usize, usize)> {
         self.started.get_or_insert_with(Instant::now);
         let found = self.table.computed.min(self.prompt);
-        let first = self.cached.is_none() && self.shares() && !self.is_bookmark();
+        let first =
+            self.cached.is_none() && self.shares() && !self.is_bookmark() && !self.is_shadow();
         self.cached = Some(self.cached.map_or(found, |cached| cached.min(found)));
         first.then_some((self.prompt, found))
     }
@@ -179,25 +225,34 @@ impl Sequence {
     /// The most of its next `tokens` that it can run if `outputs` rows of logits are to be had.
     pub fn fit(&self, tokens: usize, outputs: usize) -> usize {
         let tokens = tokens.min(self.runnable());
-        match self.task {
-            Task::Generate(_) if outputs == 0 => tokens.min(self.pending() - 1),
-            Task::Logits(_) => tokens.min(outputs),
+        match &self.task {
+            Task::Generate(_) | Task::Shadow if outputs == 0 => tokens.min(self.pending() - 1),
+            Task::Read(readout) if !readout.wants_states() => {
+                tokens.min(readout.first.saturating_sub(self.table.computed) + outputs)
+            }
             _ => tokens,
         }
     }
 
-    /// The rows of logits that it wants from its next `tokens`.
+    /// The rows that it wants from its next `tokens`.
     pub fn outputs(&self, tokens: usize) -> usize {
-        match self.task {
-            Task::Generate(_) => usize::from(tokens == self.pending()),
-            Task::Logits(_) => tokens,
+        match &self.task {
+            Task::Generate(_) | Task::Shadow => usize::from(tokens == self.pending()),
+            Task::Read(readout) => {
+                (self.table.computed + tokens).saturating_sub(readout.first).min(tokens)
+            }
             Task::Snapshot(_) => 0,
         }
     }
 
+    /// Those of them that are logits, of which a batch can have only so many.
+    pub fn logits(&self, tokens: usize) -> usize {
+        if self.wants_states() { 0 } else { self.outputs(tokens) }
+    }
+
     /// Adds up to `most` guesses to the token that it decodes next, and returns how many.
     pub fn draft(&mut self, most: usize, cost: f32, tokenizer: &Tokenizer) -> usize {
-        let Task::Generate(writer) = &mut self.task else { return 0 };
+        let (Task::Generate(writer), None) = (&mut self.task, &self.held) else { return 0 };
         // Guesses stay within the page that it has claimed, and short of a shift.
         let next = self.table.positions() + 1;
         let end = self
@@ -264,19 +319,17 @@ impl Sequence {
         self.table.computed += tokens;
         let caught_up = self.pending() == 0;
         match &mut self.task {
-            Task::Logits(rows) => {
-                rows.extend_from_slice(logits);
+            Task::Read(readout) => {
+                readout.add(logits);
                 if caught_up {
-                    self.product = Product::Logits(std::mem::take(rows));
+                    self.product = Product::Numbers(readout.finish(self.tokens.len()));
                     self.end = Some(Ok(Finish::Length));
                 }
             }
-            Task::Generate(writer) if caught_up => {
-                self.end = writer
-                    .write(logits, &mut self.tokens, sampler, tokenizer, &self.mailbox)
-                    .transpose();
-                self.first_token.get_or_insert_with(Instant::now);
-            }
+            Task::Generate(_) | Task::Shadow if caught_up => match &mut self.held {
+                Some(held) => held.extend_from_slice(logits),
+                None => self.write((logits, None), sampler, tokenizer),
+            },
             Task::Snapshot(draft) if caught_up => {
                 let taken =
                     draft.finish(&self.table).map(|taken| self.product = Product::Snapshot(taken));
@@ -285,6 +338,18 @@ impl Sequence {
             _ => {}
         }
     }
+
+    fn write(
+        &mut self,
+        rows: (&mut [f32], Option<&[f32]>),
+        sampler: &mut Sampler,
+        tokenizer: &Tokenizer,
+    ) {
+        let Task::Generate(writer) = &mut self.task else { return };
+        self.end =
+            writer.write(rows, &mut self.tokens, sampler, tokenizer, &self.mailbox).transpose();
+        self.first_token.get_or_insert_with(Instant::now);
+    }
 }
 
 /// A sequence reports its end when it is dropped, so that no path leaves a caller waiting.
@@ -292,6 +357,9 @@ impl Drop for Sequence {
     fn drop(&mut self) {
         // By the time the caller hears, nothing here borrows its snapshot's buffer.
         (self.table, self.origin) = Default::default();
+        if self.is_shadow() {
+            return;
+        }
         let now = Instant::now();
         let (started, first_token) = (self.started.unwrap_or(now), self.first_token.unwrap_or(now));
         let summarize = |finish| Summary {

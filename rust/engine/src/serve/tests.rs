@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use super::mailbox::CAPACITY;
 use super::rig::{POISON, Rig, VOCABULARY, salted, shifting, solo, solo_in};
-use super::{Origin, Product, Task};
+use super::{Origin, Product, Readout, Task};
 use crate::{Error, Token};
 
 #[test]
@@ -24,6 +24,16 @@ fn requests_beyond_the_concurrency_wait_their_turn() {
     let _handles = [1, 2, 3].map(|len| rig.generate(&vec![len as Token; len], len));
     rig.settle();
     assert_eq!(rig.batches(), [vec![1, 2], vec![1, 3], vec![1], vec![1]]);
+}
+
+#[test]
+fn the_two_sequences_of_a_guided_request_share_a_place_and_their_batches() {
+    let mut rig = Rig::new(100, 64, 1);
+    let (guided, _next) =
+        (rig.guide([&[1; 5], &[2; 3]], 3, Origin::default()), rig.generate(&[3], 1));
+    assert_eq!(rig.finish(&guided), Ok(solo(&[2; 3], 3)));
+    assert_eq!(rig.batches(), [vec![5, 3], vec![1, 1], vec![1, 1], vec![1]]);
+    assert_eq!(rig.scheduler.stats().generated_tokens, 4);
 }
 
 #[test]
@@ -115,8 +125,16 @@ fn any_load_under_a_tiny_budget_gives_solo_answers_and_leaks_nothing() {
             let mut prompt = vec![rng.u32(..2); rng.usize(..80)];
             prompt.extend((0..rng.usize(1..10)).map(|_| rng.u32(..3)));
             let (count, context, keep) = (rng.usize(..100), rng.usize(90..=96), rng.usize(..90));
-            let (handle, expected) = match rng.u8(..4) {
-                0 => (rig.submit(&prompt, Origin::default(), Task::Logits(Vec::new())), Vec::new()),
+            let other = vec![rng.u32(..2); rng.usize(1..90)];
+            let logits = Task::Read(Readout::logits(prompt.len() / 2, Vec::new()));
+            let (handle, expected) = match rng.u8(..7) {
+                0 => (rig.submit(&prompt, Origin::default(), logits), Vec::new()),
+                2 => (rig.submit(&prompt, salted("windows"), logits), Vec::new()),
+                3 => (rig.guide([&prompt, &other], count, Origin::default()), solo(&other, count)),
+                4 => (
+                    rig.guide([&prompt, &other], count, shifting(context, keep)),
+                    solo_in(context, keep, &other, count),
+                ),
                 1 => (
                     rig.start(&prompt, 2 * count, shifting(context, keep)),
                     solo_in(context, keep, &prompt, 2 * count),
@@ -136,10 +154,11 @@ fn any_load_under_a_tiny_budget_gives_solo_answers_and_leaks_nothing() {
         rng.shuffle(&mut requests);
         for (prompt, handle, expected) in requests {
             assert_eq!(rig.finish(&handle), Ok(expected), "seed {seed}");
-            if let Ok(Product::Logits(rows)) = handle.take_product() {
+            if let Ok(Product::Numbers(rows)) = handle.take_product() {
                 let best =
                     |row: &[f32]| row.iter().position(|&logit| logit == 1.0).unwrap() as Token;
-                let expected = (1..=prompt.len()).map(|len| solo(&prompt[..len], 1)[0]);
+                let expected =
+                    (prompt.len() / 2 + 1..=prompt.len()).map(|len| solo(&prompt[..len], 1)[0]);
                 assert!(rows.chunks(VOCABULARY).map(best).eq(expected), "seed {seed}");
             }
         }

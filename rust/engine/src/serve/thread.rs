@@ -80,7 +80,7 @@ impl Engine {
             }
             door.admitted.push(Arc::clone(&mailbox));
         }
-        door.arrivals.push(Sequence::new(order, Arc::clone(&mailbox)));
+        door.arrivals.extend(Sequence::of(order, &mailbox));
         drop(door);
         self.thread.unpark();
         Ok(Handle::new(mailbox, self.thread.clone()))
@@ -89,7 +89,8 @@ impl Engine {
     pub fn stats(&self) -> Result<Stats> {
         self.process.check()?;
         let door = lock(&self.door);
-        Ok(Stats { waiting: door.stats.waiting + door.arrivals.len(), ..door.stats })
+        let arrived = door.arrivals.iter().filter(|sequence| !sequence.is_shadow()).count();
+        Ok(Stats { waiting: door.stats.waiting + arrived, ..door.stats })
     }
 
     /// Fails every request after the current step, and waits until the model's memory is freed.
@@ -146,7 +147,8 @@ fn serve(mut scheduler: Scheduler, CloseOnExit(door): &CloseOnExit) {
         door.stats = scheduler.stats();
         drop(door);
         // Callers hear of the end only now, when their place is free and the figures are current.
-        drop(retired);
+        // Shadows go first, so that they have let go of a snapshot by then too.
+        retired.into_iter().rev().for_each(drop);
 
         let now = Instant::now();
         if !scheduler.step(now) {

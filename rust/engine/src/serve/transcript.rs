@@ -103,8 +103,8 @@ impl Transcript {
                 text: released.text,
                 reasoning,
                 tokens: vec![token],
-                logprobs: Vec::new(),
                 flushed: last,
+                ..Output::default()
             },
             in_answer: self.phase == Phase::Answer,
             stopped: released.stopped,

@@ -9,7 +9,7 @@ use super::draft::Drafter;
 use super::mailbox::Mailbox;
 use super::transcript::{Phase, Transcript};
 use super::{Finish, Generation, Output, Resumption};
-use crate::sampler::{Context, Sampler};
+use crate::sampler::{Choice, Context, Sampler};
 use crate::text::TextStream;
 use crate::{Error, Result, Sampling, Token, Tokenizer};
 
@@ -21,6 +21,8 @@ pub(crate) struct Writer {
     prompt: usize,
     /// How often each of the others has come.
     generated: BTreeMap<Token, usize>,
+    /// Mirostat's.
+    level: Option<f64>,
     /// Whether it had met a stop string before it was resumed.
     stopped: bool,
     /// Tokens that may still be generated.
@@ -51,8 +53,10 @@ impl Writer {
             mut grammar,
             chat,
             spell_controls,
+            negative: _,
         } = generation;
-        let resumes = resumes.unwrap_or(Resumption { prompt: tokens.len(), flushed_at: 0 });
+        let resumes =
+            resumes.unwrap_or(Resumption { prompt: tokens.len(), flushed_at: 0, level: None });
         let prompt = tokens.get(..resumes.prompt).ok_or_else(misfit)?;
         // A grammar that names the marks says for itself what goes between them.
         let may_think = grammar.as_ref().map_or(chat, |matcher| {
@@ -67,6 +71,7 @@ impl Writer {
             ignore_eos,
             prompt: prompt.len(),
             generated: BTreeMap::new(),
+            level: resumes.level,
             stopped: false,
             room: max_tokens.unwrap_or(room).min(room),
             transcript: Transcript::new(phase, answer, spell_controls),
@@ -147,10 +152,10 @@ impl Writer {
             .take(self.room.saturating_sub(1))
     }
 
-    /// Chooses the next of `tokens`.
+    /// Chooses the next of `tokens`. Under guidance there are `negative` logits too.
     pub(super) fn write(
         &mut self,
-        logits: &mut [f32],
+        (logits, negative): (&mut [f32], Option<&[f32]>),
         tokens: &mut Vec<Token>,
         sampler: &mut Sampler,
         tokenizer: &Tokenizer,
@@ -174,19 +179,23 @@ impl Writer {
             prompt: self.prompt,
             generated: &self.generated,
             mask: next.map(|_| &self.mask[..]),
+            negative,
+            level: self.level,
         };
-        let (token, logprob) = sampler.sample(logits, &self.sampling, context, self.logprobs)?;
+        let Choice { token, logprob, level } =
+            sampler.sample(logits, &self.sampling, context, self.logprobs)?;
         if !self.ignore_eos && tokenizer.ends().contains(&token) {
             return Ok(Some(self.end(mailbox)));
         }
 
         tokens.push(token);
+        self.level = level;
         self.drafter.observe(token);
         *self.generated.entry(token).or_default() += 1;
         self.room -= 1;
         let allowed = next.map(|next| next.mask()[token as usize / 32] >> (token % 32) & 1 == 1);
         let entry = self.transcript.push(token, tokenizer, allowed, self.room == 0);
-        mailbox.send(Output { logprobs: Vec::from_iter(logprob), ..entry.output });
+        mailbox.send(Output { logprobs: Vec::from_iter(logprob), level, ..entry.output });
         if entry.stopped {
             return Ok(Some(Finish::StopString));
         }

@@ -11,6 +11,7 @@ use xxhash_rust::xxh3::{Xxh3, xxh3_128};
 
 use super::parallel::in_parallel;
 use crate::file::Extent;
+use crate::weight::{Source, Weight};
 use crate::{Error, Plan, Result};
 
 /// Smaller weights are hashed as fast as a result could be looked up.
@@ -65,11 +66,16 @@ impl Identity {
             .vectors
             .iter()
             .map(|(name, values)| (format!("{name} F32 {}", values.len()), hash(values)));
+        let label = |Weight { name, shape, .. }: &Weight| {
+            format!("{name} {} {} {}", shape.format, shape.rows, shape.columns)
+        };
+        // No file has an adapter's matrices as they are run, so they can't wait.
+        let adapters = plan.weights.iter().filter_map(|weight| match &weight.source {
+            Source::Memory(bytes) => Some((label(weight), xxh3_128(bytes))),
+            _ => None,
+        });
         let matrices = plan.weights.iter().flat_map(|weight| {
-            let shape = weight.shape;
-            let label =
-                format!("{} {} {} {}", weight.name, shape.format, shape.rows, shape.columns);
-            weight.inputs().iter().map(move |bytes| (label.clone(), bytes.extent()))
+            weight.inputs().iter().map(move |bytes| (label(weight), bytes.extent()))
         });
         let cache = cache.join("fingerprints");
         Self {
@@ -78,7 +84,7 @@ impl Identity {
             settings: combine(settings),
             weights: OnceLock::new(),
             unread: Mutex::new(Some(Unread {
-                vectors: vectors.collect(),
+                vectors: vectors.chain(adapters).collect(),
                 matrices: matrices.collect(),
                 cache,
             })),

@@ -15,7 +15,8 @@ use rushlight_kernels::{PAGE_TOKENS, PageLayout};
 use self::fingerprint::Fingerprint;
 pub(crate) use self::fingerprint::Identity;
 use self::format::{Header, Stored};
-use crate::file::{atomic, map_file};
+use crate::file::atomic::Replacement;
+use crate::file::map_file;
 use crate::kv::Table;
 use crate::{Error, Result, Shared, Token};
 
@@ -102,7 +103,12 @@ impl Snapshot {
     /// Writes it to a file, which is at all times either the old one or the new one, whole.
     pub fn save(&self, path: &Path) -> Result<()> {
         let write = self.writer()?;
-        atomic::replace(path, |file| write(file)).map_err(|error| {
+        let save = || {
+            let mut new = Replacement::begin(path, &mut || true)?;
+            write(&mut new.file)?;
+            new.finish()
+        };
+        save().map_err(|error| {
             Error::Snapshot(format!("can't write the snapshot: {error}")).in_file(path)
         })
     }
@@ -185,7 +191,7 @@ fn compare(
     }
     let (theirs, ours) = (maker()?, model.fingerprint()?);
     if theirs.weights != ours.weights {
-        refuse("with other weights, or with another quantization of them")
+        refuse("with other weights, with another quantization of them or with other adapters")
     } else if theirs.settings != ours.settings {
         refuse("with the same weights but other settings, such as RoPE's")
     } else {

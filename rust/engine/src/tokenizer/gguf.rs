@@ -4,28 +4,54 @@ use serde_json::Value;
 use tokenizers::AddedToken;
 use tokenizers::models::bpe::{BPE, Merges, Vocab};
 use tokenizers::normalizers::{NFC, Prepend, Replace, Sequence};
+use tokenizers::pre_tokenizers::metaspace::{Metaspace, PrependScheme};
 
-use super::{ChatFormat, Parts, Spelling, pre};
+use super::pieces::lone_byte;
+use super::{ChatFormat, END_MARKS, Parts, Spelling, pre};
 use crate::error::{Context, refuse};
 use crate::file::gguf::Metadata;
 use crate::{Error, Result, Token};
 
 // Values of `tokenizer.ggml.token_type`.
-const NORMAL: i64 = 1;
-const UNKNOWN: i64 = 2;
-const CONTROL: i64 = 3;
-const USER_DEFINED: i64 = 4;
+pub(super) const NORMAL: i32 = 1;
+pub(super) const UNKNOWN: i32 = 2;
+pub(super) const CONTROL: i32 = 3;
+pub(super) const USER_DEFINED: i32 = 4;
+pub(super) const UNUSED: i32 = 5;
+const BYTE: i32 = 6;
+
+pub(super) const PREPEND_SCHEME: &str = "tokenizer.ggml.metaspace.prepend_scheme";
+pub(super) const TEMPLATES: [&str; 2] =
+    ["tokenizer.chat_template", "tokenizer.chat_template.tool_use"];
+/// Tokens that templates know: in `tokenizer.ggml.*_token_id`, and as their variables.
+pub(super) const NAMED: [(&str, &str); 4] = [
+    ("bos", "bos_token"),
+    ("eos", "eos_token"),
+    ("unknown", "unk_token"),
+    ("padding", "pad_token"),
+];
+
+/// The type of a SentencePiece token, if its spelling says.
+pub(super) fn kind_of_piece(text: &str) -> Option<i32> {
+    lone_byte(text).map(|_| BYTE)
+}
 
 pub(super) fn read(metadata: &Metadata) -> Result<Parts> {
     let value = |name: &str| metadata.values.get(&format!("tokenizer.ggml.{name}"));
     let tokens = strings(metadata, "tokenizer.ggml.tokens")?;
-    let kinds =
-        per_token(metadata, "tokenizer.ggml.token_type", tokens.len(), |kind| kind.as_i64())?;
-    let kinds = kinds.unwrap_or_else(|| vec![NORMAL; tokens.len()]);
+    let kinds = per_token(metadata, "tokenizer.ggml.token_type", tokens.len(), |kind| {
+        Some(kind.as_i64()? as i32)
+    })?;
+    let mut kinds = kinds.unwrap_or_else(|| vec![NORMAL; tokens.len()]);
+    // Some converters leave these unmarked.
+    let marks =
+        tokens.iter().zip(&mut kinds).filter(|(text, _)| END_MARKS.contains(&text.as_str()));
+    marks.for_each(|(_, kind)| *kind = CONTROL);
     let id = |name: &str| match value(&format!("{name}_token_id")).map(|id| (id, id.as_u64())) {
         // Some converters write -1, signed or not, for no token.
         None | Some((_, None | Some(0xffff_ffff))) => Ok(None),
         Some((_, Some(id))) if id < tokens.len() as u64 => Ok(Some(id as Token)),
+        Some(_) if name == "padding" => Ok(None),
         Some((id, _)) => {
             refuse!("tokenizer.ggml.{name}_token_id is {id}, but there are {} tokens", tokens.len())
         }
@@ -67,21 +93,18 @@ pub(super) fn read(metadata: &Metadata) -> Result<Parts> {
     });
     library.add_tokens(added).context("the added tokens")?;
 
-    let template = metadata.values.get("tokenizer.chat_template").and_then(Value::as_str);
-    let mut chat = ChatFormat { template: template.map(str::to_owned), ..ChatFormat::default() };
-    for (name, variable) in [
-        ("bos", "bos_token"),
-        ("eos", "eos_token"),
-        ("unknown", "unk_token"),
-        ("padding", "pad_token"),
-    ] {
+    let [template, tool_template] =
+        TEMPLATES.map(|key| Some(metadata.values.get(key)?.as_str()?.to_owned()));
+    let mut chat = ChatFormat { template, tool_template, ..ChatFormat::default() };
+    for (name, variable) in NAMED {
         chat.variables
             .extend(id(name)?.map(|id| (variable.to_owned(), tokens[id as usize].clone())));
     }
     let bos =
         id("bos")?.filter(|_| value("add_bos_token").and_then(Value::as_bool).unwrap_or(wants_bos));
+    let closing = id("eos")?.filter(|_| value("add_eos_token") == Some(&true.into()));
     let ends = [id("eos")?, id("eot")?, id("eom")?].into_iter().flatten().collect();
-    Ok(Parts { library, spellings: tokens, spelling, bos, ends, chat })
+    Ok(Parts { library, spellings: tokens, spelling, bos, closing, ends, chat })
 }
 
 fn strings(metadata: &Metadata, key: &str) -> Result<Vec<String>> {
@@ -142,7 +165,7 @@ fn byte_level(
 fn sentence_piece(
     metadata: &Metadata,
     tokens: &[String],
-    kinds: &[i64],
+    kinds: &[i32],
     prefix_space: bool,
 ) -> Result<tokenizers::Tokenizer> {
     let scores =
@@ -177,6 +200,10 @@ fn sentence_piece(
     let mut library = tokenizers::Tokenizer::new(
         model.cache_capacity(0).build().context("tokenizer.ggml.tokens")?,
     );
+    if prefix_space && metadata.values.get(PREPEND_SCHEME).is_some_and(|scheme| scheme == "first") {
+        library.with_pre_tokenizer(Some(Metaspace::new('▁', PrependScheme::First, false)));
+        return Ok(library);
+    }
     let prefix = prefix_space.then(|| Prepend::new("▁".into()).into());
     let spaces = Replace::new(" ", "▁").context("the normalizer")?.into();
     library

@@ -4,7 +4,8 @@ use std::path::Path;
 
 use serde::de::IgnoredAny;
 use serde_json::Value;
-use tokenizers::{ModelWrapper, PostProcessor};
+use tokenizers::pre_tokenizers::metaspace::{Metaspace, PrependScheme};
+use tokenizers::{ModelWrapper, NormalizerWrapper, PostProcessor};
 
 use super::{ChatFormat, Parts, Spelling};
 use crate::error::{Context, refuse};
@@ -31,31 +32,48 @@ pub(super) fn read(path: &Path) -> Result<Parts> {
 
     let beside = |name| read_json(&path.with_file_name(name)).map(Option::unwrap_or_default);
     let mut settings = beside("special_tokens_map.json")?;
-    settings.extend(beside("tokenizer_config.json")?);
+    settings.extend(beside("chat_template.json")?);
+    settings.extend(beside("tokenizer_config.json")?.into_iter().filter(|(_, it)| !it.is_null()));
+    // transformers then puts a space before the text alone, and none after a control token.
+    let class = settings.get("tokenizer_class").and_then(Value::as_str).unwrap_or_default();
+    if settings.get("legacy") == Some(&false.into())
+        && class.starts_with("LlamaTokenizer")
+        && spelling == (Spelling::SentencePiece { prefix_space: true })
+        && library.get_pre_tokenizer().is_none()
+    {
+        library.with_normalizer(None::<NormalizerWrapper>).context("the normalizer")?;
+        library.with_pre_tokenizer(Some(Metaspace::new('▁', PrependScheme::First, false)));
+    }
     let spelled = |(name, value): (&String, &Value)| {
         let text =
             value.get("content").unwrap_or(value).as_str().filter(|_| name.ends_with("_token"))?;
         Some((name.clone(), text.to_owned()))
     };
+    let template = |file: &str, name: &str| {
+        let listed = || named_template(settings.get("chat_template")?, name).map(str::to_owned);
+        read_text(&path.with_file_name(file)).map(|text| text.or_else(listed))
+    };
     let chat = ChatFormat {
-        template: read_text(&path.with_file_name("chat_template.jinja"))?
-            .or(template(settings.get("chat_template"))),
+        template: template("chat_template.jinja", "default")?,
+        tool_template: template("additional_chat_templates/tool_use.jinja", "tool_use")?,
         variables: settings.iter().filter_map(spelled).collect(),
     };
 
     let named = |name: &str| library.token_to_id(chat.variables.get(name)?);
-    let bos = match settings.get("add_bos_token").and_then(Value::as_bool) {
-        Some(false) => None,
-        Some(true) => prepended(&library).or(named("bos_token")),
-        None => prepended(&library),
+    let [before, after] = frame(&library).unwrap_or_default();
+    let added = |name: &str, found: Option<Token>| match settings.get(&format!("add_{name}")) {
+        Some(Value::Bool(false)) => None,
+        Some(Value::Bool(true)) => found.or(named(name)),
+        _ => found,
     };
+    let (bos, closing) = (added("bos_token", before), added("eos_token", after));
     let mut ends = Vec::from_iter(named("eos_token"));
     for file in ["config.json", "generation_config.json"] {
         let ids = beside(file)?.remove("eos_token_id").unwrap_or_default();
         let ids = ids.as_array().map_or(std::slice::from_ref(&ids), Vec::as_slice);
         ends.extend(ids.iter().filter_map(|id| Token::try_from(id.as_u64()?).ok()));
     }
-    Ok(Parts { library, spellings, spelling, bos, ends, chat })
+    Ok(Parts { library, spellings, spelling, bos, closing, ends, chat })
 }
 
 /// What the text of the file alone says.
@@ -69,6 +87,7 @@ pub(super) fn parse(text: &str) -> Result<Parts> {
         spellings,
         spelling,
         bos: None,
+        closing: None,
         ends: Vec::new(),
         chat: ChatFormat::default(),
     })
@@ -87,25 +106,24 @@ fn spellings(library: &tokenizers::Tokenizer) -> Result<Vec<String>> {
     Ok(spellings)
 }
 
-/// The template, or the default one of a list of named ones.
-fn template(setting: Option<&Value>) -> Option<String> {
-    let source = match setting? {
-        Value::Array(named) => {
-            named.iter().find(|entry| entry["name"] == "default")?.get("template")?
-        }
-        source => source,
-    };
-    source.as_str().map(str::to_owned)
+/// The setting is the default template, or a list or a map of named ones.
+fn named_template<'a>(setting: &'a Value, name: &str) -> Option<&'a str> {
+    match setting {
+        Value::Array(all) => all.iter().find(|entry| entry["name"] == name)?["template"].as_str(),
+        Value::Object(all) => all.get(name)?.as_str(),
+        lone => lone.as_str().filter(|_| name == "default"),
+    }
 }
 
-/// The token that the post-processor puts before a text.
-fn prepended(library: &tokenizers::Tokenizer) -> Option<Token> {
+/// The tokens that the post-processor puts before a text and after it.
+fn frame(library: &tokenizers::Tokenizer) -> Option<[Option<Token>; 2]> {
     let text = tokenizers::Encoding::from_tokens(
         vec![tokenizers::Token::new(Token::MAX, String::new(), (0, 0))],
         0,
     );
     let processed = library.get_post_processor()?.process(text, None, true).ok()?;
-    processed.get_ids().first().copied().filter(|&first| first != Token::MAX)
+    let ids = processed.get_ids();
+    Some([ids.first(), ids.last()].map(|id| id.copied().filter(|&id| id != Token::MAX)))
 }
 
 /// Tells from the decoder how tokens are spelled.

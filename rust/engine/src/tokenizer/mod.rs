@@ -1,10 +1,12 @@
 //! Text to tokens and back, on the `tokenizers` library, with control tokens kept apart from text.
 
+mod export;
 mod gguf;
 mod json;
 pub(crate) mod marks;
 mod pieces;
 mod pre;
+mod stored;
 
 use std::collections::BTreeMap;
 use std::path::Path;
@@ -15,9 +17,8 @@ use rushlight_grammar::Vocabulary;
 use tokenizers::{AddedVocabulary, Model, OffsetReferential, OffsetType, PreTokenizer};
 
 use self::pieces::{Pieces, Spelling};
-use crate::checkpoint::model_folder;
+pub(crate) use self::stored::Stored;
 use crate::error::Context;
-use crate::file::gguf::Gguf;
 use crate::{Error, Result, Token, catch_panic};
 
 /// Control tokens that end a turn or a text in some family, whatever its files call the end token.
@@ -36,6 +37,8 @@ const END_MARKS: &[&str] = &[
 pub struct ChatFormat {
     /// The Jinja source.
     pub template: Option<String>,
+    /// The one to take instead if there are tools.
+    pub tool_template: Option<String>,
     /// Variables such as `bos_token`, with their spellings.
     pub variables: BTreeMap<String, String>,
 }
@@ -48,6 +51,8 @@ struct Parts {
     spelling: Spelling,
     /// The token that starts every text, if the model wants one.
     bos: Option<Token>,
+    /// Likewise the one that closes a text to be embedded.
+    closing: Option<Token>,
     ends: Vec<Token>,
     chat: ChatFormat,
 }
@@ -62,6 +67,7 @@ pub struct Tokenizer {
     pieces: Pieces,
     spelling: Spelling,
     bos: Option<Token>,
+    closing: Option<Token>,
     ends: Vec<Token>,
     chat: ChatFormat,
     vocabulary: OnceLock<rushlight_grammar::Result<Vocabulary>>,
@@ -69,32 +75,14 @@ pub struct Tokenizer {
 }
 
 impl Tokenizer {
-    /// Reads the tokenizer of a GGUF file or a model folder, or a `tokenizer.json` itself.
+    /// Reads the tokenizer of a model of any kind, or a `tokenizer.json` or `tokenizer.bin` itself.
     pub fn open(path: &Path) -> Result<Self> {
-        match model_folder(path)? {
-            Some(_)
-                if path.is_file() && path.extension().is_some_and(|ending| ending == "json") =>
-            {
-                Self::from_file(path)
-            }
-            Some(folder) => Self::from_file(&folder.join("tokenizer.json")),
-            None => {
-                Self::from_gguf(&Gguf::open(path)?.metadata).map_err(|error| error.in_file(path))
-            }
-        }
+        Stored::find(path)?.read()
     }
 
     /// The vocabulary of a `tokenizer.json`'s text, whatever its algorithm, with more end tokens.
     pub fn vocabulary_of(json: &str, ends: Vec<Token>) -> Result<Vocabulary> {
         Self::read(|| Ok(Parts { ends, ..json::parse(json)? }))?.vocabulary()
-    }
-
-    pub(crate) fn from_file(path: &Path) -> Result<Self> {
-        Self::read(|| json::read(path))
-    }
-
-    pub(crate) fn from_gguf(metadata: &crate::file::gguf::Metadata) -> Result<Self> {
-        Self::read(|| gguf::read(metadata))
     }
 
     /// The library panics on some malformed vocabularies.
@@ -105,7 +93,8 @@ impl Tokenizer {
         })
     }
 
-    fn new(Parts { mut library, spellings, spelling, bos, mut ends, chat }: Parts) -> Result<Self> {
+    fn new(parts: Parts) -> Result<Self> {
+        let Parts { mut library, spellings, spelling, bos, closing, mut ends, chat } = parts;
         // Some files leave the tokens that delimit turns unmarked, which would let text forge them.
         let added = library.get_added_tokens_decoder();
         let is_control = |id: &Token, text: &str| {
@@ -141,6 +130,7 @@ impl Tokenizer {
             pieces,
             spelling,
             bos,
+            closing,
             ends,
             chat,
             vocabulary,
@@ -156,6 +146,11 @@ impl Tokenizer {
     /// The token that starts every text, if the model wants one.
     pub fn bos(&self) -> Option<Token> {
         self.bos
+    }
+
+    /// The token that closes a text to be embedded, if the model wants one.
+    pub fn closing(&self) -> Option<Token> {
+        self.closing
     }
 
     /// The tokens that end a generation.

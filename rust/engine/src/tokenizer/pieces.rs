@@ -70,7 +70,7 @@ fn byte_of(character: char) -> Option<u8> {
     Some(byte as u8)
 }
 
-fn lone_byte(text: &str) -> Option<u8> {
+pub(super) fn lone_byte(text: &str) -> Option<u8> {
     let digits = text.strip_prefix("<0x")?.strip_suffix('>').filter(|digits| digits.len() == 2)?;
     u8::from_str_radix(digits, 16).ok()
 }

@@ -7,6 +7,7 @@ use tokenizers::SplitDelimiterBehavior::Isolated;
 use tokenizers::pre_tokenizers::byte_level::ByteLevel;
 use tokenizers::pre_tokenizers::sequence::Sequence;
 use tokenizers::pre_tokenizers::split::{Split, SplitPattern};
+use tokenizers::{OffsetReferential, OffsetType, PreTokenizedString, PreTokenizer, Tokenizer};
 
 use crate::Result;
 use crate::error::{Context, refuse};
@@ -36,6 +37,13 @@ const TEKKEN: &str = concat!(
     r"[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]*[\p{Ll}\p{Lm}\p{Lo}\p{M}]+",
     r"|[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]+[\p{Ll}\p{Lm}\p{Lo}\p{M}]*",
     r"|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+",
+);
+const O200K: &str = concat!(
+    r"[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]*[\p{Ll}\p{Lm}\p{Lo}\p{M}]+",
+    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)?",
+    r"|[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]+[\p{Ll}\p{Lm}\p{Lo}\p{M}]*",
+    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)?",
+    r"|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+",
 );
 const DEEPSEEK_V3: &str = concat!(
     r"[!-/:-@\[-`{-~][A-Za-z]+|[^\r\n\p{L}\p{P}\p{S}]?[\p{L}\p{M}]+",
@@ -69,6 +77,7 @@ const FAMILIES: &[Family] = &[
     Family::new(&["llama-bpe", "llama3", "llama-v3", "falcon3"], &[LLAMA3]).like_tiktoken(),
     Family::new(&["dbrx", "smaug-bpe"], &[LLAMA3]),
     Family::new(&["tekken", "pixtral"], &[TEKKEN]).like_tiktoken(),
+    Family::new(&["gpt-4o", "kanana2"], &[O200K]),
     Family { composes: true, ..Family::new(&["qwen2", "deepseek-r1-qwen"], &[QWEN2]) },
     Family::new(
         &["deepseek-llm"],
@@ -95,6 +104,31 @@ pub(super) fn family(name: Option<&str>) -> Result<&'static Family> {
         );
     };
     Ok(family)
+}
+
+/// A text that no two families cut alike.
+pub(super) const PROBE: &str = "He's HERE'S I'LL camelCaseWord, x1 12345 678.90 ½! (a)/b.\n\n/c ?!\r\n  two   \
+    spaces\t\ttabs \n e\u{301}té naïve Straße ΑΒΓδ привет 你好世界123 こんにちは 한국어 नमस्ते 🦀🦀 “q” a_b-c $5 end  ";
+
+/// The name of the family that cuts text as `library` does.
+pub(super) fn name_of(library: &Tokenizer, whole_words_first: bool) -> Result<&'static str> {
+    fn words(cutter: &impl PreTokenizer) -> Option<Vec<String>> {
+        let mut text = PreTokenizedString::from(PROBE);
+        cutter.pre_tokenize(&mut text).ok()?;
+        let splits = text.get_splits(OffsetReferential::Normalized, OffsetType::None);
+        Some(splits.into_iter().map(|(word, ..)| word.to_owned()).collect())
+    }
+    let theirs = library.get_pre_tokenizer().and_then(words);
+    let cuts_alike =
+        |family: &&Family| family.pre_tokenizer().is_ok_and(|ours| words(&ours) == theirs);
+    let best = FAMILIES
+        .iter()
+        .filter(cuts_alike)
+        .min_by_key(|it| it.whole_words_first != whole_words_first);
+    let Some(family) = best else {
+        refuse!("GGUF names a tokenizer's way of cutting words, and this one's has no name here");
+    };
+    Ok(family.names[0])
 }
 
 impl Family {

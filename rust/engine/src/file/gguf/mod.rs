@@ -1,20 +1,21 @@
 //! Reads GGUF versions 2 and 3. No count in a file sizes an allocation before its bytes are seen.
 
-use std::collections::HashMap;
+mod metadata;
+mod writer;
+
 use std::path::{Path, PathBuf};
 
 use rushlight_kernels::Format;
-use serde_json::{Map, Value};
+use serde_json::Value;
 
-use super::{Bytes, Tensor};
+pub(crate) use self::metadata::{Encode, Metadata};
+pub(crate) use self::writer::{Entry, write};
+use super::{Bytes, Reader, Tensor};
+use crate::Result;
 use crate::error::refuse;
-use crate::{Error, Result};
 
-pub(super) const MAGIC: &[u8; 4] = b"GGUF";
-pub(super) const DEFAULT_ALIGNMENT: usize = 32;
-const STRING: u32 = 8;
-const ARRAY: u32 = 9;
-const MAX_NESTING: usize = 8;
+const MAGIC: &[u8; 4] = b"GGUF";
+const DEFAULT_ALIGNMENT: usize = 32;
 /// Far more metadata entries or tensors than any model has.
 const MAX_ENTRIES: u64 = 1 << 20;
 
@@ -23,53 +24,6 @@ pub(crate) struct Gguf {
     pub metadata: Metadata,
     pub tensors: Vec<Tensor>,
     pub files: Vec<PathBuf>,
-}
-
-#[derive(Default)]
-pub(crate) struct Metadata {
-    /// Every entry. An array stands here as a description of itself.
-    pub values: Map<String, Value>,
-    arrays: HashMap<String, Array>,
-}
-
-/// An array that has been checked to be whole, and is decoded on demand.
-struct Array {
-    kind: u32,
-    len: usize,
-    bytes: Bytes,
-}
-
-impl Metadata {
-    /// Every entry, with the short arrays outside the tokenizer decoded.
-    pub fn settings(&self) -> Map<String, Value> {
-        const SHORT: usize = 1024;
-        let mut settings = self.values.clone();
-        for (key, array) in &self.arrays {
-            if array.len <= SHORT
-                && !key.starts_with("tokenizer.")
-                && let Ok(Some(items)) = self.array(key, Some)
-            {
-                settings.insert(key.clone(), items.into());
-            }
-        }
-        settings
-    }
-
-    /// The array at `key`, if there is one, with `convert` applied to its elements.
-    pub fn array<T>(
-        &self,
-        key: &str,
-        convert: impl Fn(Value) -> Option<T>,
-    ) -> Result<Option<Vec<T>>> {
-        let Some(array) = self.arrays.get(key) else { return Ok(None) };
-        if array.len as u64 > 8 * MAX_ENTRIES {
-            refuse!("{key} has {} elements, which is more than any vocabulary", array.len);
-        }
-        let mut reader = Reader { file: &array.bytes, at: 0 };
-        let wrong_type = || Error::Load(format!("{key} holds elements of the wrong type"));
-        let element = |_| convert(reader.scalar(array.kind, key)?).ok_or_else(wrong_type);
-        (0..array.len).map(element).collect::<Result<_>>().map(Some)
-    }
 }
 
 impl Gguf {
@@ -129,7 +83,7 @@ fn part_path(any_part: &Path, index: u64, count: u64) -> Result<PathBuf> {
 }
 
 fn parse(file: &Bytes) -> Result<(Metadata, Vec<Tensor>)> {
-    let mut reader = Reader { file, at: 0 };
+    let mut reader = Reader::new(file);
     match &reader.fixed("the magic number")? {
         MAGIC => {}
         b"lmgg" | b"fmgg" | b"tjgg" => refuse!("this is a GGML file, which GGUF has replaced"),
@@ -145,7 +99,7 @@ fn parse(file: &Bytes) -> Result<(Metadata, Vec<Tensor>)> {
 
     let mut metadata = Metadata::default();
     for index in 0..entry_count {
-        reader.entry(index, &mut metadata)?;
+        metadata.read(index, &mut reader, file)?;
     }
     let alignment = match metadata.values.get("general.alignment") {
         None => DEFAULT_ALIGNMENT,
@@ -178,7 +132,7 @@ impl TensorHeader {
         };
         let Some(format) = Format::from_id(kind) else {
             let data = file.part(0, 0).expect("nothing is always there");
-            return Ok(Tensor { name, shape, format: Err(type_name(kind)), data });
+            return Ok(Tensor { name, shape, format: Err(type_name(kind)), data, scales: None });
         };
         let block = format.block_weights();
         if shape.last().is_none_or(|columns| columns % block != 0) {
@@ -200,28 +154,21 @@ impl TensorHeader {
                 file.len()
             );
         };
-        Ok(Tensor { name, shape, format: Ok(format), data })
+        Ok(Tensor { name, shape, format: Ok(format), data, scales: None })
     }
 }
 
 /// The name of a tensor type that has no kernels here.
 fn type_name(kind: u32) -> String {
     let name = match kind {
-        3 => "Q4_1",
-        7 => "Q5_1",
         9 => "Q8_1",
-        10 => "Q2_K",
-        11 => "Q3_K",
-        13 => "Q5_K",
         15 => "Q8_K",
         16 => "IQ2_XXS",
         17 => "IQ2_XS",
         18 => "IQ3_XXS",
         19 => "IQ1_S",
-        20 => "IQ4_NL",
         21 => "IQ3_S",
         22 => "IQ2_S",
-        23 => "IQ4_XS",
         24 => "I8",
         25 => "I16",
         26 => "I32",
@@ -230,117 +177,17 @@ fn type_name(kind: u32) -> String {
         29 => "IQ1_M",
         34 => "TQ1_0",
         35 => "TQ2_0",
-        39 => "MXFP4",
         _ => return format!("unknown type {kind}"),
     };
     name.to_owned()
 }
 
-/// A cursor whose every read names the `field` that it is for.
-struct Reader<'a> {
-    file: &'a Bytes,
-    at: usize,
-}
-
-impl<'a> Reader<'a> {
-    fn take(&mut self, len: u64, field: &str) -> Result<&'a [u8]> {
-        let rest = &self.file[self.at..];
-        if len > rest.len() as u64 {
-            refuse!(
-                "the file is truncated or damaged: {field} has a length of {len} bytes at byte {}, but only {} remain",
-                self.at,
-                rest.len()
-            );
-        }
-        self.at += len as usize;
-        Ok(&rest[..len as usize])
-    }
-
-    fn fixed<const N: usize>(&mut self, field: &str) -> Result<[u8; N]> {
-        Ok(self.take(N as u64, field)?.as_chunks().0[0])
-    }
-
-    fn u32(&mut self, field: &str) -> Result<u32> {
-        self.fixed(field).map(u32::from_le_bytes)
-    }
-
-    fn u64(&mut self, field: &str) -> Result<u64> {
-        self.fixed(field).map(u64::from_le_bytes)
-    }
-
+impl Reader<'_> {
     fn count(&mut self, field: &str) -> Result<u64> {
         match self.u64(field)? {
             count @ 0..=MAX_ENTRIES => Ok(count),
             count => refuse!("the file is damaged: {field} is {count}"),
         }
-    }
-
-    fn string_bytes(&mut self, field: &str) -> Result<&'a [u8]> {
-        let len = self.u64(field)?;
-        self.take(len, field)
-    }
-
-    fn name(&mut self, field: &str) -> Result<String> {
-        match self.string_bytes(field)? {
-            name if name.len() <= 0xffff => Ok(String::from_utf8_lossy(name).into_owned()),
-            name => refuse!("the file is damaged: {field} has a string length of {}", name.len()),
-        }
-    }
-
-    fn scalar(&mut self, kind: u32, field: &str) -> Result<Value> {
-        // JSON has no NaN, and a null would read as a missing setting.
-        let float = |x: f64| if x.is_finite() { x.into() } else { x.to_string().into() };
-        Ok(match kind {
-            0 => u8::from_le_bytes(self.fixed(field)?).into(),
-            1 => i8::from_le_bytes(self.fixed(field)?).into(),
-            2 => u16::from_le_bytes(self.fixed(field)?).into(),
-            3 => i16::from_le_bytes(self.fixed(field)?).into(),
-            4 => self.u32(field)?.into(),
-            5 => i32::from_le_bytes(self.fixed(field)?).into(),
-            6 => float(f32::from_le_bytes(self.fixed(field)?).into()),
-            7 => (self.fixed(field)? != [0]).into(),
-            STRING => String::from_utf8_lossy(self.string_bytes(field)?).into(),
-            10 => self.u64(field)?.into(),
-            11 => i64::from_le_bytes(self.fixed(field)?).into(),
-            12 => float(f64::from_le_bytes(self.fixed(field)?)),
-            _ => refuse!("{field} has unknown value type {kind}"),
-        })
-    }
-
-    fn array(&mut self, field: &str, depth: usize) -> Result<Array> {
-        let (kind, len) = (self.u32(field)?, self.u64(field)?);
-        let start = self.at;
-        if depth == MAX_NESTING {
-            refuse!("{field} nests arrays more than {MAX_NESTING} deep");
-        } else if len > (self.file.len() - start) as u64 {
-            refuse!("the file is truncated or damaged: {field} has an array length of {len}");
-        }
-        for _ in 0..len {
-            match kind {
-                ARRAY => _ = self.array(field, depth + 1)?,
-                STRING => _ = self.string_bytes(field)?,
-                _ => _ = self.scalar(kind, field)?,
-            }
-        }
-        let bytes = self.file.part(start, self.at - start).expect("these bytes were just read");
-        Ok(Array { kind, len: len as usize, bytes })
-    }
-
-    fn entry(&mut self, index: u64, metadata: &mut Metadata) -> Result<()> {
-        let key = self.name(&format!("the key string of metadata entry {index}"))?;
-        let value = match self.u32(&key)? {
-            ARRAY => {
-                let array = self.array(&key, 0)?;
-                let description = format!("[{} elements]", array.len);
-                metadata.arrays.insert(key.clone(), array);
-                description.into()
-            }
-            kind => self.scalar(kind, &key)?,
-        };
-        if metadata.values.insert(key.clone(), value).is_some() {
-            refuse!("metadata key {key:?} appears twice");
-        }
-        Ok(())
     }
 
     fn tensor(&mut self, index: u64) -> Result<TensorHeader> {

@@ -1,16 +1,15 @@
-//! FP8 weights with a scale for each block of rows and columns, as DeepSeek and Qwen publish them.
+//! Weights whose scales lie apart from them: FP8 in blocks of rows and columns, as DeepSeek and Qwen
+//! publish it, and llama2.c's bytes in groups.
 
 use std::sync::Arc;
-
-use rushlight_kernels::Format;
 
 use crate::config::{Config, Key};
 use crate::error::refuse;
 use crate::weight::Source;
 use crate::{Result, Tensor};
 
-/// The size of a block, if the checkpoint has such weights.
-pub(super) fn block(config: &Config) -> Result<Option<[usize; 2]>> {
+/// The size of a block, if the checkpoint has FP8 weights.
+pub(super) fn fp8_block(config: &Config) -> Result<Option<[usize; 2]>> {
     if config.get(Key("", "quantization_config")).is_none() {
         return Ok(None);
     }
@@ -27,21 +26,22 @@ pub(super) fn block(config: &Config) -> Result<Option<[usize; 2]>> {
     }
 }
 
-pub(super) fn is_stored_so(tensor: &Tensor) -> bool {
+pub(super) fn is_fp8(tensor: &Tensor) -> bool {
     tensor.format.as_ref().is_err_and(|name| name == "F8_E4M3")
 }
 
-pub(super) fn scales_shape(shape: &[usize], block: [usize; 2]) -> Vec<usize> {
+pub(super) fn fp8_scales_shape(shape: &[usize], block: [usize; 2]) -> Vec<usize> {
     let (stack, matrix) = shape.split_at(shape.len() - 2);
     [stack, &[0, 1].map(|axis| matrix[axis].div_ceil(block[axis]))].concat()
 }
 
-pub(super) fn source(
+pub(super) fn fp8(
     tensor: &Tensor,
     shape: &[usize],
     block: [usize; 2],
-    (scales, format): (&Tensor, Format),
-) -> Source {
+    scales: &Tensor,
+) -> Result<Source> {
+    let format = scales.known_format()?;
     let (codes, scales) = (tensor.data.clone(), scales.data.clone());
     let (rows, columns) = (shape[shape.len() - 2], shape[shape.len() - 1]);
     let (inputs, levels) =
@@ -60,7 +60,21 @@ pub(super) fn source(
             }
         }
     };
-    Source::Derived(inputs, Arc::new(derive))
+    Ok(Source::Derived(inputs, Arc::new(derive)))
+}
+
+/// A group may run on from one row into the next.
+pub(super) fn int8(tensor: &Tensor) -> Option<Source> {
+    let (codes, scales, columns) = (tensor.data.clone(), tensor.scales.clone()?, tensor.shape[1]);
+    let inputs = vec![codes.clone(), scales.clone()];
+    let derive = move |first: usize, out: &mut [f32]| {
+        let (codes, scales) = (&*codes, scales.as_chunks().0);
+        let group = codes.len() / scales.len();
+        for (at, out) in (first * columns..).zip(out) {
+            *out = f32::from(codes[at].cast_signed()) * f32::from_le_bytes(scales[at / group]);
+        }
+    };
+    Some(Source::Derived(inputs, Arc::new(derive)))
 }
 
 /// A sign, four bits of exponent and three of fraction. There is no infinity.

@@ -1,0 +1,57 @@
+"""Writes a model as a GGUF file."""
+
+import os
+from contextlib import closing
+from pathlib import Path
+from typing import TypedDict, Unpack
+
+from . import _checks, _core, _sources, _system
+from ._errors import ModelLoadError
+from ._progress import Progress
+from ._sources import Source
+
+
+class ConvertOptions(TypedDict, total=False):
+    """The keyword arguments of `convert`."""
+
+    quantize: str | None
+    """`"f16"` by default, or another recipe of the manual."""
+    tokenizer: Source | None
+    """A `tokenizer.bin`, a `tokenizer.json` or another model, to use instead of the model's own."""
+    revision: str | None
+    """Of a hub repository."""
+    threads: int | None
+    progress: bool | None
+    """Whether to show bars: by default, only on a terminal."""
+
+
+def convert(source: Source, target: Source, **options: Unpack[ConvertOptions]) -> dict[str, int]:
+    """Writes anything that `Model.load` takes as GGUF, and returns the bytes in each format.
+
+    Whatever happens meanwhile, `target` is as it was, or is the new file, whole.
+    """
+    return _convert(source, target, options, Progress(options.get("progress")))
+
+
+async def aconvert(
+    source: Source, target: Source, **options: Unpack[ConvertOptions]
+) -> dict[str, int]:
+    """Like `convert`, without blocking the event loop. Cancelling it leaves no file."""
+    progress = Progress(options.get("progress"))
+    return await progress.in_thread(lambda: _convert(source, target, options, progress))
+
+
+def _convert(
+    source: Source, target: Source, options: ConvertOptions, progress: Progress
+) -> dict[str, int]:
+    _checks.known_options(options, ConvertOptions.__annotations__)
+    recipe = _checks.instance("quantize", options.get("quantize") or "f16", str)
+    threads = _checks.integer("threads", options.get("threads") or _system.cpu_limit(), 1, 1024)
+    out = Path(os.path.expanduser(target))  # noqa: PTH111 (`Path.expanduser` can raise)
+    # Before a download that may take an hour.
+    if not out.parent.is_dir():
+        raise ModelLoadError(f"can't write {out}: its folder doesn't exist")
+    tokenizer = _sources.locate_tokenizer(options.get("tokenizer"))
+    path = _sources.locate(source, options.get("revision"), progress=progress.visible)
+    with closing(progress):
+        return _core.convert(path, out, recipe, tokenizer, threads, progress.report)

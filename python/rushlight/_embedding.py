@@ -1,0 +1,96 @@
+"""Texts to vectors. Each text is a request of its own, and the engine batches them."""
+
+from __future__ import annotations
+
+import math
+import time
+from collections import deque
+from collections.abc import Iterable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, Literal, TypeAlias, TypedDict
+
+from . import _checks, _core, _options
+from ._errors import OverloadedError, RushlightError
+from ._loading import Loaded
+from ._waiting import Procedure
+
+if TYPE_CHECKING:
+    from ._waiting import Numbers
+
+Texts: TypeAlias = str | Iterable[str | Sequence[int]]
+"""Texts or lists of token ids, or one text."""
+
+
+class EmbedOptions(TypedDict, total=False):
+    """The options of `embed`."""
+
+    pooling: Literal["mean", "last"] | None
+    """Of the tokens' hidden states: by default as the model was trained, or else the mean."""
+    dimensions: int | None
+    """Keeps only so many first values, for models that were trained to allow that."""
+    normalize: bool
+    """Whether each vector has a length of 1, which is the default."""
+    timeout: float | None
+    """Seconds for all the texts, queueing included."""
+
+
+def tokenize(model: Loaded, texts: Texts) -> list[list[int]]:
+    """A text gets the tokens that the model wants around it. Ids stay as they are."""
+    if isinstance(texts, bytes | Mapping) or not isinstance(texts, Iterable):
+        raise TypeError(f"texts must be a string or a list, not {type(texts).__name__}")
+    closing = model.tokenizer._core.closing()
+
+    def ids(index: int, text: Any) -> list[int]:
+        if isinstance(text, str):
+            found = model.tokenizer.encode(text, add_bos=True) + [closing] * (closing is not None)
+        elif isinstance(text, Iterable) and not isinstance(text, Mapping):
+            found = text
+        else:
+            raise TypeError(
+                f"text {index} must be a string or token ids, not {type(text).__name__}"
+            )
+        if not (found := _checks.token_ids(found, model.info.vocab_size)):
+            raise ValueError(f"text {index} is empty, so there is nothing to embed")
+        return found
+
+    return [ids(*each) for each in enumerate([texts] if isinstance(texts, str) else texts)]
+
+
+def embed(model: Loaded, texts: Texts, options: EmbedOptions) -> Procedure[Numbers]:
+    import numpy as np
+
+    _checks.known_options(options, EmbedOptions.__annotations__)
+    pooling, width = options.get("pooling") or model.info.pooling, model.info.hidden_size
+    if pooling not in ("mean", "last"):
+        raise ValueError(f'pooling is {pooling!r}, but must be "mean" or "last"')
+    if (dimensions := options.get("dimensions")) is not None:
+        width = _checks.integer("dimensions", dimensions, 1, width)
+    normalize = _checks.instance("normalize", options.get("normalize", True), bool)
+    timeout = options.get("timeout")
+    deadline = time.monotonic() + (
+        math.inf if timeout is None else _options.seconds("timeout", timeout)
+    )
+
+    waiting = deque(tokenize(model, texts))
+    # A text that is too long is found before any work is done.
+    if waiting:
+        model.core.embedding(max(waiting, key=len), False)
+    vectors, running = np.empty((len(waiting), width), np.float32), deque[_core.Request]()
+    for vector in vectors:
+        # However many texts there are, they take no more places than a batch has.
+        while waiting and len(running) < model.info.max_concurrency:
+            order = model.core.embedding(waiting[0], pooling == "last")
+            try:
+                running.append(model.core.submit(order, deadline - time.monotonic()))
+            except OverloadedError:
+                if running:
+                    break
+                raise
+            waiting.popleft()
+        vector[:] = (yield running.popleft())[:width]
+        if not math.isfinite(length := math.hypot(*vector.tolist())):
+            raise RushlightError(
+                "the model computed NaN or infinity; its weights are probably damaged"
+            )
+        if normalize and length:
+            vector /= length
+    return vectors[0] if isinstance(texts, str) else vectors

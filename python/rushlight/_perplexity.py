@@ -1,0 +1,115 @@
+"""How well a model predicts a text, and how far its predictions are from another model's."""
+
+from __future__ import annotations
+
+import math
+import secrets
+from collections.abc import Iterator, Sequence
+from contextlib import closing
+from typing import TYPE_CHECKING, TypedDict
+
+from . import _checks
+from ._errors import RushlightError
+from ._job import tokenize
+from ._loading import Loaded
+from ._progress import Progress
+from ._results import Divergence
+from ._tokenizer import Prompt
+from ._waiting import Procedure
+
+if TYPE_CHECKING:
+    from ._waiting import Numbers
+
+# Logits are fetched so many rows at a time, and the prefix cache holds a window in between.
+_ROWS = 128
+
+
+class PerplexityOptions(TypedDict, total=False):
+    """The options of `perplexity` and `divergence`."""
+
+    window: int | None
+    """The tokens that the model sees at once: by default, its context."""
+    stride: int | None
+    """From one window's start to the next: by default, all of it. Less gives more context."""
+    progress: bool | None
+    """Whether to show a bar: by default, only on a terminal."""
+
+
+def perplexity(model: Loaded, text: Prompt, options: PerplexityOptions) -> Procedure[float]:
+    return (yield from divergence(model, None, text, options)).perplexity
+
+
+def divergence(
+    model: Loaded, reference: Loaded | None, text: Prompt, options: PerplexityOptions
+) -> Procedure[Divergence]:
+    """Without a `reference`, the model is its own."""
+    import numpy as np
+
+    _checks.known_options(options, PerplexityOptions.__annotations__)
+    models = [model] if reference is None else [model, reference]
+    tokens, *others = (tokenize(it, text, False, None, None, opening=False)[0] for it in models)
+    if others and others != [tokens]:
+        raise ValueError("the two models tokenize the text differently, so they can't be compared")
+    if len(tokens) < 2:
+        raise ValueError(f"the text has {len(tokens)} tokens, but needs at least 2")
+    context, width = (
+        min(it.info.context_length for it in models),
+        min(it.info.vocab_size for it in models),
+    )
+    window = _optional("window", options.get("window"), 2, context)
+    stride = _optional("stride", options.get("stride"), 1, window)
+
+    salt, columns = secrets.token_hex(), []
+    with closing(Progress(options.get("progress"), unit="token")) as progress:
+        done = 0
+        for piece, first in _pieces(tokens, model.tokenizer.bos, window, stride):
+            requests = [
+                it.core.submit(it.core.logits(piece[:-1], first - 1, salt), None) for it in models
+            ]
+            rows = []
+            for request in requests:
+                rows.append((yield request).reshape(len(piece) - first, -1)[:, :width])
+            columns.append(_compare(rows, piece[first:]))
+            done += len(piece) - first
+            progress.report("scoring", done, len(tokens) - 1)
+    own, other, kl, same = np.concatenate(columns, axis=1, dtype=np.float64)
+    perplexities = (
+        math.exp(loss) if loss < 700 else math.inf for loss in (own.mean(), other.mean())
+    )
+    return Divergence(
+        done, *perplexities, *map(float, (kl.mean(), np.quantile(kl, 0.99), same.mean()))
+    )
+
+
+def _optional(name: str, value: object, low: int, high: int) -> int:
+    return high if value is None else _checks.integer(name, value, low, high)
+
+
+def _pieces(
+    tokens: list[int], bos: int | None, window: int, stride: int
+) -> Iterator[tuple[list[int], int]]:
+    """Starts of windows, each with the index of the first token to score. None is scored twice."""
+    head = tokens[:1] if tokens[0] == bos else []
+    body, room, seen = tokens[len(head) :], window - len(head), 0
+    for start in range(0, len(body), min(stride, room)):
+        whole = head + body[start : start + room]
+        for first in range(max(len(head) + seen - start, 1), len(whole), _ROWS):
+            yield whole[: first + _ROWS], first
+        seen = start + room
+
+
+def _compare(logits: Sequence[Numbers], following: list[int]) -> Numbers:
+    """For each token: its loss under the first and the last, their KL, and whether they agree."""
+    import numpy as np
+
+    for rows in logits:
+        if not np.isfinite(rows).all():
+            raise RushlightError(
+                "the model computed NaN or infinity; its weights are probably damaged"
+            )
+        rows -= rows.max(-1, keepdims=True)
+        rows -= np.log(np.exp(rows).sum(-1, keepdims=True))
+    own, other = logits[0], logits[-1]
+    losses = [-rows[range(len(following)), following] for rows in (own, other)]
+    kl = (np.exp(other) * (other - own)).sum(-1) if len(logits) > 1 else np.zeros(len(own))
+    return np.stack([*losses, kl, own.argmax(-1) == other.argmax(-1)], dtype=np.float32)

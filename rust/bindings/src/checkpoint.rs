@@ -1,0 +1,54 @@
+//! What can be done with a model's files without loading it.
+
+use std::collections::BTreeMap;
+use std::path::PathBuf;
+
+use pyo3::prelude::*;
+use rushlight_engine::{self as engine, Checkpoint};
+
+use crate::error::detached;
+use crate::progress::reporting;
+
+type TensorRow = (String, String, Vec<usize>, usize);
+
+/// A checkpoint's architecture, settings as JSON and tensors, and why it can't be run, if so.
+#[pyfunction]
+pub fn inspect(
+    py: Python<'_>,
+    path: PathBuf,
+) -> PyResult<(String, String, Vec<TensorRow>, Option<String>)> {
+    detached(py, || {
+        let checkpoint = Checkpoint::open(&path)?;
+        let row = |tensor: &engine::Tensor| {
+            let format =
+                tensor.format.clone().map_or_else(|name| name, |format| format.to_string());
+            (tensor.name.clone(), format, tensor.shape.clone(), tensor.bytes())
+        };
+        let problem = checkpoint
+            .plan()
+            .and_then(|_| checkpoint.tokenizer())
+            .err()
+            .map(|error| error.to_string());
+        let tensors = checkpoint.tensors.iter().map(row).collect();
+        Ok((checkpoint.architecture().to_owned(), checkpoint.settings(), tensors, problem))
+    })
+}
+
+/// Writes a GGUF file, and returns its bytes in each format.
+#[pyfunction]
+pub fn convert(
+    py: Python<'_>,
+    source: PathBuf,
+    target: PathBuf,
+    quantize: &str,
+    tokenizer: Option<PathBuf>,
+    threads: usize,
+    progress: Py<PyAny>,
+) -> PyResult<BTreeMap<&'static str, usize>> {
+    reporting(py, &progress, |report| {
+        let (recipe, mut checkpoint) = (quantize.parse()?, Checkpoint::open(&source)?);
+        checkpoint.tokenizer = tokenizer;
+        let formats = checkpoint.convert(&target, recipe, threads, report)?;
+        Ok(formats.into_iter().map(|(format, bytes)| (format.name(), bytes)).collect())
+    })
+}

@@ -1,0 +1,73 @@
+"""LoRA adapters for the tiny models, as PEFT saves them or as llama.cpp converts them."""
+
+import json
+from dataclasses import dataclass, field
+
+import gguf
+import numpy as np
+import safetensors.numpy
+
+import tiny
+from families import family
+
+PROJECTIONS = [f"{name}_proj" for name in ("q", "k", "v", "o", "gate", "up", "down")]
+
+
+@dataclass
+class Adapter:
+    base: tiny.Tiny
+    targets: list
+    settings: dict = field(default_factory=dict)
+    seed: int = 0
+
+    def __post_init__(self):
+        self.config = {"peft_type": "LORA", "task_type": "CAUSAL_LM", "r": 4, "lora_alpha": 8}
+        self.config |= {"target_modules": self.targets} | self.settings
+        rng, self.pairs = np.random.RandomState(self.seed), {}
+        shapes = {name.removesuffix(".weight"): w.shape for name, w in self.base.weights.items()}
+        shapes.setdefault("lm_head", shapes["model.embed_tokens"])
+        for name, shape in shapes.items():
+            if (kind := name.rpartition(".")[2]) in self.targets:
+                rank = self.config.get("rank_pattern", {}).get(kind, self.config["r"])
+                rows, columns = shape[::-1] if kind == "embed_tokens" else shape
+                sizes = [(rank, columns), (rows, rank)]
+                self.pairs[name] = [np.float32(0.08 * rng.standard_normal(size)) for size in sizes]
+
+    def write_folder(self, folder):
+        folder.mkdir(parents=True, exist_ok=True)
+        tensors = {}
+        for name, pair in self.pairs.items():
+            for half, values in zip("AB", pair, strict=True):
+                ending = f"lora_embedding_{half}" if "embed" in name else f"lora_{half}.weight"
+                tensors[f"base_model.model.{name}.{ending}"] = values
+        safetensors.numpy.save_file(tensors, folder / "adapter_model.safetensors")
+        (folder / "adapter_config.json").write_text(json.dumps(self.config))
+        return folder
+
+    def write_gguf(self, path, metadata=None):
+        """For a Llama."""
+        writer = gguf.GGUFWriter(path, "llama")
+        alpha = float(self.config["lora_alpha"])
+        own = {"general.type": "adapter", "adapter.type": "lora", "adapter.lora.alpha": alpha}
+        tiny.add_metadata(writer, own | (metadata or {}))
+        names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, 2)
+        for name, (a, b) in self.pairs.items():
+            a = a.T if "embed" in name else a
+            b = self.base.paired(b) if name.endswith(("q_proj", "k_proj")) else b
+            for half, values in (("a", a), ("b", b)):
+                spelled = f"{names.get_name(name)}.weight.lora_{half}"
+                writer.add_tensor(spelled, np.ascontiguousarray(values))
+        return tiny.finish(writer, path)
+
+
+ATTENTION = ["q_a_proj", "q_b_proj", "kv_a_proj_with_mqa", "kv_b_proj", "o_proj"]
+PATTERNS = {"rank_pattern": {"v_proj": 3}, "alpha_pattern": {r"layers\.1\..*_proj": 2}}
+VARIANTS = {
+    "all": lambda: Adapter(tiny.Tiny(), [*PROJECTIONS, "embed_tokens", "lm_head"]),
+    "some": lambda: Adapter(tiny.Tiny(tiny.VARIANTS["biased"]), ["k_proj", "up_proj"]),
+    "patterns": lambda: Adapter(tiny.Tiny(), ["q_proj", "v_proj"], PATTERNS | {"use_rslora": True}),
+    "tied": lambda: Adapter(tiny.Tiny(tiny.VARIANTS["tied"]), ["lm_head", "o_proj"]),
+    "gemma3": lambda: Adapter(family("gemma3"), [*PROJECTIONS, "embed_tokens"]),
+    "phi3": lambda: Adapter(family("phi3-long"), ["qkv_proj", "gate_up_proj", "down_proj"]),
+    "deepseek": lambda: Adapter(family("deepseek-v3", first_k_dense_replace=3), ATTENTION),
+}
