@@ -1,8 +1,6 @@
 //! How the engine thread wakes a waiting caller without ever touching Python.
 
 use std::io::{Read, Write};
-use std::os::fd::{AsRawFd, RawFd};
-use std::os::unix::net::UnixStream;
 use std::sync::{Arc, Condvar, Mutex, PoisonError};
 use std::task::{self, Wake};
 use std::time::Duration;
@@ -60,8 +58,8 @@ pub struct Doorbell(Arc<Wire>);
 
 /// Both ends live as long as any waker, so a write never meets a closed or reused descriptor.
 struct Wire {
-    reader: UnixStream,
-    writer: UnixStream,
+    reader: socket::Stream,
+    writer: socket::Stream,
     rung: Mutex<Vec<u64>>,
 }
 
@@ -83,12 +81,12 @@ impl Wake for Button {
 impl Doorbell {
     #[new]
     fn new() -> PyResult<Self> {
-        let (reader, writer) = UnixStream::pair()?;
+        let (reader, writer) = socket::pair()?;
         Ok(Self(Arc::new(Wire { reader, writer, rung: Mutex::default() })))
     }
 
-    fn fileno(&self) -> RawFd {
-        self.0.reader.as_raw_fd()
+    fn fileno(&self) -> socket::Number {
+        socket::number(&self.0.reader)
     }
 
     fn waker(&self, key: u64) -> Waker {
@@ -102,5 +100,49 @@ impl Doorbell {
             (&self.0.reader).read_exact(&mut [0])?;
         }
         Ok(std::mem::take(&mut rung))
+    }
+}
+
+#[cfg(unix)]
+mod socket {
+    use std::io;
+    use std::os::fd::AsRawFd;
+    pub use std::os::fd::RawFd as Number;
+    pub use std::os::unix::net::UnixStream as Stream;
+
+    pub fn pair() -> io::Result<(Stream, Stream)> {
+        Stream::pair()
+    }
+
+    pub fn number(stream: &Stream) -> Number {
+        stream.as_raw_fd()
+    }
+}
+
+/// Windows has no socket pairs and can't select on a pipe, so this is a connection on loopback.
+#[cfg(windows)]
+mod socket {
+    use std::io;
+    pub use std::net::TcpStream as Stream;
+    use std::net::{Ipv4Addr, TcpListener};
+    use std::os::windows::io::AsRawSocket;
+    pub use std::os::windows::io::RawSocket as Number;
+
+    pub fn pair() -> io::Result<(Stream, Stream)> {
+        let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, 0))?;
+        let writer = Stream::connect(listener.local_addr()?)?;
+        // Or a byte would wait until the one before it is acknowledged.
+        writer.set_nodelay(true)?;
+        loop {
+            // Another process may have connected first.
+            let (reader, peer) = listener.accept()?;
+            if peer == writer.local_addr()? {
+                return Ok((reader, writer));
+            }
+        }
+    }
+
+    pub fn number(stream: &Stream) -> Number {
+        stream.as_raw_socket()
     }
 }

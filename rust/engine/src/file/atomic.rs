@@ -2,10 +2,12 @@
 
 use std::fs::{self, File};
 use std::io::{self, ErrorKind};
-use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
+use std::time::Duration;
 
 use xxhash_rust::xxh3::xxh3_64;
+
+use super::mapping::os::is_named;
 
 /// Has `write` fill a file beside `path`, which then takes its place. Whoever has the old file
 /// open or mapped keeps it. A symbolic link is followed, and the old file's permissions stay.
@@ -30,7 +32,7 @@ pub(crate) fn replace(
         old.map_or(Ok(()), |old| file.set_permissions(old.permissions()))?;
         write(&mut file)?;
         file.sync_all()?;
-        fs::rename(&partial, &path)
+        patiently(|| fs::rename(&partial, &path))
     };
     // The first error is the one worth reporting.
     finish().inspect_err(|_| _ = fs::remove_file(&partial))?;
@@ -48,12 +50,12 @@ fn partial_path(path: &Path) -> PathBuf {
 /// Creates and locks a file, once any writer that has one of this name is done or dead.
 fn create_alone(path: &Path) -> io::Result<File> {
     loop {
-        let (file, created) = match File::create_new(path) {
+        let (file, created) = match patiently(|| File::create_new(path)) {
             Err(error) if error.kind() == ErrorKind::AlreadyExists => {
                 if fs::symlink_metadata(path).is_ok_and(|other| !other.is_file()) {
                     return Err(io::Error::other(format!("{} is in the way", path.display())));
                 }
-                match File::open(path) {
+                match patiently(|| File::open(path)) {
                     Err(error) if error.kind() == ErrorKind::NotFound => continue,
                     other => (other?, false),
                 }
@@ -62,12 +64,27 @@ fn create_alone(path: &Path) -> io::Result<File> {
         };
         file.lock()?;
         // Another writer may have renamed or removed it meanwhile.
-        let inode = file.metadata()?.ino();
-        if fs::symlink_metadata(path).is_ok_and(|named| named.ino() == inode) {
+        if is_named(&file, path)? {
             if created {
                 return Ok(file);
             }
-            fs::remove_file(path)?;
+            patiently(|| fs::remove_file(path))?;
         }
     }
+}
+
+/// Windows refuses a name while its file is being deleted, or is open in a virus scanner, with the
+/// same errors as when it means it. There, such a refusal counts only once it has lasted a second.
+fn patiently<T>(mut attempt: impl FnMut() -> io::Result<T>) -> io::Result<T> {
+    /// `ERROR_ACCESS_DENIED`, `ERROR_SHARING_VIOLATION` and `ERROR_DELETE_PENDING`.
+    const PASSING: &[i32] = if cfg!(windows) { &[5, 32, 303] } else { &[] };
+    for doublings in 0..10 {
+        match attempt() {
+            Err(error) if error.raw_os_error().is_some_and(|code| PASSING.contains(&code)) => {
+                std::thread::sleep(Duration::from_millis(1 << doublings));
+            }
+            other => return other,
+        }
+    }
+    attempt()
 }

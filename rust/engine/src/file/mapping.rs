@@ -4,7 +4,6 @@
 use std::fs::{self, File, Metadata};
 use std::io;
 use std::ops::{Deref, Range};
-use std::os::unix::fs::{FileExt, MetadataExt};
 use std::path::Path;
 use std::sync::Arc;
 
@@ -81,7 +80,7 @@ impl Extent {
         let step = scratch.len();
         for start in self.range.clone().step_by(step) {
             let piece = &mut scratch[..step.min(self.range.end - start)];
-            self.file.0.read_exact_at(piece, start as u64)?;
+            os::read_exact_at(&self.file.0, piece, start as u64)?;
             visit(piece);
         }
         Ok(())
@@ -89,12 +88,10 @@ impl Extent {
 
     /// Numbers that tell the file from any other, or `None` if it was written since it was mapped.
     pub fn identity(&self) -> io::Result<Option<[u64; 7]>> {
-        let content = |state: &Metadata| (state.len(), state.mtime(), state.mtime_nsec());
-        let now = self.file.0.metadata()?;
-        let [a, b, c, d] =
-            [now.mtime(), now.mtime_nsec(), now.ctime(), now.ctime_nsec()].map(i64::cast_unsigned);
-        Ok((content(&now) == content(&self.file.1))
-            .then(|| [now.dev(), now.ino(), now.len(), a, b, c, d]))
+        let (file, mapped) = &*self.file;
+        let content = |state: &Metadata| (state.len(), state.modified().ok());
+        let now = file.metadata()?;
+        (content(&now) == content(mapped)).then(|| os::identity(file, &now)).transpose()
     }
 }
 
@@ -109,5 +106,92 @@ impl Deref for Bytes {
 
     fn deref(&self) -> &[u8] {
         &self.map[self.range.clone()]
+    }
+}
+
+/// What the standard library has in no portable form.
+#[cfg(unix)]
+pub(super) mod os {
+    use std::fs::{self, File, Metadata};
+    use std::io;
+    use std::os::unix::fs::{FileExt, MetadataExt};
+    use std::path::Path;
+
+    pub fn read_exact_at(file: &File, out: &mut [u8], offset: u64) -> io::Result<()> {
+        file.read_exact_at(out, offset)
+    }
+
+    /// Where the file is, its size, and its times, one of which `touch` can't set back.
+    pub fn identity(_: &File, state: &Metadata) -> io::Result<[u64; 7]> {
+        let [a, b, c, d] = [state.mtime(), state.mtime_nsec(), state.ctime(), state.ctime_nsec()]
+            .map(i64::cast_unsigned);
+        Ok([state.dev(), state.ino(), state.len(), a, b, c, d])
+    }
+
+    /// Whether `path`, in the folder where the file was opened, still names it.
+    pub fn is_named(file: &File, path: &Path) -> io::Result<bool> {
+        let inode = file.metadata()?.ino();
+        Ok(fs::symlink_metadata(path).is_ok_and(|named| named.ino() == inode))
+    }
+}
+
+#[cfg(windows)]
+pub(super) mod os {
+    use std::fs::{File, Metadata};
+    use std::io::{self, ErrorKind};
+    use std::os::windows::fs::{FileExt, OpenOptionsExt};
+    use std::os::windows::io::AsRawHandle;
+    use std::path::Path;
+
+    use windows_sys::Win32::Storage::FileSystem::{
+        BY_HANDLE_FILE_INFORMATION, FILE_BASIC_INFO, FILE_FLAG_OPEN_REPARSE_POINT, FileBasicInfo,
+        GetFileInformationByHandle, GetFileInformationByHandleEx,
+    };
+
+    /// Each read names its own offset, so threads may share the file.
+    pub fn read_exact_at(file: &File, out: &mut [u8], offset: u64) -> io::Result<()> {
+        let mut done = 0;
+        while done < out.len() {
+            match file.seek_read(&mut out[done..], offset + done as u64)? {
+                0 => return Err(ErrorKind::UnexpectedEof.into()),
+                count => done += count,
+            }
+        }
+        Ok(())
+    }
+
+    pub fn identity(file: &File, state: &Metadata) -> io::Result<[u64; 7]> {
+        let mut info = FILE_BASIC_INFO::default();
+        let (handle, size) = (file.as_raw_handle(), size_of_val(&info) as u32);
+        // SAFETY: the handle is open, and `info` is the structure of this class, of `size` bytes.
+        check(unsafe {
+            GetFileInformationByHandleEx(handle, FileBasicInfo, (&raw mut info).cast(), size)
+        })?;
+        let [volume, high, low] = place(file)?.map(u64::from);
+        let [a, b, c] =
+            [info.CreationTime, info.LastWriteTime, info.ChangeTime].map(i64::cast_unsigned);
+        Ok([volume, high, low, state.len(), a, b, c])
+    }
+
+    pub fn is_named(file: &File, path: &Path) -> io::Result<bool> {
+        // A handle that asks for no access conflicts with no other.
+        let named =
+            File::options().access_mode(0).custom_flags(FILE_FLAG_OPEN_REPARSE_POINT).open(path);
+        match named {
+            Ok(named) => Ok(place(&named)? == place(file)?),
+            Err(_) => Ok(false),
+        }
+    }
+
+    /// The file's volume, and the halves of its index there.
+    fn place(file: &File) -> io::Result<[u32; 3]> {
+        let mut info = BY_HANDLE_FILE_INFORMATION::default();
+        // SAFETY: the handle is open, and `info` is the structure that the call fills.
+        check(unsafe { GetFileInformationByHandle(file.as_raw_handle(), &raw mut info) })?;
+        Ok([info.dwVolumeSerialNumber, info.nFileIndexHigh, info.nFileIndexLow])
+    }
+
+    fn check(succeeded: i32) -> io::Result<()> {
+        if succeeded == 0 { Err(io::Error::last_os_error()) } else { Ok(()) }
     }
 }
