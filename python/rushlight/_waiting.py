@@ -2,14 +2,19 @@
 
 import asyncio
 import itertools
+import selectors
+import threading
 from collections.abc import Callable
 from typing import TypeVar
-from weakref import WeakKeyDictionary
+from weakref import WeakKeyDictionary, ref
 
 from . import _core
 
 T = TypeVar("T")
 Poll = Callable[[_core.Waker], T | None]
+
+# How long a relay may outlive its event loop, which tells nobody that it has closed.
+_RELAY_SECONDS = 1.0
 
 
 def block(request: _core.Request, poll: Poll[T]) -> T:
@@ -45,7 +50,12 @@ class _Porter:
         self.doorbell = _core.Doorbell()
         self.keys = itertools.count()
         self._waiting: dict[int, asyncio.Future[None]] = {}
-        loop.add_reader(self.doorbell.fileno(), self._answer)
+        try:
+            loop.add_reader(self.doorbell.fileno(), self._answer)
+        except NotImplementedError:
+            threading.Thread(
+                target=self._relay, args=(ref(loop),), name="rushlight-relay", daemon=True
+            ).start()
 
     async def wait(self, loop: asyncio.AbstractEventLoop, key: int, limit: float | None) -> None:
         self._waiting[key] = loop.create_future()
@@ -60,6 +70,24 @@ class _Porter:
     def _answer(self) -> None:
         for key in self.doorbell.answer():
             self._wake(key)
+
+    def _relay(self, weak_loop: ref[asyncio.AbstractEventLoop]) -> None:
+        """Watches the doorbell for a loop that can't, such as the default one on Windows.
+
+        A task that read the socket would be cancelled with the caller's, or be left pending.
+        """
+        with selectors.DefaultSelector() as selector:
+            selector.register(self.doorbell.fileno(), selectors.EVENT_READ)
+            while True:
+                selector.select(_RELAY_SECONDS)
+                if (loop := weak_loop()) is None or loop.is_closed():
+                    return
+                try:
+                    for key in self.doorbell.answer():
+                        loop.call_soon_threadsafe(self._wake, key)
+                except RuntimeError:  # It has closed since.
+                    return
+                del loop
 
     def _wake(self, key: int) -> None:
         if (future := self._waiting.get(key)) and not future.done():
