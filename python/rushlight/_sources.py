@@ -1,7 +1,8 @@
 """Tells a local path from a hub id."""
 
 import os
-from pathlib import Path
+import sys
+from pathlib import Path, PureWindowsPath
 
 
 def locate(
@@ -26,4 +27,6 @@ def locate(
 
 def _is_local(source: str) -> bool:
     named_like_a_path = source.startswith((".", "/", "~")) or source.lower().endswith(".gguf")
+    if sys.platform == "win32" and ("\\" in source or PureWindowsPath(source).drive):
+        return True
     return named_like_a_path or os.path.exists(source)  # noqa: PTH110 (`Path.exists` can raise)

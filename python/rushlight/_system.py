@@ -13,6 +13,8 @@ def cache_folder() -> Path:
         return Path(folder).expanduser()
     if folder := os.environ.get("XDG_CACHE_HOME"):
         return Path(folder, "rushlight")
+    if sys.platform == "win32" and (folder := os.environ.get("LOCALAPPDATA")):
+        return Path(folder, "rushlight")
     # A container's user may have no home. Only `quantize=` must write here, and says if it can't.
     with suppress(RuntimeError):
         return Path.home() / ".cache/rushlight"
@@ -21,7 +23,7 @@ def cache_folder() -> Path:
 
 def memory_limit(root: Path = Path("/")) -> int:
     """The bytes of memory that the machine has, or fewer if a cgroup says so."""
-    limits = [os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")]
+    limits = [_physical_memory()]
     for group, unified in _cgroups(root, "memory"):
         # A level may have no such file, or say "max".
         with suppress(OSError, ValueError):
@@ -33,7 +35,9 @@ def memory_limit(root: Path = Path("/")) -> int:
 
 def cpu_limit(root: Path = Path("/")) -> int:
     """The CPUs that this process may run on, or fewer if a cgroup's quota pays for fewer."""
-    limits = [len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1]
+    limits = [os.cpu_count() or 1]
+    if sys.platform == "linux":
+        limits = [len(os.sched_getaffinity(0))]
     for group, unified in _cgroups(root, "cpu"):
         names = ["cpu.max"] if unified else ["cpu.cfs_quota_us", "cpu.cfs_period_us"]
         with suppress(OSError, ValueError):
@@ -42,6 +46,19 @@ def cpu_limit(root: Path = Path("/")) -> int:
                 # Rounded down, because a thread that is throttled holds up all the others.
                 limits.append(max(quota // period, 1))
     return min(limits)
+
+
+def _physical_memory() -> int:
+    if sys.platform == "win32":
+        import ctypes
+
+        # MEMORYSTATUSEX, in words of 64 bits. It opens with its own size, and the total is next.
+        status = (ctypes.c_uint64 * 8)(64)
+        if not ctypes.windll.kernel32.GlobalMemoryStatusEx(status):
+            raise ctypes.WinError()
+        return int(status[1])
+    else:
+        return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
 
 
 def _cgroups(root: Path, controller: str) -> Iterator[tuple[Path, bool]]:

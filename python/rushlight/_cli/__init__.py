@@ -32,8 +32,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     # Only a parser without subcommands lets flags stand between its positional arguments.
     name = argv[0] if argv and argv[0] in _COMMANDS else parser.parse_args(argv).command
     args = commands.choices[name].parse_intermixed_args(argv[1:])
-    # An ASCII locale is a machine that nobody set up, and a model may write any character.
-    if isinstance(sys.stdout, io.TextIOWrapper) and sys.stdout.encoding.lower() in _ASCII:
+    # A model may write any character.
+    if isinstance(sys.stdout, io.TextIOWrapper) and _nobody_chose(sys.stdout.encoding):
         sys.stdout.reconfigure(encoding="utf-8")
     try:
         _COMMANDS[name].execute(args)
@@ -48,3 +48,9 @@ def main(argv: Sequence[str] | None = None) -> int:
         print(f"rushlight: error: {error}", file=sys.stderr)
         return 1
     return 0
+
+
+def _nobody_chose(encoding: str) -> bool:
+    """An ASCII locale is a machine that nobody set up. Windows gives a pipe an old code page."""
+    by_windows = sys.platform == "win32" and not os.environ.get("PYTHONIOENCODING")
+    return by_windows or encoding.lower() in _ASCII
