@@ -12,6 +12,7 @@ import pytest
 
 import tiny
 from families import family
+from platforms import on_posix
 from rushlight import Grammar, Snapshot
 from rushlight._cli import main
 
@@ -150,6 +151,7 @@ def test_an_error_is_one_line_on_stderr(cli, model_file, arguments, stdin, cause
     assert cause in err
 
 
+@on_posix
 def test_a_closed_pipe_ends_the_run_quietly(model_file):
     command = [sys.executable, "-m", "rushlight", "run", model_file, "a", "--ignore-eos"]
     with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as process:
@@ -227,4 +229,4 @@ def test_bench_profiles_each_kind_of_operation(cli, tmp_path):
 def test_an_ascii_locale_gets_utf_8():
     command = [sys.executable, "-m", "rushlight", "grammar", "sample", "--regex", r"\xe9", "-n1"]
     environment = os.environ | {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
-    assert subprocess.check_output(command, env=environment) == "é\n".encode()
+    assert subprocess.check_output(command, env=environment) == f"é{os.linesep}".encode()

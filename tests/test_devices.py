@@ -13,6 +13,7 @@ import pytest
 
 import tiny
 from families import POSITIONS, VARIANTS, family, kl
+from platforms import on_posix
 from rushlight import DeviceError, Grammar, Model, Snapshot, _core
 from rushlight._cli import main
 from scripts import run_script
@@ -202,6 +203,7 @@ def test_what_a_device_cannot_do_is_named(device, path):
             Model.load(path, device=device, **options)
 
 
+@on_posix
 def test_a_forked_child_is_refused_the_device_and_has_the_cpu(device, path):
     code = """
         import os, sys

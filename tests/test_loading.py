@@ -4,7 +4,6 @@ import asyncio
 import json
 import math
 import struct
-import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -14,6 +13,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import tiny
+from platforms import NO_SUCH_FILE, on_linux
 from rushlight import AsyncModel, DeviceError, Model, ModelLoadError, RushlightError, _system
 from scripts import run_script
 
@@ -238,7 +238,7 @@ def test_nan_weights_raise_and_are_never_sampled_from(tmp_path):
 
 @pytest.mark.parametrize("source", ["./absent", "absent.gguf", "/absent/model"])
 def test_a_missing_path_is_not_looked_up_on_the_hub(source):
-    with pytest.raises(ModelLoadError, match=r"^\S+: No such file"):
+    with pytest.raises(ModelLoadError, match=rf"^\S+: {NO_SUCH_FILE}"):
         Model.load(source)
 
 
@@ -355,7 +355,7 @@ def test_threads_follow_the_cgroups_quota(tmp_path, monkeypatch, line, files, th
     assert _system.cpu_limit(tmp_path) == threads
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="uses /proc")
+@on_linux
 def test_weights_that_would_crowd_memory_stay_in_their_file(
     model, model_file, tmp_path, monkeypatch
 ):

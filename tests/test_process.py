@@ -10,14 +10,11 @@ from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import suppress
 from pathlib import Path
 
-import pytest
-import uvloop
-
+from platforms import on_linux, on_posix, run_on_other_loop, run_without_readers
 from rushlight import AsyncModel, Grammar, Model, Snapshot
 from scripts import run_script
 
 LONG = {"max_tokens": 150, "ignore_eos": True, "seed": 7}
-on_linux = pytest.mark.skipif(sys.platform != "linux", reason="uses /proc or affinity")
 
 
 def lets_others_run(work):
@@ -93,7 +90,7 @@ def test_the_event_loop_runs_during_every_awaited_call(model_file):
             assert (await overtaken(call))[1]
         assert [os.fstat(fd)[:3] for fd in (1, 2)] == streams
 
-    uvloop.run(main())
+    run_on_other_loop(main())
 
 
 @on_linux
@@ -121,9 +118,9 @@ def test_event_loops_leave_no_descriptors_behind(model_file, eventually):
         return len(list(Path("/proc/self/fd").iterdir()))
 
     model = asyncio.run(AsyncModel.load(model_file))
-    uvloop.run(asyncio.sleep(0))  # libuv keeps a pipe for signals from its first loop on.
+    run_on_other_loop(asyncio.sleep(0))  # libuv keeps a pipe for signals from its first loop on.
     before = descriptors()
-    for run in [asyncio.run, uvloop.run] * 10:
+    for run in [asyncio.run, run_on_other_loop, run_without_readers] * 10:
         run(model.generate("a", max_tokens=3))
     eventually(lambda: descriptors() <= before)
 
@@ -138,6 +135,7 @@ def test_threads_default_to_the_affinity(model_file):
     assert run_script(code, model_file) == "1\n"
 
 
+@on_posix
 def test_other_threads_run_during_a_blocking_call_and_ctrl_c_ends_it(model_file):
     code = """
         import logging, os, signal, sys, threading, rushlight
@@ -173,6 +171,7 @@ def test_exit_in_the_middle_of_a_stream_is_clean(model_file):
         assert list(pool.map(lambda _: run_script(code, model_file), range(50))) == ["1\n"] * 50
 
 
+@on_posix
 def test_a_forked_child_is_told_to_load_its_own(model_file):
     code = """
         import os, sys, rushlight

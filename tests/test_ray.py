@@ -5,7 +5,10 @@ import subprocess
 import sys
 from pathlib import Path
 
+from platforms import on_posix
 
+
+@on_posix
 def test_replicas_and_extraction_on_a_local_instance(model_file, tmp_path):
     # Without this file Ray asks cloud metadata services where it is, even with statistics off.
     (tmp_path / "ray_bootstrap_config.yaml").write_text("{}")

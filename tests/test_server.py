@@ -14,6 +14,7 @@ from fastapi import FastAPI
 from prometheus_client.parser import text_string_to_metric_families
 
 import tiny
+from platforms import on_posix
 from rushlight import Model
 from rushlight._cli import main
 from rushlight.server import Limits, create_app
@@ -198,6 +199,7 @@ def test_a_full_server_says_429_until_a_client_leaves(
         assert http.post(CHAT, json={"messages": ASK, "max_tokens": 1}).status_code == 200
 
 
+@on_posix
 def test_the_command_binds_to_loopback_drains_and_logs_no_prompt(model_file):
     command = [sys.executable, "-m", "rushlight", "serve", str(model_file), "--port", "0"]
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as server:

@@ -10,6 +10,7 @@ from pathlib import Path
 import httpx
 import pytest
 
+from platforms import on_posix
 from rushlight import Snapshot
 
 
@@ -45,6 +46,7 @@ def service(model_file, tmp_path):
     return run
 
 
+@on_posix
 def test_it_streams_gives_typed_replies_and_starts_warm(service, tmp_path, eventually):
     question = {"text": "Where is my book?", "seed": 1, "max_tokens": 30}
     (tmp_path / "system.snapshot").write_text("stale")

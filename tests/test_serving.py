@@ -7,8 +7,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
-import uvloop
 
+from platforms import run_on_other_loop, run_without_readers
 from rushlight import AsyncModel, ContextLengthError, Model, OverloadedError, RushlightError
 
 LONG = {"max_tokens": 150, "ignore_eos": True, "seed": 7}
@@ -50,9 +50,9 @@ def test_tasks_in_several_event_loops_equal_their_solo_runs(model, model_file):
         assert np.array_equal(await shared.logits([1, 2]), model.logits([1, 2]))
         return await asyncio.gather(*map(client, prompts))
 
-    groups = [[f"{loop} {task}" for task in range(12)] for loop in range(3)]
-    with ThreadPoolExecutor(3) as pool:
-        runners = [asyncio.run, uvloop.run, uvloop.run]
+    groups = [[f"{loop} {task}" for task in range(12)] for loop in range(4)]
+    with ThreadPoolExecutor(4) as pool:
+        runners = [asyncio.run, run_on_other_loop, run_on_other_loop, run_without_readers]
         texts = list(pool.map(lambda run, prompts: run(clients(prompts)), runners, groups))
     assert texts == [[model.generate(p, **LONG).text for p in prompts] for prompts in groups]
 

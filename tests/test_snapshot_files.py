@@ -18,6 +18,7 @@ import safetensors.numpy
 from xxhash import xxh3_128_hexdigest
 
 import tiny
+from platforms import NO_SUCH_FILE, on_posix
 from rushlight import Grammar, Model, Snapshot, SnapshotError
 from scripts import command, run_script
 
@@ -114,6 +115,7 @@ def test_another_models_snapshot_is_refused(model, data, tmp_path, source, optio
         assert len(other.generate(TOKENS, **EXACT).tokens) == 5
 
 
+@on_posix
 def test_the_fingerprint_is_of_the_weights_that_were_loaded(model_file, data, tmp_path):
     snapshot, path = Snapshot.from_buffer(data), tmp_path / "copy.gguf"
     path.write_bytes(model_file.read_bytes())
@@ -159,9 +161,9 @@ def test_each_kind_of_damage_has_its_message(data, model_file, tmp_path):
         (safetensors.numpy.save({"a": np.ones(2)}), "not a Rushlight snapshot"),
     ]:
         (tmp_path / "file").write_bytes(content)
-        with pytest.raises(SnapshotError, match=f"/file: .*{cause}"):
+        with pytest.raises(SnapshotError, match=rf"[/\\]file: .*{cause}"):
             Snapshot.load(tmp_path / "file")
-    for path, cause in [(tmp_path / "absent", "No such file"), (tmp_path, "not a regular file")]:
+    for path, cause in [(tmp_path / "absent", NO_SUCH_FILE), (tmp_path, "not a regular file")]:
         with pytest.raises(SnapshotError, match=cause):
             Snapshot.load(path)
 
@@ -248,6 +250,7 @@ def test_a_buffer_is_held_while_it_is_needed_and_no_longer(model, data, eventual
     eventually(lambda: closes(mapping))
 
 
+@on_posix
 def test_saving_over_a_mapped_file_leaves_its_reader_alone(model, data, tmp_path):
     path, link = tmp_path / "é à.snapshot", tmp_path / "link"
     path.write_bytes(data)
@@ -268,6 +271,7 @@ def test_saving_over_a_mapped_file_leaves_its_reader_alone(model, data, tmp_path
             mapped.save(target)
 
 
+@on_posix
 def test_a_save_that_runs_out_of_room_keeps_the_old_file(model_file, data, tmp_path):
     (path := tmp_path / "saved").write_bytes(data)
     code = """

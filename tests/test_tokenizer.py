@@ -152,7 +152,7 @@ def test_a_template_may_lie_in_its_own_file_or_in_a_list(tmp_path):
     for text in ("listed", "filed"):
         tokenizer = Tokenizer.load(folder)
         assert tokenizer.decode(tokenizer.encode_chat(user("hi"))) == text
-        (folder / "chat_template.jinja").write_text("\ufefffiled")
+        (folder / "chat_template.jinja").write_text("\ufefffiled", "utf-8")
 
 
 @pytest.mark.parametrize(
