@@ -73,7 +73,7 @@ def test_a_damaged_gguf_is_refused_with_the_cause(model_file, tmp_path, cause):
         Model.load(path)
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="uses /proc")
+@on_linux
 def test_no_damaged_count_sizes_an_allocation(model_file, tmp_path):
     data = model_file.read_bytes()
     contents = [damage(data) for damage in DAMAGE.values()]
