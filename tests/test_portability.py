@@ -143,3 +143,12 @@ def test_an_import_loads_only_the_standard_library(module):
         print(*loaded - sys.stdlib_module_names)
     """
     assert run_script(code) == "rushlight\n"
+
+
+def test_blocking_calls_do_without_asyncio(model_file):
+    code = """
+        import sys, rushlight
+        rushlight.Model.load(sys.argv[1]).generate("a", max_tokens=1)
+        print("asyncio" in sys.modules)
+    """
+    assert run_script(code, model_file) == "False\n"

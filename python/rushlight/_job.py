@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import asyncio
 import math
 import threading
 import time
@@ -88,6 +87,8 @@ class Job(ABC):
     async def astart(self) -> _core.Request:
         if self.request:
             return self.request
+        import asyncio  # It takes a while to import, and blocking calls never need it.
+
         self.begin()
         # Only this task submits, so a cancellation during the preparation leaves no work behind.
         try:

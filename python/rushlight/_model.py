@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import asyncio
 import os
 from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Self, TypeVar, Unpack, overload
@@ -147,6 +146,8 @@ class AsyncModel(_BaseModel):
     @classmethod
     async def load(cls, source: str | os.PathLike[str], **options: Unpack[LoadOptions]) -> Self:
         """Loads a GGUF file, a folder of safetensors, a hub id or `hub/id:Q4_K_M`."""
+        import asyncio  # It takes a while to import, and blocking calls never need it.
+
         progress = Progress(options.get("progress"))
         try:
             return cls(await asyncio.to_thread(load, source, options, progress))
@@ -194,6 +195,8 @@ class AsyncModel(_BaseModel):
 
     async def aclose(self) -> None:
         """Like `close`, without blocking the event loop."""
+        import asyncio
+
         await asyncio.to_thread(self.close)
 
     async def __aenter__(self) -> Self:

@@ -4,7 +4,6 @@ They are classes, because a generator that never started skips its cleanup, and 
 don't always close what they iterate over. The work stops when the last reference goes.
 """
 
-import asyncio
 from collections.abc import AsyncGenerator, Generator, Iterator
 from contextlib import contextmanager
 from types import TracebackType
@@ -115,6 +114,8 @@ class AsyncStream(_BaseStream, AsyncGenerator[Chunk, None], Generic[Parsed]):
 
     async def result(self) -> Reply[Parsed]:
         """Runs to the end, and returns the whole reply, with the chunks already read."""
+        import asyncio  # It takes a while to import, and blocking calls never need it.
+
         request = await self._job.astart()
         end = await suspend(request, request.poll_end)
         # An object for each token's alternatives takes long enough to stall the loop.

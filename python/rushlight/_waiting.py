@@ -1,14 +1,18 @@
 """Waits for the engine, on a thread or in an event loop. A wait that is interrupted cancels."""
 
-import asyncio
+from __future__ import annotations
+
 import itertools
 import selectors
 import threading
 from collections.abc import Callable
-from typing import TypeVar
+from typing import TYPE_CHECKING, TypeVar
 from weakref import WeakKeyDictionary, ref
 
 from . import _core
+
+if TYPE_CHECKING:
+    import asyncio
 
 T = TypeVar("T")
 Poll = Callable[[_core.Waker], T | None]
@@ -30,6 +34,8 @@ def block(request: _core.Request, poll: Poll[T]) -> T:
 
 
 async def suspend(request: _core.Request, poll: Poll[T]) -> T:
+    import asyncio  # It takes a while to import, and blocking calls never need it.
+
     loop = asyncio.get_running_loop()
     porter = _porters.get(loop) or _porters.setdefault(loop, _Porter(loop))
     key = next(porter.keys)
