@@ -14,6 +14,7 @@ import pytest
 import tiny
 from adapters import Adapter
 from families import family
+from platforms import on_posix
 from rushlight import Grammar, Model, Snapshot
 from rushlight._cli import main
 
@@ -152,6 +153,7 @@ def test_an_error_is_one_line_on_stderr(cli, model_file, arguments, stdin, cause
     assert cause in err
 
 
+@on_posix
 def test_a_closed_pipe_ends_the_run_quietly(model_file):
     command = [sys.executable, "-m", "rushlight", "run", model_file, "a", "--ignore-eos"]
     with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as process:
@@ -229,7 +231,7 @@ def test_bench_profiles_each_kind_of_operation(cli, tmp_path):
 def test_an_ascii_locale_gets_utf_8():
     command = [sys.executable, "-m", "rushlight", "grammar", "sample", "--regex", r"\xe9", "-n1"]
     environment = os.environ | {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
-    assert subprocess.check_output(command, env=environment) == "é\n".encode()
+    assert subprocess.check_output(command, env=environment) == f"é{os.linesep}".encode()
 
 
 def test_convert_and_perplexity_show_what_a_quantization_costs(cli, tmp_path):
@@ -252,28 +254,9 @@ def test_embed_prints_a_vector_for_each_line(cli, model, model_file):
 def test_llama_cpps_flags_for_steering_work(cli, model_file, tmp_path):
     lora = Adapter(tiny.Tiny(), ["v_proj"]).write_gguf(tmp_path / "lora.gguf")
     (negative := tmp_path / "negative").write_text("be rude\n")
-    flags = [
-        "--lora-scaled",
-        f"{lora}:2",
-        "--rope-scale",
-        2,
-        "--rope-freq-base",
-        500,
-        "-s",
-        1,
-        "-n",
-        20,
-    ]
-    flags += [
-        "--cfg-scale",
-        3,
-        "--cfg-negative-prompt-file",
-        negative,
-        "--mirostat",
-        2,
-        "--mirostat-ent",
-        3,
-    ]
+    flags = ["--lora-scaled", f"{lora}:2", "--rope-scale", 2, "--rope-freq-base", 500]
+    flags += ["--cfg-scale", 3, "--cfg-negative-prompt-file", negative]
+    flags += ["--mirostat", 2, "--mirostat-ent", 3, "-s", 1, "-n", 20]
     options = {"guidance_scale": 3, "mirostat": 2, "mirostat_tau": 3, "seed": 1, "max_tokens": 20}
     ask = turn("user", "hi")
     with Model.load(model_file, lora=(lora, 2), rope_freq_scale=0.5, rope_freq_base=500) as model:

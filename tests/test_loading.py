@@ -5,7 +5,6 @@ import json
 import math
 import re
 import struct
-import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -16,6 +15,7 @@ from hypothesis import strategies as st
 
 import tiny
 from families import family
+from platforms import NO_SUCH_FILE, on_linux
 from rushlight import (
     AsyncModel,
     DeviceError,
@@ -83,7 +83,7 @@ def test_a_damaged_gguf_is_refused_with_the_cause(model_file, tmp_path, cause):
         Model.load(path)
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="uses /proc")
+@on_linux
 def test_no_damaged_count_sizes_an_allocation(model_file, tmp_path):
     data = model_file.read_bytes()
     contents = [damage(data) for damage in DAMAGE.values()]
@@ -248,7 +248,7 @@ def test_nan_weights_raise_and_are_never_sampled_from(tmp_path):
 
 @pytest.mark.parametrize("source", ["./absent", "absent.gguf", "/absent/model"])
 def test_a_missing_path_is_not_looked_up_on_the_hub(source):
-    with pytest.raises(ModelLoadError, match=r"^\S+: No such file"):
+    with pytest.raises(ModelLoadError, match=rf"^\S+: {NO_SUCH_FILE}"):
         Model.load(source)
 
 
@@ -365,7 +365,7 @@ def test_threads_follow_the_cgroups_quota(tmp_path, monkeypatch, line, files, th
     assert _system.cpu_limit(tmp_path) == threads
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="uses /proc")
+@on_linux
 def test_weights_that_would_crowd_memory_stay_in_their_file(
     model, model_file, tmp_path, monkeypatch
 ):
@@ -397,7 +397,7 @@ def test_rope_overrides_are_the_same_as_those_settings(name, tmp_path):
         Model.load(folder, rope_freq_scale=0)
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+@on_linux
 @pytest.mark.parametrize("mmap", [False, True])
 def test_weights_are_locked_unless_the_limit_forbids_it(model_file, mmap):
     code = """

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import asyncio
 import os
 from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Self, TypeVar, Unpack, overload
@@ -229,6 +228,8 @@ class AsyncModel(_BaseModel):
 
     async def aclose(self) -> None:
         """Like `close`, without blocking the event loop."""
+        import asyncio
+
         await asyncio.to_thread(self.close)
 
     async def __aenter__(self) -> Self:

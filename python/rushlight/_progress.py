@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import asyncio
 import sys
 from collections.abc import Callable
 from typing import TYPE_CHECKING, NoReturn, TypeVar
@@ -39,6 +38,8 @@ class Progress:
 
     async def in_thread(self, work: Callable[[], T]) -> T:
         """If this is cancelled, the work ends at its next report."""
+        import asyncio  # It takes a while to import, and blocking calls never need it.
+
         try:
             return await asyncio.to_thread(work)
         except asyncio.CancelledError:

@@ -1,11 +1,14 @@
 """Tells a local path from a hub id."""
 
 import os
-from pathlib import Path
+import sys
+from pathlib import Path, PureWindowsPath
 from typing import Literal, TypeAlias
 
 Source: TypeAlias = str | os.PathLike[str]
 Part: TypeAlias = Literal["model", "tokenizer", "adapter"]
+
+_ENDINGS = (".gguf", ".bin")
 
 
 def locate(
@@ -33,7 +36,7 @@ def locate_tokenizer(source: Source | None) -> Path | None:
 
 
 def _is_local(source: str) -> bool:
-    named_like_a_path = source.startswith((".", "/", "~")) or source.lower().endswith(
-        (".gguf", ".bin")
-    )
+    named_like_a_path = source.startswith((".", "/", "~")) or source.lower().endswith(_ENDINGS)
+    if sys.platform == "win32" and ("\\" in source or PureWindowsPath(source).drive):
+        return True
     return named_like_a_path or os.path.exists(source)  # noqa: PTH110 (`Path.exists` can raise)

@@ -1,15 +1,20 @@
 """Waits for the engine, on a thread or in an event loop. A wait that is interrupted cancels."""
 
-import asyncio
+from __future__ import annotations
+
 import itertools
+import selectors
+import threading
 from collections.abc import Callable, Generator
 from contextlib import closing, suppress
 from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar
-from weakref import WeakKeyDictionary
+from weakref import WeakKeyDictionary, ref
 
 from . import _core
 
 if TYPE_CHECKING:
+    import asyncio
+
     import numpy as np
     from numpy.typing import NDArray
 
@@ -19,6 +24,9 @@ T = TypeVar("T")
 Procedure: TypeAlias = Generator[_core.Request, "Numbers", T]
 """Work of several requests. It yields each one whose numbers it needs, and is sent them."""
 Poll = Callable[[_core.Waker], T | None]
+
+# How long a relay may outlive its event loop, which tells nobody that it has closed.
+_RELAY_SECONDS = 1.0
 
 
 def block(request: _core.Request, poll: Poll[T]) -> T:
@@ -34,6 +42,8 @@ def block(request: _core.Request, poll: Poll[T]) -> T:
 
 
 async def suspend(request: _core.Request, poll: Poll[T]) -> T:
+    import asyncio  # It takes a while to import, and blocking calls never need it.
+
     loop = asyncio.get_running_loop()
     porter = _porters.get(loop) or _porters.setdefault(loop, _Porter(loop))
     key = next(porter.keys)
@@ -57,6 +67,8 @@ def run(procedure: Procedure[T]) -> T:
 
 async def arun(procedure: Procedure[T]) -> T:
     """Its own work, between the requests, is done on a thread."""
+    import asyncio
+
     try:
         step = await asyncio.to_thread(_advance, procedure, None)
         while isinstance(step, _core.Request):
@@ -84,7 +96,12 @@ class _Porter:
         self.doorbell = _core.Doorbell()
         self.keys = itertools.count()
         self._waiting: dict[int, asyncio.Future[None]] = {}
-        loop.add_reader(self.doorbell.fileno(), self._answer)
+        try:
+            loop.add_reader(self.doorbell.fileno(), self._answer)
+        except NotImplementedError:
+            threading.Thread(
+                target=self._relay, args=(ref(loop),), name="rushlight-relay", daemon=True
+            ).start()
 
     async def wait(self, loop: asyncio.AbstractEventLoop, key: int, limit: float | None) -> None:
         self._waiting[key] = loop.create_future()
@@ -99,6 +116,24 @@ class _Porter:
     def _answer(self) -> None:
         for key in self.doorbell.answer():
             self._wake(key)
+
+    def _relay(self, weak_loop: ref[asyncio.AbstractEventLoop]) -> None:
+        """Watches the doorbell for a loop that can't, such as the default one on Windows.
+
+        A task that read the socket would be cancelled with the caller's, or be left pending.
+        """
+        with selectors.DefaultSelector() as selector:
+            selector.register(self.doorbell.fileno(), selectors.EVENT_READ)
+            while True:
+                selector.select(_RELAY_SECONDS)
+                if (loop := weak_loop()) is None or loop.is_closed():
+                    return
+                try:
+                    for key in self.doorbell.answer():
+                        loop.call_soon_threadsafe(self._wake, key)
+                except RuntimeError:  # It has closed since.
+                    return
+                del loop
 
     def _wake(self, key: int) -> None:
         if (future := self._waiting.get(key)) and not future.done():

@@ -131,8 +131,8 @@ pub(crate) fn begin(
     failure: &str,
     progress: &mut Progress<'_>,
 ) -> Result<Replacement> {
-    let mut patient = || progress("waiting for another process", 0, 0).is_ok();
-    Replacement::begin(path, &mut patient).context(failure)
+    let mut waits = || progress("waiting for another process", 0, 0).is_ok();
+    Replacement::begin(path, &mut waits).context(failure)
 }
 
 /// A hash of where the files are, how large they are and when they last changed.

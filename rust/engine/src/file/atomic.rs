@@ -2,12 +2,13 @@
 
 use std::fs::{self, File, TryLockError};
 use std::io::{self, ErrorKind};
-use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::thread::sleep;
 use std::time::Duration;
 
 use xxhash_rust::xxh3::xxh3_64;
+
+use super::mapping::os::is_named;
 
 /// A file beside another, whose place it takes when it is finished, and which is otherwise removed.
 pub(crate) struct Replacement {
@@ -18,13 +19,13 @@ pub(crate) struct Replacement {
 }
 
 impl Replacement {
-    /// Writers of one file take turns, and this one waits as long as it is `patient`. A symbolic
+    /// Writers of one file take turns, and this one gives up when it no longer `waits`. A symbolic
     /// link is followed, and the old file's permissions stay.
-    pub fn begin(path: &Path, patient: &mut dyn FnMut() -> bool) -> io::Result<Self> {
+    pub fn begin(path: &Path, waits: &mut dyn FnMut() -> bool) -> io::Result<Self> {
         let (path, old) = match fs::canonicalize(path) {
             Ok(real) => (real, Some(fs::metadata(path)?)),
             Err(error) if error.kind() == ErrorKind::NotFound => match fs::read_link(path) {
-                Ok(target) => return Self::begin(&path.with_file_name("").join(target), patient),
+                Ok(target) => return Self::begin(&path.with_file_name("").join(target), waits),
                 Err(_) => (std::path::absolute(path)?, None),
             },
             Err(error) => return Err(error),
@@ -33,7 +34,7 @@ impl Replacement {
             return Err(io::Error::other("it exists, and is not a regular file"));
         }
         let partial = partial_path(&path);
-        let new = Self { file: create_alone(&partial, patient)?, partial, target: Some(path) };
+        let new = Self { file: create_alone(&partial, waits)?, partial, target: Some(path) };
         old.map_or(Ok(()), |old| new.file.set_permissions(old.permissions()))?;
         Ok(new)
     }
@@ -41,7 +42,9 @@ impl Replacement {
     /// Whoever has the old file open or mapped keeps it.
     pub fn finish(mut self) -> io::Result<()> {
         self.file.sync_all()?;
-        self.target.iter().try_for_each(|target| fs::rename(&self.partial, target))?;
+        self.target
+            .iter()
+            .try_for_each(|target| patiently(|| fs::rename(&self.partial, target)))?;
         self.target = None;
         // This makes the new name outlast a power cut, where the file system can sync a folder.
         _ = self.partial.parent().map(|folder| File::open(folder)?.sync_all());
@@ -65,14 +68,14 @@ fn partial_path(path: &Path) -> PathBuf {
 }
 
 /// Creates and locks a file, once any writer that has one of this name is done or dead.
-fn create_alone(path: &Path, patient: &mut dyn FnMut() -> bool) -> io::Result<File> {
+fn create_alone(path: &Path, waits: &mut dyn FnMut() -> bool) -> io::Result<File> {
     loop {
-        let (file, created) = match File::create_new(path) {
+        let (file, created) = match patiently(|| File::create_new(path)) {
             Err(error) if error.kind() == ErrorKind::AlreadyExists => {
                 if fs::symlink_metadata(path).is_ok_and(|other| !other.is_file()) {
                     return Err(io::Error::other(format!("{} is in the way", path.display())));
                 }
-                match File::open(path) {
+                match patiently(|| File::open(path)) {
                     Err(error) if error.kind() == ErrorKind::NotFound => continue,
                     other => (other?, false),
                 }
@@ -81,17 +84,32 @@ fn create_alone(path: &Path, patient: &mut dyn FnMut() -> bool) -> io::Result<Fi
         };
         while let Err(refusal) = file.try_lock() {
             match refusal {
-                TryLockError::WouldBlock if patient() => sleep(Duration::from_millis(10)),
+                TryLockError::WouldBlock if waits() => sleep(Duration::from_millis(10)),
                 refusal => return Err(refusal.into()),
             }
         }
         // Another writer may have renamed or removed it meanwhile.
-        let inode = file.metadata()?.ino();
-        if fs::symlink_metadata(path).is_ok_and(|named| named.ino() == inode) {
+        if is_named(&file, path)? {
             if created {
                 return Ok(file);
             }
-            fs::remove_file(path)?;
+            patiently(|| fs::remove_file(path))?;
         }
     }
+}
+
+/// Windows refuses a name while its file is being deleted, or is open in a virus scanner, with the
+/// same errors as when it means it. There, such a refusal counts only once it has lasted a second.
+fn patiently<T>(mut attempt: impl FnMut() -> io::Result<T>) -> io::Result<T> {
+    /// `ERROR_ACCESS_DENIED`, `ERROR_SHARING_VIOLATION` and `ERROR_DELETE_PENDING`.
+    const PASSING: &[i32] = if cfg!(windows) { &[5, 32, 303] } else { &[] };
+    for doublings in 0..10 {
+        match attempt() {
+            Err(error) if error.raw_os_error().is_some_and(|code| PASSING.contains(&code)) => {
+                sleep(Duration::from_millis(1 << doublings));
+            }
+            other => return other,
+        }
+    }
+    attempt()
 }

@@ -63,7 +63,10 @@ fn assert_distribution(logits: &[f32], mut options: Sampling) {
     }
     for (count, p) in counts.into_iter().zip(probabilities(logits, &options)) {
         let expected = p * DRAWS as f64;
-        assert!((count - expected).abs() <= 4.5 * expected.sqrt(), "{count} for {expected}: {options:?}");
+        assert!(
+            (count - expected).abs() <= 4.5 * expected.sqrt(),
+            "{count} for {expected}: {options:?}"
+        );
     }
 }
 
@@ -84,7 +87,8 @@ fn draws_follow_the_distribution_that_the_options_leave() {
         (1.0, 0, 1.0, 0.0, 0.0),
     ];
     for (temperature, top_k, top_p, min_p, typical_p) in settings {
-        let options = Sampling { temperature, top_k, top_p, min_p, typical_p, ..Sampling::default() };
+        let options =
+            Sampling { temperature, top_k, top_p, min_p, typical_p, ..Sampling::default() };
         assert_distribution(&logits, options);
     }
 }
@@ -94,7 +98,11 @@ fn zipf(size: u16) -> Vec<f32> {
 }
 
 fn with_mirostat(version: usize, tau: f32) -> Sampling {
-    Sampling { temperature: 1.0, mirostat: Mirostat { version, tau, eta: 0.1 }, ..Sampling::default() }
+    Sampling {
+        temperature: 1.0,
+        mirostat: Mirostat { version, tau, eta: 0.1 },
+        ..Sampling::default()
+    }
 }
 
 #[test]
@@ -111,7 +119,14 @@ fn mirostat_settles_where_the_entropy_of_its_candidates_is_the_target() {
         let (mut level, mut counts, options) = (None, [0.0_f64; 500], with_mirostat(version, tau));
         for step in 0..4000 {
             let tokens = &[0; 4000][..step];
-            let context = Context { tokens, prompt: 0, generated: &generated, mask: None, negative: None, level };
+            let context = Context {
+                tokens,
+                prompt: 0,
+                generated: &generated,
+                mask: None,
+                negative: None,
+                level,
+            };
             let choice = sampler.sample(&mut logits.clone(), &options, context, None).unwrap();
             level = choice.level;
             counts[choice.token as usize] += 1.0 / 4000.0;
