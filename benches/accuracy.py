@@ -27,6 +27,15 @@ CHAPTERS = [
 ]
 
 
+def reference(folder: str) -> tuple[list[list[int]], list[Logits]]:
+    """Windows of tokens, and transformers' logits for them."""
+    tokenizer = Tokenizer.load(folder)
+    windows = [tokenizer.encode(topics[chapter])[:WINDOW] for chapter in CHAPTERS]
+    model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    with torch.no_grad():
+        return windows, [model(torch.tensor([window])).logits[0].numpy() for window in windows]
+
+
 def mean_kl(expected: list[Logits], actual: list[Logits]) -> float:
     def window(p: Logits, q: Logits) -> float:
         log_p, log_q = (torch.from_numpy(x).double().log_softmax(-1) for x in (p, q))
@@ -48,11 +57,7 @@ def main() -> None:
     args = parser.parse_args()
 
     folder = original(args.size)
-    tokenizer = Tokenizer.load(folder)
-    windows = [tokenizer.encode(topics[chapter])[:WINDOW] for chapter in CHAPTERS]
-    reference = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
-    with torch.no_grad():
-        expected = [reference(torch.tensor([window])).logits[0].numpy() for window in windows]
+    windows, expected = reference(folder)
 
     def ours(source: str, quantize: str | None = None) -> float:
         with Model.load(source, quantize=quantize) as model:
