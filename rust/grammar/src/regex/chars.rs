@@ -88,7 +88,13 @@ impl Chars {
     }
 
     pub fn ignore_case(&mut self) {
-        self.listed.case_fold_simple();
+        // Folding visits every character that it is given, and a class may have a million.
+        static CASED: LazyLock<ClassUnicode> =
+            LazyLock::new(|| categories(&["Changes_When_Casemapped"]));
+        let mut cased = self.listed.clone();
+        cased.intersect(&CASED);
+        cased.case_fold_simple();
+        self.listed.union(&cased);
         if self.listed.iter().any(|range| (range.start()..=range.end()).contains(&'i')) {
             self.shorthands.push((Shorthand::OtherI, false));
         }
@@ -150,7 +156,7 @@ pub(super) fn property(name: &str) -> Option<ClassUnicode> {
 }
 
 fn categories(names: &[&str]) -> ClassUnicode {
-    let sets = names.iter().map(|name| property(name).expect("a general category"));
+    let sets = names.iter().map(|name| property(name).expect("a known property"));
     ClassUnicode::new(sets.flat_map(|set| set.ranges().to_vec()))
 }
 

@@ -15,7 +15,7 @@ use super::dfa::{ALL, Dfa, MAX_STATES, State, TooLarge, span};
 use super::syntax::Ast;
 
 const MAX_STEPS: usize = 5 * MAX_STATES;
-/// The most threads that all the automata of one pattern may move.
+/// The most work for all the automata of one pattern, in steps of about one thread moved.
 const MAX_WORK: usize = 200 * MAX_STATES;
 
 /// Where a match lies in the text that an automaton reads.
@@ -41,7 +41,7 @@ pub(super) fn determinize(
     work: &mut usize,
 ) -> Result<Dfa, TooLarge> {
     let mut nfa = Nfa { work: *work, ..Nfa::default() };
-    let any = nfa.class(&Chars::any(), reading);
+    let any = nfa.class(&Chars::any(), reading)?;
     nfa.steps.push(if frame.open_end { Step::Chars(any, DONE) } else { Step::Fork(Vec::new()) });
     let entry = nfa.compile(ast, reading, DONE);
     *work = nfa.work;
@@ -51,9 +51,9 @@ pub(super) fn determinize(
         let skip = nfa.push(Step::Chars(any, nfa.steps.len() as u32 + 1))?;
         entry = nfa.push(Step::Fork(vec![entry, skip]))?;
     }
-    let alphabet = Alphabet::new(&nfa.alphabet);
+    let alphabet = Alphabet::new(&nfa.alphabet, work)?;
     let mut run = Run {
-        work: nfa.work,
+        work: *work,
         nfa: &nfa,
         open_end: frame.open_end,
         debts: [Vec::new()].into_iter().collect(),
@@ -73,6 +73,7 @@ pub(super) fn determinize(
                 state.push(chars.clone(), target);
             }
         }
+        spend(&mut run.work, alphabet.spans.len() / 64 + state.edges.len() / 4)?;
         Ok(state)
     });
     *work = run.work;
@@ -101,7 +102,8 @@ struct Nfa {
     /// The classes of the steps, and of the lookarounds.
     alphabet: IndexSet<Spans, RandomState>,
     ahead: Vec<Dfa>,
-    behind: Vec<Dfa>,
+    /// Every state of the result tracks each of these, so equal ones are kept once.
+    behind: IndexSet<Dfa, RandomState>,
     /// The class or automaton of each leaf, which a counted repetition meets many times.
     leaves: HashMap<*const Ast, usize>,
     work: usize,
@@ -113,9 +115,10 @@ impl Nfa {
         if self.steps.len() > MAX_STEPS { Err(TooLarge) } else { Ok(self.steps.len() as u32 - 1) }
     }
 
-    fn class(&mut self, chars: &Chars, reading: Reading) -> usize {
+    fn class(&mut self, chars: &Chars, reading: Reading) -> Result<usize, TooLarge> {
         let class = chars.read(reading);
-        self.alphabet.insert_full(class.iter().map(|r| span(r.start(), r.end())).collect()).0
+        spend(&mut self.work, class.ranges().len())?;
+        Ok(self.alphabet.insert_full(class.iter().map(|r| span(r.start(), r.end())).collect()).0)
     }
 
     /// The step that matches `ast` and goes on to `next`.
@@ -158,7 +161,7 @@ impl Nfa {
             return Ok(index);
         }
         let index = match ast {
-            Ast::Chars(chars) => self.class(chars, reading),
+            Ast::Chars(chars) => self.class(chars, reading)?,
             Ast::Look(look, body) => {
                 let reading = if look.negated { !reading } else { reading };
                 let mut build = |from_start| {
@@ -168,11 +171,14 @@ impl Nfa {
                     Ok(if look.negated { dfa.complement() } else { dfa })
                 };
                 if look.behind {
-                    self.behind.push(build(true)?);
+                    self.behind.insert_full(build(true)?).0
                 } else {
-                    self.ahead.extend([build(false)?, build(true)?]);
+                    // Building both would double the work at each level of nesting.
+                    let later = build(false)?;
+                    let first = if body.has_start() { build(true)? } else { later.clone() };
+                    self.ahead.extend([later, first]);
+                    self.ahead.len() - 2
                 }
-                if look.behind { self.behind.len() - 1 } else { self.ahead.len() - 2 }
             }
             _ => {
                 let newline = matches!(ast, Ast::End(true)) && reading == Reading::Wide;
@@ -181,23 +187,27 @@ impl Nfa {
                 self.ahead.len() - 2
             }
         };
-        self.note_classes(ast, reading);
+        if !matches!(ast, Ast::Chars(_)) {
+            self.note_classes(ast, reading)?;
+        }
         self.leaves.insert(ast, index);
         Ok(index)
     }
 
     /// Makes the alphabet fine enough for a lookaround's automaton.
-    fn note_classes(&mut self, ast: &Ast, reading: Reading) {
+    fn note_classes(&mut self, ast: &Ast, reading: Reading) -> Result<(), TooLarge> {
+        spend(&mut self.work, 1)?;
         match ast {
-            Ast::Chars(chars) => _ = self.class(chars, reading),
+            Ast::Chars(chars) => _ = self.class(chars, reading)?,
             Ast::Seq(parts) | Ast::Alt(parts) => {
-                parts.iter().for_each(|part| self.note_classes(part, reading));
+                parts.iter().try_for_each(|part| self.note_classes(part, reading))?;
             }
-            Ast::Look(look, body) if look.negated => self.note_classes(body, !reading),
-            Ast::Look(_, body) | Ast::Repeat(body, _) => self.note_classes(body, reading),
+            Ast::Look(look, body) if look.negated => self.note_classes(body, !reading)?,
+            Ast::Look(_, body) | Ast::Repeat(body, _) => self.note_classes(body, reading)?,
             Ast::End(_) => _ = self.alphabet.insert(vec![span('\n', '\n')]),
             Ast::Start => {}
         }
+        Ok(())
     }
 }
 
@@ -219,7 +229,7 @@ struct Alphabet {
 }
 
 impl Alphabet {
-    fn new(classes: &IndexSet<Spans, RandomState>) -> Self {
+    fn new(classes: &IndexSet<Spans, RandomState>, work: &mut usize) -> Result<Self, TooLarge> {
         // Each class is entered and left in turn, so a sweep knows which ones it is in.
         let mut cuts: Vec<(u32, usize)> = Vec::new();
         for (index, class) in classes.iter().enumerate() {
@@ -227,6 +237,8 @@ impl Alphabet {
         }
         cuts.sort_unstable();
         let mut inside = vec![0u64; classes.len().div_ceil(64)];
+        // Each cut may make a letter, with a bit for every class.
+        spend(work, cuts.len() * inside.len() / 2)?;
         let mut letters: HashMap<Vec<u64>, usize> = HashMap::new();
         let (mut spans, mut examples, mut from) = (Vec::new(), Vec::new(), ALL.start);
         for (cut, class) in cuts {
@@ -240,7 +252,7 @@ impl Alphabet {
             }
             inside[class / 64] ^= 1 << (class % 64);
         }
-        Self { spans, examples }
+        Ok(Self { spans, examples })
     }
 }
 
@@ -306,6 +318,7 @@ impl Run<'_> {
         let nfa = self.nfa;
         let mut threads = Vec::new();
         self.seen.clear();
+        spend(&mut self.work, behind.len() / 2)?;
         while let Some(thread @ (at, debts)) = self.pending.pop() {
             spend(&mut self.work, 1)?;
             if self.open_end && thread == (DONE, NO_DEBTS) {

@@ -28,7 +28,7 @@ pub(crate) fn span(first: char, last: char) -> Range<u32> {
 #[error("its automaton is beyond the size limit of {MAX_STATES} states")]
 pub(crate) struct TooLarge;
 
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
 pub(crate) struct State {
     pub accepting: bool,
     /// Sorted, disjoint characters, and the state that they lead to.
@@ -61,7 +61,7 @@ impl<S: Hash + Eq> Found<S> {
 
 /// A set of strings. Its automaton is minimal, has no dead state and is numbered breadth first,
 /// so equal sets give equal graphs. The empty set has no states.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub(crate) struct Dfa {
     states: Vec<State>,
 }

@@ -28,7 +28,7 @@ impl Grammar {
 
 /// The texts that `pattern` matches as a whole.
 pub(crate) fn build(b: &mut Builder, pattern: &str) -> Result<Expr> {
-    let parsed = Pattern::parse(pattern);
+    let parsed = Pattern::parse(pattern, &mut 0);
     let parsed = parsed.map_err(|flaw| Error::in_text(pattern, flaw.offset, flaw.message))?;
     let expr = match translate(b, &parsed.0, Builder::class, true, true) {
         Some(expr) => expr,
@@ -77,8 +77,9 @@ fn translate(b: &mut Builder, ast: &Ast, spell: Spell, first: bool, last: bool) 
 pub(crate) struct Pattern(Ast);
 
 impl Pattern {
-    pub fn parse(pattern: &str) -> Result<Self, Flaw> {
-        syntax::parse(pattern).map(Self)
+    /// `work` counts the steps beyond reading the text, from 0.
+    pub fn parse(pattern: &str, work: &mut usize) -> Result<Self, Flaw> {
+        syntax::parse(pattern, work).map(Self)
     }
 
     /// The texts that match as a whole.

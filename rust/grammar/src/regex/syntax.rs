@@ -8,6 +8,8 @@ use crate::ast::Count;
 
 /// The deepest that groups may nest.
 const MAX_DEPTH: usize = 50;
+/// The most ranges of characters in a pattern's properties. `\p{L}` alone has about 700.
+const MAX_RANGES: usize = 2_000_000;
 
 #[derive(Clone, Debug)]
 pub(super) enum Ast {
@@ -19,6 +21,18 @@ pub(super) enum Ast {
     /// With the flag it is `$`, which in Python also holds before a last newline.
     End(bool),
     Look(Look, Box<Ast>),
+}
+
+impl Ast {
+    /// Whether it has a `^` anywhere.
+    pub fn has_start(&self) -> bool {
+        match self {
+            Self::Start => true,
+            Self::Seq(parts) | Self::Alt(parts) => parts.iter().any(Self::has_start),
+            Self::Repeat(body, _) | Self::Look(_, body) => body.has_start(),
+            Self::Chars(_) | Self::End(_) => false,
+        }
+    }
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -47,9 +61,12 @@ fn unsupported<T>(offset: usize, message: &str) -> Result<T> {
     Err(Flaw { offset, message: message.into(), unsupported: true })
 }
 
-pub(super) fn parse(pattern: &str) -> Result<Ast> {
-    let mut parser = Parser { pattern, at: 0, scope: Scope::default() };
-    let ast = parser.alternatives()?;
+/// `ranges` counts those that the pattern's Unicode properties stand for, from 0.
+pub(super) fn parse(pattern: &str, ranges: &mut usize) -> Result<Ast> {
+    let mut parser = Parser { pattern, at: 0, scope: Scope::default(), ranges: 0 };
+    let ast = parser.alternatives();
+    *ranges = parser.ranges;
+    let ast = ast?;
     if parser.at < pattern.len() { wrong(parser.at, "this `)` closes no group") } else { Ok(ast) }
 }
 
@@ -73,6 +90,7 @@ struct Parser<'a> {
     pattern: &'a str,
     at: usize,
     scope: Scope,
+    ranges: usize,
 }
 
 impl<'a> Parser<'a> {
@@ -310,11 +328,9 @@ impl<'a> Parser<'a> {
             'w' | 'W' => return shorthand(Shorthand::Word),
             's' | 'S' => return shorthand(Shorthand::Space),
             'p' | 'P' => {
-                let name = if self.eat("{") { self.until('}') } else { None };
-                return match name.and_then(property) {
-                    Some(set) => Ok(Item::Set(Chars::new(negate_if(c == 'P', set)))),
-                    None => unsupported(start, "expected a Unicode property in braces"),
-                };
+                return self
+                    .property(start)
+                    .map(|set| Item::Set(Chars::new(negate_if(c == 'P', set))));
             }
             '0' if !self.rest().starts_with(|c: char| c.is_ascii_digit()) => Some(0),
             '0'..='9' | 'k' => {
@@ -334,6 +350,19 @@ impl<'a> Parser<'a> {
             c => Some(c as u32),
         };
         code.map_or_else(|| wrong(start, "this escape is malformed"), |code| Ok(Item::Code(code)))
+    }
+
+    fn property(&mut self, start: usize) -> Result<ClassUnicode> {
+        let name = if self.eat("{") { self.until('}') } else { None };
+        let Some(set) = name.and_then(property) else {
+            return unsupported(start, "expected a Unicode property in braces");
+        };
+        self.ranges += set.ranges().len();
+        if self.ranges > MAX_RANGES {
+            let message = format!("the properties are beyond the limit of {MAX_RANGES} ranges");
+            return unsupported(start, &message);
+        }
+        Ok(set)
     }
 
     fn hex_digits(&mut self, digits: usize) -> Option<u32> {

@@ -121,7 +121,7 @@ pub(super) fn language(index: usize, reading: Reading) -> &'static Language {
         let expand = |source: String, &(name, piece)| {
             source.replace(&format!("<{name}>"), &format!("({piece})"))
         };
-        let pattern = Pattern::parse(&PIECES.iter().fold(source, expand));
+        let pattern = Pattern::parse(&PIECES.iter().fold(source, expand), &mut 0);
         let dfa = pattern.expect("a format's pattern is sound").whole(reading);
         let max = (name.ends_with("hostname") && reading == Reading::Narrow).then_some(253);
         Language { length: Count { min: 0, max }, ..Language::new(dfa.expect("a format is small")) }

@@ -60,12 +60,20 @@ pub(super) struct Patterns<'a> {
 
 impl<'a> Patterns<'a> {
     /// The index of a pattern, or what is wrong with it.
-    pub fn add(&mut self, source: &'a str, site: Site<'a>) -> Result<usize, String> {
+    pub fn add(
+        &mut self,
+        source: &'a str,
+        site: Site<'a>,
+        terms: &mut Terms,
+    ) -> Result<usize, String> {
         if let Some((index, _, entry)) = self.entries.get_full_mut(source) {
             entry.sites.push(site);
             return Ok(index);
         }
-        let parsed = match Pattern::parse(source) {
+        let mut work = 0;
+        let parsed = Pattern::parse(source, &mut work);
+        terms.spend(work).map_err(|error| error.message)?;
+        let parsed = match parsed {
             Ok(pattern) => Ok(pattern),
             Err(flaw) => {
                 let column = 1 + source[..flaw.offset].chars().count();

@@ -246,7 +246,7 @@ impl<'a> Reader<'a> {
     }
 
     fn pattern(&mut self, source: &'a str, site: &'a Json<'a>) -> Result<Id> {
-        let index = self.patterns.add(source, Site(site));
+        let index = self.patterns.add(source, Site(site), &mut self.terms);
         Ok(self.terms.add(Term::Pattern(index.map_err(|flaw| self.document.error(site, flaw))?)))
     }
 
