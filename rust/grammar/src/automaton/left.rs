@@ -67,8 +67,18 @@ fn rewrite(terms: &mut Terms, cycle: &[u32], growth: &mut usize) -> Result<()> {
     }
 
     for (&rule, top) in rules {
+        // A member that only stands for its parent shares that one's rule. Otherwise each option
+        // of an alternation would lead to a state of its own, with all the same transitions.
+        let only_parent = |group: &[u32]| match (group, &parents[group[0] as usize][..]) {
+            (&[member], &[(parent, Term::EMPTY)]) if member != top => Some(parent),
+            _ => None,
+        };
         let mut up = vec![Term::NEVER; cycle.len()];
         for group in groups.iter() {
+            if let Some(parent) = only_parent(group) {
+                up[group[0] as usize] = up[parent as usize];
+                continue;
+            }
             let arrives = |&(parent, rest): &(u32, Term)| {
                 terms[rest].nullable && terms[up[parent as usize]].nullable
             };
@@ -77,7 +87,7 @@ fn rewrite(terms: &mut Terms, cycle: &[u32], growth: &mut usize) -> Result<()> {
             let new = terms.rule(nullable);
             group.iter().for_each(|&member| up[member as usize] = new);
         }
-        for group in groups.iter() {
+        for group in groups.iter().filter(|group| only_parent(group).is_none()) {
             let (new, mut beginnings) = (up[group[0] as usize], Vec::new());
             for &(parent, rest) in group.iter().flat_map(|&member| &parents[member as usize]) {
                 let above = up[parent as usize];
