@@ -13,6 +13,11 @@ use super::term::{Id, Kind, Term};
 use crate::Result;
 use crate::ast::Expr;
 
+/// The fewest optional names in a row that are gathered into a trie. It is a power of two.
+const RUN: usize = 32;
+/// Below this many forks a trie is a plain list, to spare the stack.
+const MAX_TRIE_DEPTH: usize = 16;
+
 /// The ways past one name. They lead to indexes among the formulas of the next name.
 struct Step {
     absent: Option<usize>,
@@ -27,6 +32,15 @@ pub(super) struct Tail {
     pub members: Expr,
     /// Whether there may be none instead.
     pub may_end: bool,
+}
+
+/// The grammar of a [`Step`].
+#[derive(Clone, Copy)]
+struct Written {
+    tail: Tail,
+    /// What follows the name and its colon.
+    value: Expr,
+    absent: Option<usize>,
 }
 
 impl<'a> Compiler<'a, '_> {
@@ -88,16 +102,17 @@ impl<'a> Compiler<'a, '_> {
             formulas = next;
         }
         let tails = formulas.iter().map(|&rest| self.undeclared_tail(&undeclared, rest));
-        let mut tails: Vec<_> = tails.collect::<Result<_>>()?;
+        let ends = tails.map(|tail| Ok(Written { tail: tail?, value: Expr::NEVER, absent: None }));
+        let mut written = vec![(String::new(), ends.collect::<Result<Vec<_>>>()?)];
         for (name, steps) in shape.slots.keys().zip(layers).rev() {
-            let name = self.b.literal(&quoted(name));
-            tails = steps
-                .iter()
-                .map(|step| self.write_step(name, step, &tails))
-                .collect::<Result<_>>()?;
+            let (name, later) = (quoted(name), &written[written.len() - 1].1);
+            let literal = self.b.literal(&name);
+            let layer = steps.iter().map(|step| self.write_step(literal, step, later));
+            written.push((name, layer.collect::<Result<_>>()?));
+            self.gather(&mut written)?;
             self.b.check_size()?;
         }
-        Ok(tails[0])
+        Ok(written[written.len() - 1].1[0].tail)
     }
 
     /// `room` is the most members that can still come, this one included.
@@ -149,11 +164,11 @@ impl<'a> Compiler<'a, '_> {
         Ok(step)
     }
 
-    fn write_step(&mut self, name: Expr, step: &Step, tails: &[Tail]) -> Result<Tail> {
+    fn write_step(&mut self, name: Expr, step: &Step, later: &[Written]) -> Result<Written> {
         let Spelling { gap, colon, comma, .. } = self.spelling;
         let mut options = Vec::new();
         for &(values, next) in &step.present {
-            let after = self.go_on(comma, tails[next]);
+            let after = self.go_on(comma, later[next].tail);
             if after != Expr::NEVER {
                 let value = self.value(values)?;
                 options.push(self.b.seq([value, gap, after]));
@@ -161,8 +176,57 @@ impl<'a> Compiler<'a, '_> {
         }
         let value = self.b.alt(options);
         let present = self.b.seq([name, gap, colon, value]);
-        let absent =
-            step.absent.map_or(Tail { members: Expr::NEVER, may_end: false }, |next| tails[next]);
-        Ok(Tail { members: self.b.alt([present, absent.members]), ..absent })
+        let absent = step
+            .absent
+            .map_or(Tail { members: Expr::NEVER, may_end: false }, |next| later[next].tail);
+        let tail = Tail { members: self.b.alt([present, absent.members]), ..absent };
+        Ok(Written { tail, value, absent: step.absent })
+    }
+
+    /// Rewrites the newest layer so that the optional names that it starts with form a trie.
+    ///
+    /// Any of a run of optional names may come next, and as a plain list each member would cost
+    /// as much as the run is long. So every `RUN`th layer gathers `RUN` names, every `RUN`²th
+    /// that many, and so on: a few tries then cover any run, and each name is in few of them.
+    fn gather(&mut self, written: &mut [(String, Vec<Written>)]) -> Result<()> {
+        let newest = written.len() - 1;
+        let length = RUN.pow(newest.trailing_zeros() / RUN.ilog2());
+        if length == 1 {
+            return Ok(());
+        }
+        for start in 0..written[newest].1.len() {
+            let (mut members, mut at) = (Vec::new(), Some(start));
+            for (name, layer) in written.iter().rev().take(length) {
+                let Some(Written { value, absent, .. }) = at.map(|at| layer[at]) else { break };
+                members.push((&**name, value));
+                at = absent;
+            }
+            self.terms.spend(members.len())?;
+            let Some(end) = at else { continue };
+            members.sort_unstable();
+            let options = [self.trie(&members, 0, 0), written[newest - length].1[end].tail.members];
+            written[newest].1[start].tail.members = self.b.alt(options);
+        }
+        Ok(())
+    }
+
+    /// Any of `members` from byte `from` of its name on. The names are quoted, and sorted.
+    fn trie(&mut self, members: &[(&str, Expr)], from: usize, depth: usize) -> Expr {
+        let Spelling { gap, colon, .. } = self.spelling;
+        let next = |name: &str| name[from..].chars().next();
+        let mut options = Vec::new();
+        for group in members.chunk_by(|a, b| depth < MAX_TRIE_DEPTH && next(a.0) == next(b.0)) {
+            let ((first, value), (last, _)) = (group[0], group[group.len() - 1]);
+            let shared =
+                first[from..].chars().zip(last[from..].chars()).take_while(|(a, b)| a == b);
+            let to = from + shared.map(|(c, _)| c.len_utf8()).sum::<usize>();
+            let rest = match group {
+                [_] => self.b.seq([gap, colon, value]),
+                _ => self.trie(group, to, depth + 1),
+            };
+            let start = self.b.literal(&first[from..to]);
+            options.push(self.b.seq([start, rest]));
+        }
+        self.b.alt(options)
     }
 }
