@@ -95,7 +95,8 @@ impl Quantity<'_> {
 
     /// Its numbers, if they are listed or are few integers.
     pub fn constants(&self, most_integers: u32) -> Option<Vec<Decimal>> {
-        let mut numbers: Vec<_> = match (self.among.first(), &self.range) {
+        let fewest = self.among.iter().min_by_key(|set| set.len());
+        let mut numbers: Vec<_> = match (fewest, &self.range) {
             (Some(set), _) => set.iter().cloned().collect(),
             (None, range) if range.is_empty() => Vec::new(),
             (None, Range { low: Some(low), high: Some(high) }) if self.integer => {

@@ -13,7 +13,7 @@ use crate::regex::{Dfa, Reading};
 /// A case of a string formula.
 pub(super) struct Text<'a> {
     pub length: Count,
-    /// The constants that it is limited to, though not all need be in it.
+    /// The fewest constants that it is limited to, though not all need be in it.
     pub among: Option<Set<&'a str>>,
     excluded: Vec<&'a str>,
     /// Its literals about patterns and formats.
@@ -54,7 +54,9 @@ impl<'a> Compiler<'a, '_> {
                 (Term::MinLength(min), false) => {
                     text.length = overlap(text.length, Count { min: 0, max: Some(min - 1) });
                 }
-                (Term::Strings(set), true) => _ = text.among.get_or_insert(set),
+                (Term::Strings(set), true) => {
+                    text.among = text.among.into_iter().chain([set]).min_by_key(|set| set.len());
+                }
                 (Term::Strings(set), false) => text.excluded.extend(set.iter()),
                 _ => text.matched.push(part),
             }
