@@ -1,0 +1,108 @@
+"""The limits of docs/limits.md, at each one and just past it.
+
+Those on expressions, left recursion and work are with the tests of GBNF and of schemas.
+"""
+
+import pytest
+
+from rushlight import Grammar, GrammarError, Vocabulary
+
+
+def nested_text(levels):
+    return Grammar.json_schema('{"default":' + "[" * (levels - 1) + "1" + "]" * (levels - 1) + "}")
+
+
+def references(levels):
+    definitions = {f"{n}": {"$ref": f"#/$defs/{n + 1}"} for n in range(1, levels)}
+    return Grammar.json_schema(
+        {"$ref": "#/$defs/1", "$defs": definitions | {f"{levels}": {"type": "integer"}}}
+    )
+
+
+def cases(count):
+    rows = next(n for n in range(2, count) if count % n == 0)
+    least = [{"minLength": 1 + n} for n in range(rows)]
+    most = [{"maxLength": 100 + n} for n in range(count // rows)]
+    return Grammar.json_schema({"allOf": [{"anyOf": least}, {"anyOf": most}]})
+
+
+def overlapping_names(count):
+    patterns = {chr(97 + n): {"minLength": 1 + n} for n in range(count)}
+    return Grammar.json_schema({"patternProperties": patterns})
+
+
+def unevaluated(count):
+    options = [{"properties": {f"p{n}": {}}} for n in range(count)]
+    return Grammar.json_schema(
+        {"type": "integer", "anyOf": options, "unevaluatedProperties": False}
+    )
+
+
+def address(length):
+    return Grammar.json_schema({"$id": "a" * length})
+
+
+def groups(levels):
+    return Grammar.regex("(" * levels + "1" + ")" * levels)
+
+
+def states(count):
+    return Grammar.regex(f"(?=1)1{{1,{count - 1}}}")
+
+
+def gbnf_count(most):
+    return Grammar.gbnf(f'root ::= "1"{{1,{most}}}')
+
+
+def regex_count(most):
+    return Grammar.regex(f"1{{1,{most}}}")
+
+
+@pytest.mark.parametrize(
+    ("build", "most", "named"),
+    [
+        (nested_text, 128, "limit of 128 levels"),
+        (references, 128, "limit of 128 levels"),
+        (cases, 4096, "limit of 4096 cases"),
+        (overlapping_names, 8, "limit of 256"),
+        (unevaluated, 8, "limit of 256 combinations"),
+        (address, 4096, "limit of 4096 bytes"),
+        (groups, 50, "limit of 50"),
+        (states, 20_000, "limit of 20000 states"),
+        (gbnf_count, 2**32 - 1, "limit of 4294967295"),
+        (regex_count, 2**32 - 1, "limit of 4294967295"),
+    ],
+)
+def test_a_grammar_compiles_up_to_a_limit_and_no_further(build, most, named):
+    assert build(most).matches("1")
+    with pytest.raises(GrammarError, match=named):
+        build(most + 1)
+
+
+def test_the_work_of_fitting_a_pattern_to_a_length():
+    # These lengths come round together only after their product.
+    pattern = "^(?:(?:a{101})*|(?:b{103})*|(?:c{107})*|(?:d{109})*)$"
+    with pytest.raises(GrammarError, match="limit of 50000000 steps"):
+        Grammar.json_schema({"pattern": pattern, "minLength": 101_000, "maxLength": 101_000})
+
+
+def test_the_bytes_in_a_token():
+    vocabulary = Vocabulary([b"", b"a" * 65_535], eos=0)
+    assert Grammar.regex("a+").matcher(vocabulary).accept(1)
+    with pytest.raises(GrammarError, match="limit of 65535 bytes"):
+        Vocabulary([b"", b"a" * 65_536], eos=0)
+
+
+def test_the_characters_in_a_sample():
+    source = f'root ::= "{"a" * 1000}"{{10000}}'
+    assert len(Grammar.gbnf(source).sample(max_size=10**9)) == 10_000_000
+    with pytest.raises(GrammarError, match=r"limit of 10000000$"):
+        Grammar.gbnf(source + ' "a"').sample(max_size=10**9)
+
+
+def test_the_cache_of_grammars_drops_the_one_used_longest_ago():
+    first, second, *_ = [Grammar.choice([f"cached {n}"])._core for n in range(128)]
+    assert Grammar.choice(["cached 0"])._core is first
+    Grammar.choice(["cached 128"])
+    assert Grammar.choice(["cached 0"])._core is first
+    assert Grammar.choice(["cached 1"])._core is not second
