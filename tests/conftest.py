@@ -43,6 +43,13 @@ def model(model_file):
         yield model
 
 
+@pytest.fixture(scope="module")
+def exact(tmp_path_factory):
+    """The same model with no rounding of its weights."""
+    with Model.load(tiny.Tiny().write_folder(tmp_path_factory.mktemp("exact"))) as model:
+        yield model
+
+
 @pytest.fixture
 def eventually():
     """Waits for the engine thread to bring about a condition. The limit only keeps off a hang."""

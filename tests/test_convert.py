@@ -77,13 +77,13 @@ def test_the_tokenizer_the_templates_and_the_sampling_come_along(vocabulary, tmp
     )
     (folder / "generation_config.json").write_text('{"temperature": 0.3, "top_k": 7}')
     (folder / "additional_chat_templates").mkdir()
-    (folder / "additional_chat_templates/tool_use.jinja").write_text("red {{ tools }}")
+    (folder / "additional_chat_templates/tool_use.jinja").write_text("red")
     convert(folder, out := tmp_path / "out.gguf", quantize="f32")
     tools = [{"type": "function", "function": {"name": "f"}}]
     with Model.load(folder) as source, Model.load(out) as model:
         for prompt in [*samples.TEXTS[1:], "red fox", *samples.CHATS]:
             assert model.tokenize(prompt) == source.tokenize(prompt)
-        assert model.detokenize(model.tokenize(samples.CHATS[0], tools=tools)).startswith("red [")
+        assert model.detokenize(model.tokenize(samples.CHATS[0], tools=tools)) == "red"
         assert (model.tokenizer.eos, model.tokenizer.vocab_size) == (source.tokenizer.eos, 320)
         options = {"seed": 1, "max_tokens": 30, "ignore_eos": True}
         assert model.generate("red", **options).tokens == source.generate("red", **options).tokens

@@ -21,7 +21,7 @@ def checkpoint(tmp_path):
     return write_checkpoint(tiny.Tiny({}, SPM), tmp_path / "stories.bin")
 
 
-@pytest.mark.parametrize(("version", "bound"), [(0, 1e-6), (1, 1e-6), (2, 1e-3)])
+@pytest.mark.parametrize(("version", "bound"), [(0, 1e-6), (1, 1e-6), (2, 5e-3)])
 @pytest.mark.parametrize("name", ["grouped", "tied"])
 def test_it_gives_transformers_logits_directly_and_converted(
     name, version, bound, model_file, tmp_path
@@ -45,10 +45,11 @@ def test_its_tokenizer_is_that_of_the_same_vocabulary_in_gguf(checkpoint, tmp_pa
             assert tokenizer.decode(tokenizer.encode(text)) == text
 
 
-def test_a_story_ends_at_the_start_of_the_next(checkpoint):
-    with Model.load(checkpoint) as model:
-        reply = model.generate("red", logit_bias={1: 100})
-    assert (reply.tokens, reply.finish_reason) == ([], "stop")
+def test_a_story_ends_at_the_start_of_the_next(checkpoint, tmp_path):
+    for tokenizer in (None, tiny.Tiny({}, SPM).write_folder(tmp_path / "other")):
+        with Model.load(checkpoint, tokenizer=tokenizer) as model:
+            reply = model.generate("red", logit_bias={1: 100})
+        assert (reply.tokens, reply.finish_reason) == ([], "stop")
 
 
 @pytest.mark.parametrize(

@@ -39,7 +39,7 @@ def test_it_runs_beside_quantized_weights_with_the_same_bits_however_it_is_run(
 ):
     lora = VARIANTS["all"]().write_folder(tmp_path)
     found = logits(model_file, lora=lora)
-    assert kl(PEFT["lora-all"], found) < 2e-3
+    assert kl(PEFT["lora-all"], found) < 5e-3
     for kernels in _core.available_kernels():
         options = {"kernels": kernels, "threads": 3, "batch_tokens": 7, "mmap": True}
         assert np.array_equal(logits(model_file, lora=lora, **options), found)

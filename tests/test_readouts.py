@@ -16,12 +16,6 @@ STATES = np.load(EXPECTED / "tools.npz")
 TEXTS = ["red fox " * count for count in range(1, 40)]
 
 
-@pytest.fixture(scope="module")
-def exact(tmp_path_factory):
-    with Model.load(tiny.Tiny().write_folder(tmp_path_factory.mktemp("exact"))) as model:
-        yield model
-
-
 def test_perplexity_agrees_with_transformers_in_any_windows(exact):
     found = [exact.perplexity(tiny.TOKENS, window=w, stride=s) for w, s in samples.WINDOWS]
     assert found == pytest.approx(TRANSFORMERS["perplexity"], rel=1e-4)
@@ -114,14 +108,17 @@ def test_the_async_twins_give_the_same(model, model_file):
 def test_a_model_for_embeddings_is_used_as_it_was_trained(tmp_path):
     source = family("qwen3")
     with Model.load(source.write_folder(tmp_path / "plain")) as model:
-        expected = model.embed([[*model.tokenize("fox"), 2]], pooling="last")
+        expected = model.embed([[*model.tokenize("fox"), 0]], pooling="last")
     source.weights = {name.removeprefix("model."): w for name, w in source.weights.items()}
     folder = source.write_folder(tmp_path / "bare")
     (folder / "1_Pooling").mkdir()
     (folder / "1_Pooling/config.json").write_text('{"pooling_mode_lasttoken": true}')
-    (folder / "tokenizer_config.json").write_text(
-        '{"add_eos_token": true, "eos_token": "<|im_end|>"}'
-    )
+    # As Qwen3-Embedding does, it closes a text with another token than its end of a turn.
+    file, token = json.loads((folder / "tokenizer.json").read_text()), "<|endoftext|>"
+    steps = [{"Sequence": {"id": "A", "type_id": 0}}, {"SpecialToken": {"id": token, "type_id": 0}}]
+    file["post_processor"] = {"type": "TemplateProcessing", "single": steps, "pair": steps}
+    file["post_processor"]["special_tokens"] = {token: {"id": token, "ids": [0], "tokens": [token]}}
+    (folder / "tokenizer.json").write_text(json.dumps(file))
     convert(folder, file := tmp_path / "bare.gguf", quantize="f32")
     for path in (folder, file):
         with Model.load(path) as model:
@@ -136,8 +133,9 @@ def test_what_cannot_be_embedded_is_named_before_any_work(model):
         (b"fox", {}, TypeError, "texts"),
         ("fox", {"pooling": "cls"}, ValueError, "pooling"),
         ("fox", {"dimensions": 65}, ValueError, "dimensions"),
-        ("fox", {"timeout": 0}, TimeoutError, "timeout"),
     ]:
         with pytest.raises(error, match=cause):
             model.embed(texts, **options)
-    assert model.stats().prefill_tokens <= 3
+    assert model.stats().prefill_tokens == 0
+    with pytest.raises(TimeoutError):
+        model.embed(TEXTS, timeout=0)

@@ -24,12 +24,6 @@ GUIDED = {
 }
 
 
-@pytest.fixture(scope="module")
-def exact(tmp_path_factory):
-    with Model.load(tiny.Tiny().write_folder(tmp_path_factory.mktemp("exact"))) as model:
-        yield model
-
-
 @pytest.mark.parametrize(
     ("case", "tokens"), list(zip(samples.GUIDANCE, TRANSFORMERS["guidance"], strict=True))
 )
@@ -69,6 +63,8 @@ def test_guided_streams_are_the_same_under_load_and_in_one_context_of_memory(mod
             snapshot = other.prefill(tiny.TOKENS[:50])
             streams = [other.stream(**request, snapshot=snapshot).start() for request in requests]
             assert [stream.result() for stream in reversed(streams)] == alone[::-1]
+    with Model.load(model_file, **tight) as other, pytest.raises(ValueError, match="two contexts"):
+        other.generate("fox", overflow="shift", **GUIDED)
 
 
 @pytest.mark.parametrize(

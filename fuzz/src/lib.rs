@@ -1,5 +1,8 @@
 //! What the fuzz targets share.
 
+#[cfg(feature = "engine")]
+pub mod model;
+
 pub mod grammar;
 
 use std::hash::{DefaultHasher, Hash, Hasher};

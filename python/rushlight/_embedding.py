@@ -9,9 +9,9 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Literal, TypeAlias, TypedDict
 
 from . import _checks, _core, _options
-from ._errors import OverloadedError, RushlightError
+from ._errors import OverloadedError
 from ._loading import Loaded
-from ._waiting import Procedure
+from ._waiting import Procedure, finite
 
 if TYPE_CHECKING:
     from ._waiting import Numbers
@@ -86,11 +86,7 @@ def embed(model: Loaded, texts: Texts, options: EmbedOptions) -> Procedure[Numbe
                     break
                 raise
             waiting.popleft()
-        vector[:] = (yield running.popleft())[:width]
-        if not math.isfinite(length := math.hypot(*vector.tolist())):
-            raise RushlightError(
-                "the model computed NaN or infinity; its weights are probably damaged"
-            )
-        if normalize and length:
+        vector[:] = finite((yield running.popleft()))[:width]
+        if normalize and (length := math.hypot(*vector.tolist())):
             vector /= length
     return vectors[0] if isinstance(texts, str) else vectors

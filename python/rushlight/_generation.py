@@ -12,8 +12,9 @@ from typing import Any, Literal
 from . import _checks, _core, _options
 from ._bookmark import Bookmark
 from ._grammar import Grammar
-from ._job import Job, tokenize
+from ._job import Job
 from ._loading import Loaded
+from ._prompts import is_chat, tokenize
 from ._results import Chunk, Logprob, Reply, Timings, Usage
 from ._snapshot import Snapshot
 from ._tools import definitions, formats, syntax
@@ -52,8 +53,7 @@ class Generation(Job):
         if options["guidance_scale"] == 1:
             return None
         negative = [] if options["negative_prompt"] is None else options["negative_prompt"]
-        is_chat = any(isinstance(item, Mapping) for item in negative[:1])
-        named = (options["template_args"], options["tools"]) if is_chat else (None, None)
+        named = (options["template_args"], options["tools"]) if is_chat(negative) else (None, None)
         return tokenize(self._model, negative, False, *named)[0] or tokens[-1:]
 
     def _with_calls(

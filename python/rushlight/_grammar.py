@@ -50,7 +50,7 @@ class Grammar:
         schema: object,
         *,
         property_order: Iterable[str] = (),
-        max_whitespace: int = 24,
+        max_whitespace: int = _schema.MAX_WHITESPACE,
         allow_unenforced: bool = False,
     ) -> Self:
         """From a JSON Schema, as a dict or as JSON text, or from any type that Pydantic reads.

@@ -6,42 +6,14 @@ import math
 import threading
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
 from . import _checks, _core, _options
 from ._errors import RushlightError
 from ._loading import Loaded
+from ._prompts import tokenize
 from ._tokenizer import Prompt
-from ._tools.definitions import Tool
-
-
-def tokenize(
-    model: Loaded,
-    prompt: Prompt,
-    special: bool,
-    template_args: Mapping[str, Any] | None,
-    tools: Sequence[Tool] | None,
-    *,
-    opening: bool = True,
-) -> tuple[list[int], bool]:
-    """The prompt's ids, and whether it is a chat. A chat ends with the assistant's `opening`."""
-    if isinstance(prompt, bytes | bytearray | Mapping) or not isinstance(prompt, Iterable):
-        raise TypeError(
-            "a prompt is a string, a list of messages or a list of token ids, "
-            f"not {type(prompt).__name__}"
-        )
-    items: list[Any] = [] if isinstance(prompt, str) else list(prompt)
-    if items and isinstance(items[0], Mapping):
-        variables = {"add_generation_prompt": opening, **(template_args or {})}
-        encode = model.tokenizer.encode_chat
-        return encode(items, special=special, template_args=variables, tools=tools), True
-    if template_args or tools:
-        given = "tools" if tools else "template_args"
-        raise ValueError(f"{given} need a prompt that is a list of messages")
-    if isinstance(prompt, str):
-        return model.tokenizer.encode(prompt, special=special, add_bos=True), False
-    return _checks.token_ids(items, model.info.vocab_size), False
 
 
 class Job(ABC):

@@ -17,6 +17,8 @@ from ._tokenizer import Tokenizer
 
 _log = logging.getLogger("rushlight")
 
+MAX_CONCURRENCY, MAX_QUEUE = 16, 256
+
 Adapter: TypeAlias = Source | tuple[Source, float]
 
 
@@ -92,7 +94,7 @@ def load(source: Source, options: LoadOptions, progress: Progress) -> Loaded:
     path = _sources.locate(source, options.get("revision"), progress=progress.visible)
     with closing(progress):
         core = _core.Model(path, settings, progress.report)
-    concurrency = options.get("max_concurrency", 16)
+    concurrency = options.get("max_concurrency", MAX_CONCURRENCY)
     info = ModelInfo(**core.info(), device=device, max_concurrency=concurrency)
 
     _log.info("loaded %s on %s: %s kernels, %d threads", source, device, info.kernels, info.threads)
@@ -153,8 +155,10 @@ def _core_settings(options: LoadOptions) -> dict[str, object]:
         "kv_type": options.get("kv_type") or "f16",
         "kv_memory": optional("kv_memory"),
         "memory_limit": _system.memory_limit(),
-        "max_concurrency": _checks.integer("max_concurrency", options.get("max_concurrency", 16)),
+        "max_concurrency": _checks.integer(
+            "max_concurrency", options.get("max_concurrency", MAX_CONCURRENCY)
+        ),
         "drafting": _checks.instance("drafting", options.get("drafting", True), bool),
-        "max_queue": optional("max_queue", 256),
+        "max_queue": optional("max_queue", MAX_QUEUE),
         "batch_tokens": _checks.integer("batch_tokens", options.get("batch_tokens", 256)),
     }

@@ -9,11 +9,12 @@ from typing import TYPE_CHECKING, Any, Self, TypeVar, Unpack, overload
 from . import _checks, _core, _embedding, _options, _perplexity
 from ._embedding import EmbedOptions, Texts
 from ._generation import Generation, Resumption
-from ._job import Prefill, tokenize
+from ._job import Prefill
 from ._loading import Loaded, LoadOptions, load
 from ._options import GenerateOptions, PrefillOptions, ResumeOptions
 from ._perplexity import PerplexityOptions
 from ._progress import Progress
+from ._prompts import tokenize
 from ._results import Divergence, ModelInfo, Reply, Stats
 from ._snapshot import Snapshot
 from ._stream import AsyncStream, Stream

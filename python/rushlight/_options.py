@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
 from typing import Any, Literal, TypedDict
 
-from . import _checks
+from . import _checks, _prompts
 from ._grammar import Grammar
 from ._snapshot import Snapshot
 from ._tokenizer import Prompt
@@ -60,7 +60,7 @@ class GenerateOptions(PrefillOptions, total=False):
     """1 or 2 steers the text's surprise toward `mirostat_tau` bits, in place of the last four."""
     mirostat_tau: float | None
     mirostat_eta: float | None
-    negative_prompt: Prompt | None
+    negative_prompt: "Prompt | None"
     """A prompt to steer away from. By default, the prompt's last token alone."""
     guidance_scale: float | None
     """Above 1, makes more of what tells the prompt from `negative_prompt`."""
@@ -128,14 +128,6 @@ def response_format(name: str, value: object) -> object:
     return value
 
 
-def _prompt(name: str, value: object) -> object:
-    if isinstance(value, bytes | bytearray | Mapping) or not isinstance(value, Iterable):
-        raise TypeError(
-            f"{name} must be a string, messages or token ids, not {type(value).__name__}"
-        )
-    return value if isinstance(value, str) else list(value)
-
-
 def _overflow(name: str, value: object) -> str:
     if _checks.instance(name, value, str) not in ("stop", "shift"):
         raise ValueError(f'{name} is {value!r}, but must be "stop" or "shift"')
@@ -164,7 +156,7 @@ _OPTIONS: dict[str, tuple[Callable[[str, object], object], object]] = {
     "mirostat": (partial(_checks.integer, high=2), 0),
     "mirostat_tau": (_checks.number, 5.0),
     "mirostat_eta": (_checks.number, 0.1),
-    "negative_prompt": (_prompt, None),
+    "negative_prompt": (_prompts.copied, None),
     "guidance_scale": (_checks.number, 1.0),
     "repeat_penalty": (_checks.number, 1.0),
     "repeat_last_n": (_checks.integer, 64),

@@ -9,13 +9,12 @@ from contextlib import closing
 from typing import TYPE_CHECKING, TypedDict
 
 from . import _checks
-from ._errors import RushlightError
-from ._job import tokenize
 from ._loading import Loaded
 from ._progress import Progress
+from ._prompts import tokenize
 from ._results import Divergence
 from ._tokenizer import Prompt
-from ._waiting import Procedure
+from ._waiting import Procedure, finite
 
 if TYPE_CHECKING:
     from ._waiting import Numbers
@@ -47,7 +46,7 @@ def divergence(
 
     _checks.known_options(options, PerplexityOptions.__annotations__)
     models = [model] if reference is None else [model, reference]
-    tokens, *others = (tokenize(it, text, False, None, None, opening=False)[0] for it in models)
+    tokens, *others = (tokenize(it, text, opening=False)[0] for it in models)
     if others and others != [tokens]:
         raise ValueError("the two models tokenize the text differently, so they can't be compared")
     if len(tokens) < 2:
@@ -68,7 +67,7 @@ def divergence(
             ]
             rows = []
             for request in requests:
-                rows.append((yield request).reshape(len(piece) - first, -1)[:, :width])
+                rows.append(finite((yield request)).reshape(len(piece) - first, -1)[:, :width])
             columns.append(_compare(rows, piece[first:]))
             done += len(piece) - first
             progress.report("scoring", done, len(tokens) - 1)
@@ -103,10 +102,6 @@ def _compare(logits: Sequence[Numbers], following: list[int]) -> Numbers:
     import numpy as np
 
     for rows in logits:
-        if not np.isfinite(rows).all():
-            raise RushlightError(
-                "the model computed NaN or infinity; its weights are probably damaged"
-            )
         rows -= rows.max(-1, keepdims=True)
         rows -= np.log(np.exp(rows).sum(-1, keepdims=True))
     own, other = logits[0], logits[-1]

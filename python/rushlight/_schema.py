@@ -10,6 +10,8 @@ from typing import Any
 
 from ._errors import GrammarError
 
+MAX_WHITESPACE = 24
+
 
 @dataclass(frozen=True, slots=True)
 class Schema:

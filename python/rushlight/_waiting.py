@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import math
 import selectors
 import threading
 from collections.abc import Callable, Generator
@@ -11,6 +12,7 @@ from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar
 from weakref import WeakKeyDictionary, ref
 
 from . import _core
+from ._errors import RushlightError
 
 if TYPE_CHECKING:
     import asyncio
@@ -55,6 +57,12 @@ async def suspend(request: _core.Request, poll: Poll[T]) -> T:
         request.cancel()
         raise
     return result
+
+
+def finite(numbers: Numbers) -> Numbers:
+    if not (math.isfinite(numbers.min()) and math.isfinite(numbers.max())):
+        raise RushlightError("the model computed NaN or infinity; its weights are probably damaged")
+    return numbers
 
 
 def run(procedure: Procedure[T]) -> T:

@@ -5,7 +5,6 @@ import json
 import sys
 
 from .. import Model
-from .._files import decode_text, read_text
 from . import shared
 
 
@@ -22,10 +21,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def execute(args: argparse.Namespace) -> None:
     if (args.texts and args.file) or (not (args.texts or args.file) and sys.stdin.isatty()):
         raise ValueError("give the texts as arguments, with --file, or on stdin")
-    texts = args.texts
-    if not texts:
-        lines = read_text(args.file) if args.file else decode_text(sys.stdin.buffer.read(), "stdin")
-        texts = lines.rstrip("\n").split("\n")
+    texts = args.texts or shared.read_input(args.file).rstrip("\n").split("\n")
     with Model.load(args.model, **shared.load_options(args)) as model:
         vectors = model.embed(
             texts, pooling=args.pooling, dimensions=args.dimensions, normalize=args.normalize

@@ -7,7 +7,6 @@ from contextlib import ExitStack
 from dataclasses import asdict
 
 from .. import Model, PerplexityOptions
-from .._files import decode_text, read_text
 from .._perplexity import divergence
 from .._waiting import run
 from . import shared
@@ -36,8 +35,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def execute(args: argparse.Namespace) -> None:
     if (args.text and args.file) or (not (args.text or args.file) and sys.stdin.isatty()):
         raise ValueError("give one text: as a file, or on stdin")
-    file = args.text or args.file
-    text = read_text(file) if file else decode_text(sys.stdin.buffer.read(), "stdin")
+    text = shared.read_input(args.text or args.file)
     options: PerplexityOptions = {"window": args.window, "stride": args.stride or None}
     with ExitStack() as models:
         model, reference = (

@@ -5,7 +5,6 @@ import sys
 from pathlib import Path
 
 from .. import Model, Prompt, Snapshot
-from .._files import decode_text, read_text
 from . import shared
 
 
@@ -71,8 +70,7 @@ def _text(args: argparse.Namespace) -> str:
     if given and args.file is None:
         # In an ASCII locale, Python hands over other bytes escaped.
         return str(given[0]).encode(errors="surrogateescape").decode()
-    text = read_text(args.file) if given else decode_text(sys.stdin.buffer.read(), "stdin")
-    return text.removesuffix("\n")
+    return shared.read_input(args.file).removesuffix("\n")
 
 
 def _rate(tokens: int, seconds: float) -> str:

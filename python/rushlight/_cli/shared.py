@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from .. import GenerateOptions, Grammar, GrammarError, LoadOptions, Message, Model, Prompt, Reply
-from .._files import read_text
+from .._files import decode_text, read_text
 
 RECIPES = "q8_0, q6_k, q5_k_m, q5_0, q4_k_m, q4_0, f16 or f32"
 TOKENIZER = "a tokenizer.bin, a tokenizer.json or another model, to use instead of its own"
@@ -109,6 +109,10 @@ def load_options(args: argparse.Namespace) -> LoadOptions:
     if file := getattr(args, "chat_template_file", None):
         options["chat_template"] = read_text(file)
     return options
+
+
+def read_input(file: str | None) -> str:
+    return decode_text(sys.stdin.buffer.read(), "stdin") if file is None else read_text(file)
 
 
 def opening(args: argparse.Namespace) -> list[Message]:

@@ -80,7 +80,8 @@ def grammar(
         f"call ::= ({' | '.join(calls)}) {either([spelling.tail])}",
     ]
     parts: list[tuple[Any, ...]] = [
-        (_schema.read(schema).text, (), 24, False) for schema in schemas.values()
+        (_schema.read(schema).text, (), _schema.MAX_WHITESPACE, False)
+        for schema in schemas.values()
     ]
     if choice not in ("auto", "none"):
         rules.append("root ::= calls")

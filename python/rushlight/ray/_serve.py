@@ -1,6 +1,5 @@
 """The Serve application: a front that takes requests, and the replicas that it routes them to."""
 
-import json
 import os
 from collections.abc import AsyncGenerator, AsyncIterator, Mapping
 from contextlib import aclosing
@@ -15,10 +14,11 @@ from starlette.requests import Request
 from starlette.responses import Response, StreamingResponse
 
 from .. import Chunk, LoadOptions, OverloadedError, Prompt, Reply, Snapshot, Stats, _checks
+from .._loading import MAX_CONCURRENCY, MAX_QUEUE
 from ..server import Limits
 from ..server._errors import Refusal, refusal
 from ..server._gate import authorize, read_body
-from ..server._responses import as_json, refused
+from ..server._responses import as_event, as_json, refused
 from ..server._service import name_of
 from ._replica import Replica
 from ._routing import PrefixRouter, prefix, prefix_of_body
@@ -58,7 +58,7 @@ def deployment(
     """
     _checks.known_options(options, LoadOptions.__annotations__)
     options["threads"] = options.get("threads") or 1
-    limits, queue = limits or Limits(), options.get("max_queue", 256)
+    limits, queue = limits or Limits(), options.get("max_queue", MAX_QUEUE)
     stored = put_snapshot(snapshot) if isinstance(snapshot, Snapshot) else snapshot
     name = name or name_of(source)
     serving = {"api_key": api_key, "name": name, "limits": limits}
@@ -67,7 +67,7 @@ def deployment(
     router: dict[str, Any] = {"request_router_class": PrefixRouter}
     workers: Any = serve.deployment(
         num_replicas=_checks.integer("replicas", replicas, low=1),
-        max_ongoing_requests=options.get("max_concurrency", 16),
+        max_ongoing_requests=options.get("max_concurrency", MAX_CONCURRENCY),
         max_queued_requests=-1 if queue is None else max(queue, 1),
         ray_actor_options={"num_cpus": options["threads"], **(actor_options or {})},
         request_router_config=RequestRouterConfig(**router),
@@ -129,7 +129,7 @@ class Front:
                     if "content-length" in headers:
                         raise
                     lost = Refusal(503, "the replica was lost; send the request again")
-                    yield f"data: {json.dumps(lost.body)}\n\n".encode()
+                    yield as_event(lost.body)
 
         return StreamingResponse(relay(), start["status"], headers)
 

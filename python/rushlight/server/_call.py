@@ -171,3 +171,11 @@ def _bias(pair: object) -> tuple[int, object]:
         case [int(token), bias]:
             return token, float("-inf") if bias is False else bias
     raise ValueError("each item of logit_bias must be a token id and a number, or false")
+
+
+def plain_prompt(prompt: object) -> Prompt:
+    if isinstance(prompt, str) or (
+        isinstance(prompt, list) and all(type(t) is int for t in prompt)
+    ):
+        return prompt
+    raise ValueError("a prompt must be a string or a list of token ids")

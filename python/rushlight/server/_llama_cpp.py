@@ -6,9 +6,8 @@ from typing import Any
 from starlette.responses import Response
 
 from .. import Chunk, Reply
-from ._call import MAX_ALTERNATIVES, Call
-from ._openai import Json, describe, plain_prompt, thought
-from ._responses import Emit, Events, as_json, timings
+from ._call import MAX_ALTERNATIVES, Call, plain_prompt
+from ._responses import Emit, Events, Json, as_json, describe, thought, timings
 
 
 async def completion(call: Call) -> Response:

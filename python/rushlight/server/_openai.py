@@ -11,10 +11,9 @@ from typing import Any
 from starlette.responses import Response
 
 from .. import AsyncStream, Chunk, Logprob, Prompt, Reply, ToolCallDelta
-from ._call import MAX_ALTERNATIVES, Call
-from ._responses import Emit, Events, as_json, timings, together
+from ._call import MAX_ALTERNATIVES, Call, plain_prompt
+from ._responses import Emit, Events, Json, as_json, describe, thought, timings, together
 
-Json = dict[str, Any]
 _STARTED = int(time.time())
 
 
@@ -125,14 +124,6 @@ async def completions(call: Call) -> Response:
     return await _answer(call, prompts, n, options, shape)
 
 
-def plain_prompt(prompt: object) -> Prompt:
-    if isinstance(prompt, str) or (
-        isinstance(prompt, list) and all(type(t) is int for t in prompt)
-    ):
-        return prompt
-    raise ValueError("a prompt must be a string or a list of token ids")
-
-
 @dataclass(frozen=True, slots=True)
 class _Shape:
     """How a route words a choice, given its index."""
@@ -219,11 +210,6 @@ def _usage(call: Call, replies: Sequence[Reply], n: int) -> Json:
     }
 
 
-def thought(text: str | None) -> Json:
-    """Clients know it by either name."""
-    return {"reasoning": text, "reasoning_content": text} if text else {}
-
-
 def _call_delta(delta: ToolCallDelta) -> Json:
     if delta.id is None:
         return {"index": delta.index, "function": {"arguments": delta.arguments}}
@@ -235,10 +221,6 @@ def _spelled(entry: Logprob) -> str:
     """Parts of characters would otherwise all be the same key."""
     is_whole = entry.token.encode() == entry.bytes
     return entry.token if is_whole else "bytes:" + "".join(f"\\x{byte:02x}" for byte in entry.bytes)
-
-
-def describe(entry: Logprob) -> Json:
-    return {"token": entry.token, "logprob": entry.logprob, "bytes": list(entry.bytes)}
 
 
 def _chat_logprobs(entries: list[Logprob] | None) -> Json | None:

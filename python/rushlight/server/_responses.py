@@ -1,4 +1,4 @@
-"""JSON and server-sent events."""
+"""JSON and server-sent events, and the parts of them that both protocols have."""
 
 import asyncio
 import json
@@ -8,10 +8,11 @@ from typing import Any, TypeVar
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from .. import Reply
+from .. import Logprob, Reply
 from ._errors import Refusal, refusal
 
 T = TypeVar("T")
+Json = dict[str, Any]
 Emit = Callable[[object], Awaitable[None]]
 
 # All in ASCII, so that no character can end an event's line, in any client.
@@ -21,6 +22,10 @@ _HEADERS = {401: {"www-authenticate": "Bearer"}, 429: {"retry-after": "1"}}
 
 def as_json(content: object, status: int = 200) -> Response:
     return Response(_dump(content), status, _HEADERS.get(status), "application/json")
+
+
+def as_event(content: object) -> bytes:
+    return f"data: {_dump(content)}\n\n".encode()
 
 
 def refused(error: Refusal) -> Response:
@@ -39,7 +44,7 @@ class Events(Response):
         turn = asyncio.Lock()
 
         async def emit(event: object) -> None:
-            body = f"data: {_dump(event)}\n\n".encode()
+            body = as_event(event)
             async with turn:
                 await send({"type": "http.response.body", "body": body, "more_body": True})
 
@@ -48,7 +53,7 @@ class Events(Response):
         try:
             await self._produce(emit)
         except Exception as error:
-            end = f"data: {_dump(refusal(error).body)}\n\n".encode()
+            end = as_event(refusal(error).body)
         await send({"type": "http.response.body", "body": end})
 
 
@@ -75,3 +80,12 @@ def timings(reply: Reply) -> dict[str, float]:
             f"{name}_per_second": timed / time if timed > 0 and time else 0.0,
         }
     return figures
+
+
+def thought(text: str | None) -> Json:
+    """Clients know it by either name."""
+    return {"reasoning": text, "reasoning_content": text} if text else {}
+
+
+def describe(entry: Logprob) -> Json:
+    return {"token": entry.token, "logprob": entry.logprob, "bytes": list(entry.bytes)}

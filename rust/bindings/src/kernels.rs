@@ -8,7 +8,7 @@ use pyo3::prelude::*;
 use rushlight_engine::Error;
 use rushlight_kernels::{Cpu, Format, Isa, Linear, Matrix, Packer, Pool, Room, Shape, Write};
 
-use crate::error::{brief, detached};
+use crate::error::detached;
 
 fn format_named(name: &str) -> Result<Format, Error> {
     let found = Format::ALL.iter().copied().find(|format| format.name() == name);
@@ -37,11 +37,11 @@ pub fn cpu_features() -> Vec<&'static str> {
 
 #[pyfunction]
 pub fn quantize(format: &str, weights: PyReadonlyArray1<'_, f32>) -> PyResult<Vec<u8>> {
-    let weights = weights.as_slice()?;
-    brief(|| {
+    let (py, weights) = (weights.py(), weights.to_vec()?);
+    detached(py, || {
         let format = format_named(format)?;
         let mut bytes = vec![0; weights.len() / format.block_weights() * format.block_bytes()];
-        format.quantize(weights, &mut bytes);
+        format.quantize(&weights, &mut bytes);
         Ok(bytes)
     })
 }

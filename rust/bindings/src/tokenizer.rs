@@ -64,7 +64,7 @@ impl Tokenizer {
         crate::error::brief(|| self.0.protect(text, guard))
     }
 
-    fn decode(&self, tokens: Vec<Token>, special: bool) -> String {
-        self.0.decode(&tokens, special)
+    fn decode(&self, py: Python<'_>, tokens: Vec<Token>, special: bool) -> PyResult<String> {
+        detached(py, || Ok(self.0.decode(&tokens, special)))
     }
 }

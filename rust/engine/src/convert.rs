@@ -63,8 +63,9 @@ impl Checkpoint {
         if let Some(pooling) = self.pooling()? {
             metadata.set(&format!("{architecture}.pooling_type"), pooling as usize);
         }
+        let named = metadata.values.contains_key("general.name");
         metadata.copy(&self.vocabulary()?.to_gguf(plan.sizes.vocabulary, architecture)?, |key| {
-            key.starts_with("tokenizer.").then(|| key.into())
+            (key.starts_with("tokenizer.") || key == "general.name" && !named).then(|| key.into())
         });
         Ok(metadata)
     }

@@ -14,6 +14,7 @@ mod file;
 mod kv;
 mod loading;
 mod lora;
+mod mask;
 mod model;
 pub mod plan;
 mod profile;
@@ -24,6 +25,8 @@ mod snapshot;
 mod text;
 mod tokenizer;
 mod weight;
+
+use std::sync::{Mutex, MutexGuard, PoisonError};
 
 pub use checkpoint::Checkpoint;
 pub use config::RopeOverrides;
@@ -37,7 +40,7 @@ pub use model::Model;
 pub use plan::Plan;
 pub use profile::{Cost, Profile};
 pub use quantize::Recipe;
-pub use rushlight_kernels::Shared;
+use rushlight_kernels::Shared;
 pub use sampler::{Logprob, Mirostat, Recommended, Sampling};
 pub use serve::{
     Finish, Generation, Handle, Order, Output, Pooling, Product, Prompt, Resumption, Stats, Summary,
@@ -50,3 +53,8 @@ pub type Token = u32;
 
 /// Told `(stage, bytes done, bytes in all)` during a load or a conversion, which an error from it ends.
 pub type Progress<'a> = dyn FnMut(&str, usize, usize) -> Result<()> + 'a;
+
+/// No lock here guards anything that a panic could leave half done.
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}

@@ -1,12 +1,14 @@
 //! A loaded model, which checks the requests made of it.
 
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
+use rushlight_kernels::PAGE_TOKENS;
+
 use crate::serve::{Engine, Origin, Readout, Task, Window, Writer};
-use crate::snapshot::{Draft, Identity};
+use crate::snapshot::{Pending, Identity};
 use crate::{
-    Error, Generation, Handle, Info, Order, Pooling, Prompt, Result, Stats, Token, Tokenizer,
+    Error, Generation, Handle, Info, Order, Pooling, Prompt, Result, Stats, Token, Tokenizer, lock,
 };
 
 /// A model with its engine thread. Any number of threads may use it at once.
@@ -78,7 +80,16 @@ impl Model {
         self.check_tokens(&negative, "negative_prompt")?;
         self.check_length(negative.len(), 1)?;
         let tokens = [&negative, written].concat();
-        origin.window.map_or_else(|| self.check_length(tokens.len(), 0), |_| Ok(()))?;
+        let Info { context_length, kv_bytes_per_token, kv_memory, .. } = self.info;
+        let both = 2 * context_length.next_multiple_of(PAGE_TOKENS) * kv_bytes_per_token;
+        if origin.window.is_none() {
+            self.check_length(tokens.len(), 0)?;
+        } else if kv_memory < both {
+            // The two would take turns, and a shifted cache takes its whole history to compute.
+            return Err(Error::Invalid(format!(
+                "guidance with overflow=\"shift\" needs a kv_memory of two contexts, {both} bytes, but it is {kv_memory}"
+            )));
+        }
         Ok(tokens)
     }
 
@@ -106,20 +117,20 @@ impl Model {
     pub fn prefill(&self, prompt: Prompt) -> Result<Order> {
         let (tokens, origin) = self.open(prompt)?;
         self.check_length(tokens.len(), 0)?;
-        let draft = Draft { tokens: tokens.clone(), generation: None, model: self.identity()? };
-        Ok(Order::new(tokens, origin, Task::Snapshot(Box::new(draft))))
+        let pending = Pending { tokens: tokens.clone(), generation: None, model: self.identity()? };
+        Ok(Order::new(tokens, origin, Task::Snapshot(Box::new(pending))))
     }
 
     /// Orders a snapshot of `stream`. `prompt` is the stream's, with the tokens that its caller has
     /// [received](Handle::received), and `generation` is kept for whoever resumes it.
     pub fn bookmark(&self, prompt: Prompt, stream: &Handle, generation: String) -> Result<Order> {
         let (mut tokens, origin) = self.open(prompt)?;
-        let draft =
-            Draft { tokens: tokens.clone(), generation: Some(generation), model: self.identity()? };
+        let pending =
+            Pending { tokens: tokens.clone(), generation: Some(generation), model: self.identity()? };
         // Whoever resumes needs the logits of the last token, and so runs it.
         tokens.pop();
         let origin = Origin { stream: Some(Arc::clone(&stream.mailbox)), ..origin };
-        Ok(Order::new(tokens, origin, Task::Snapshot(Box::new(draft))))
+        Ok(Order::new(tokens, origin, Task::Snapshot(Box::new(pending))))
     }
 
     /// Queues an order of this model. The `timeout` counts from now.
@@ -136,13 +147,13 @@ impl Model {
     pub fn close(&self) {
         self.engine.close();
         if self.engine.check().is_ok() {
-            *self.identity.lock().unwrap_or_else(PoisonError::into_inner) = None;
+            *lock(&self.identity) = None;
         }
     }
 
     fn identity(&self) -> Result<Arc<Identity>> {
         self.engine.check()?;
-        self.identity.lock().unwrap_or_else(PoisonError::into_inner).clone().ok_or(Error::Closed)
+        lock(&self.identity).clone().ok_or(Error::Closed)
     }
 
     fn open(&self, prompt: Prompt) -> Result<(Vec<Token>, Origin)> {

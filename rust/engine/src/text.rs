@@ -59,7 +59,9 @@ impl TextStream {
         self.partial.drain(..whole);
 
         let held = self.held.as_str();
-        let stop = self.stops.iter().filter_map(|stop| held.find(stop)).min();
+        // A search begins by reading all of what it is for.
+        let short_enough = self.stops.iter().filter(|stop| stop.len() <= held.len());
+        let stop = short_enough.filter_map(|stop| held.find(stop)).min();
         let may_start_stop =
             |at: &usize| !last && self.stops.iter().any(|stop| stop.starts_with(&held[*at..]));
         let end = stop.or_else(|| held.char_indices().map(|(at, _)| at).find(may_start_stop));

@@ -44,9 +44,9 @@ impl Matrix {
         Ok(self.bias.iter().try_fold(products, |sum, bias| sum.broadcast_add(bias))?)
     }
 
-    /// Some rows of a single weight, in single precision.
+    /// Some rows of weights that share a format, in single precision.
     pub fn rows(&self, indexes: &Tensor) -> Result<Tensor> {
-        let [part] = &self.parts[..] else { unreachable!("a table has one format") };
+        let [part] = &self.parts[..] else { unreachable!("they share a format") };
         Ok(match part {
             Part::Quantized(weights) => weights.embedding(indexes)?,
             Part::Float(weights) => weights.index_select(indexes, 0)?.to_dtype(DType::F32)?,

@@ -3,7 +3,7 @@
 //!
 //! Every floating-point sum has one fixed order. Vector width, batch size and thread count only
 //! decide how many sums run side by side, so none of them changes a bit of any result.
-//! No kernel allocates.
+//! No kernel of a forward pass allocates.
 
 mod activations;
 mod attention;

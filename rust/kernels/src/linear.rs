@@ -153,11 +153,11 @@ impl Linear {
         let products =
             Products { x, strides, matrices, parts: 1, finish: Finish::Store(Write::Replace) };
         let Shape { rows: written, columns: read, .. } = matrices[0].shape();
-        assert!(matrices.iter().all(|matrix| matrix.shape().rows == written));
+        assert!(written <= heads[1] && matrices.iter().all(|it| it.shape().rows == written));
         for (x, out) in x.chunks_exact(heads[0]).zip(out.chunks_exact_mut(heads[1])) {
             out[written..].copy_from_slice(&x[read..]);
         }
-        // SAFETY: each head's outputs lie within its own part of a row.
+        // SAFETY: as asserted, each head's outputs lie within its own part of a row.
         unsafe { self.run(cpu, &products, (0..matrices.len()).map(group), out) };
     }
 

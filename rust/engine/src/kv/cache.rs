@@ -85,7 +85,7 @@ impl PrefixCache {
                         .filter(|(known, common)| *common == known.1.len())
                         .inspect(|(known, _)| self.remove(known));
                     // If the page is here already, it has lost its parent.
-                    self.by_place.get(&page.place()).cloned().inspect(|orphan| self.remove(orphan));
+                    self.forget(page);
                     self.by_place.insert(page.place(), key.clone());
                     self.clock += 1;
                     self.nodes
@@ -98,10 +98,16 @@ impl PrefixCache {
         self.touch(path);
     }
 
-    /// Drops the least recently used page that is `eligible`, and says whether there was one.
-    pub fn evict(&mut self, eligible: impl Fn(&Page) -> bool) -> bool {
-        let key = self.by_use.values().find(|key| eligible(&self.nodes[key].page)).cloned();
-        key.inspect(|key| self.remove(key)).is_some()
+    /// Frees up to `count` pages: the least recently used of those that nobody else holds.
+    pub fn evict(&mut self, count: usize) {
+        let unheld = self.by_use.values().filter(|key| self.nodes[key].page.is_private());
+        let keys: Vec<_> = unheld.take(count).cloned().collect();
+        keys.iter().for_each(|key| self.remove(key));
+    }
+
+    /// Lets go of a page, if it is here.
+    pub fn forget(&mut self, page: &Page) {
+        self.by_place.get(&page.place()).cloned().inspect(|key| self.remove(key));
     }
 
     /// The sibling that begins with the most of the key's tokens, if any, and with how many.

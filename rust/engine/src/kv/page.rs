@@ -2,11 +2,11 @@
 
 use std::collections::BTreeSet;
 use std::ops::Range;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex};
 
 use rushlight_kernels::{Buffer, PageLayout, Shared};
 
-use crate::{Error, Result};
+use crate::{Error, Result, lock};
 
 /// A device's memory for pages: a numbered frame for each place in the budget.
 #[allow(missing_docs)]
@@ -36,10 +36,6 @@ struct Places {
     returned: BTreeSet<usize>,
 }
 
-fn lock(places: &Mutex<Places>) -> MutexGuard<'_, Places> {
-    places.lock().unwrap_or_else(PoisonError::into_inner)
-}
-
 impl KvPool {
     /// A pool of at most `capacity` pages.
     pub fn new(layout: PageLayout, capacity: usize) -> Self {
@@ -52,22 +48,22 @@ impl KvPool {
     }
 
     /// Pages in the budget.
-    pub fn capacity(&self) -> usize {
+    pub(crate) fn capacity(&self) -> usize {
         self.capacity
     }
 
     /// Pages in use.
-    pub fn used(&self) -> usize {
+    pub(crate) fn used(&self) -> usize {
         let places = lock(&self.places);
         places.fresh - places.returned.len()
     }
 
     /// Pages left in the budget.
-    pub fn free(&self) -> usize {
+    pub(crate) fn free(&self) -> usize {
         self.capacity - self.used()
     }
 
-    /// Takes one of the [`free`](Self::free) pages.
+    /// Takes one of the free pages.
     pub fn allocate(&mut self) -> Result<Page> {
         let lease = self.lease();
         let memory = match &self.frames {

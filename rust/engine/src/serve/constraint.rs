@@ -8,7 +8,7 @@ use std::thread;
 
 use rushlight_grammar::Matcher;
 
-use crate::{Error, Result, Token, catch_panic};
+use crate::{Error, Result, Token, catch_panic, mask};
 
 /// The work that the engine thread does for one sequence before it hands over: under a millisecond.
 const INLINE_STEPS: u64 = 50_000;
@@ -118,7 +118,7 @@ impl Work {
             None => matcher.fill_mask(mask).map(|()| true)?,
         };
         for &end in matcher.vocabulary().ends() {
-            mask[end as usize / 32] &= !(1 << (end % 32));
+            mask::ban(mask, end);
         }
         Ok(ready.then_some(()))
     }

@@ -7,7 +7,7 @@ use std::collections::VecDeque;
 
 use rushlight_grammar::Matcher;
 
-use crate::{Token, Tokenizer};
+use crate::{Token, Tokenizer, mask};
 
 const MAX_TOKENS: usize = 12;
 /// How far back a continuation is looked for, and how much of the answer shows its style.
@@ -60,11 +60,7 @@ impl Drafter {
         self.guesses =
             forced.into_iter().flatten().take(MAX_TOKENS).map(|token| (token, 0)).collect();
         if self.guesses.is_empty() {
-            let allows = |token: Token| {
-                grammar.is_none_or(|(_, mask)| {
-                    mask.get(token as usize / 32).is_some_and(|word| word >> (token % 32) & 1 == 1)
-                })
-            };
+            let allows = |token| grammar.is_none_or(|(_, mask)| mask::has(mask, token));
             let (following, matched) = continuation(tokens, tokenizer, allows);
             let kinds = (matched..).map(|length| length.min(KINDS - 1));
             self.guesses.extend(following.iter().copied().zip(kinds).take(MAX_TOKENS));

@@ -3,6 +3,7 @@
 mod constraint;
 mod draft;
 mod mailbox;
+mod process;
 mod readout;
 #[cfg(test)]
 mod rig;
@@ -27,7 +28,7 @@ pub(crate) use self::readout::Readout;
 pub(crate) use self::scheduler::Scheduler;
 pub(crate) use self::thread::Engine;
 pub(crate) use self::writer::Writer;
-use crate::snapshot::Draft;
+use crate::snapshot::Pending;
 use crate::{Logprob, Profile, Sampling, Snapshot, Token};
 
 /// Tokens to start from, and where their cache may come from.
@@ -126,7 +127,7 @@ pub(crate) enum Task {
     /// Logits for the guided generation just before it among the sequences, whose tokens it takes.
     Shadow,
     Read(Readout),
-    Snapshot(Box<Draft>),
+    Snapshot(Box<Pending>),
 }
 
 /// Generated text, whole or in part. An end token is never in it.

@@ -247,14 +247,16 @@ impl Scheduler {
 
     /// Gets a sequence ready to run, if the budget allows. Paused streams give way to anyone, and
     /// younger sequences to one that has started. The oldest therefore always makes progress.
-    /// If that is a shadow, the `first` in the batch, its partner has to give way too.
+    /// Half of a pair can't end by itself, so it gives way to any older sequence, and to its shadow
+    /// if that is the `first` in the batch.
     fn provide(&mut self, index: usize, first: bool, now: Instant) -> Result<bool> {
         let partner = (first && self.sequences[index].is_shadow()).then(|| index - 1);
         let has_started = self.sequences[partner.unwrap_or(index)].has_started();
         let victims = |sequences: &[Sequence]| {
             let gives_way = |&other: &usize| match sequences[other].paused {
                 Some(_) => protected_until(&sequences[other]).is_none_or(|end| end <= now),
-                None => has_started && other > index || Some(other) == partner,
+                None if other > index => has_started || sequences[other].waits_for_partner(),
+                None => Some(other) == partner,
             };
             let mut victims: Vec<_> = (0..sequences.len()).rev().filter(gives_way).collect();
             victims.retain(|&other| sequences[other].scope.is_some());

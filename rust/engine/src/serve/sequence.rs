@@ -330,9 +330,9 @@ impl Sequence {
                 Some(held) => held.extend_from_slice(logits),
                 None => self.write((logits, None), sampler, tokenizer),
             },
-            Task::Snapshot(draft) if caught_up => {
+            Task::Snapshot(pending) if caught_up => {
                 let taken =
-                    draft.finish(&self.table).map(|taken| self.product = Product::Snapshot(taken));
+                    pending.finish(&self.table).map(|taken| self.product = Product::Snapshot(taken));
                 self.end = Some(taken.map(|()| Finish::Length));
             }
             _ => {}

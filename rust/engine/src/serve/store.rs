@@ -123,8 +123,8 @@ impl Store {
         writes.sort_unstable();
         if !self.make_room(&sequences[index], &writes) {
             let victims = victims(sequences);
-            let others =
-                (0..sequences.len()).filter(|other| *other != index && !victims.contains(other));
+            let leaving: HashSet<_> = victims.iter().chain([&index]).collect();
+            let others = (0..sequences.len()).filter(|other| !leaving.contains(other));
             let staying = others.flat_map(|other| &sequences[other].table.pages);
             let read = own
                 .iter()
@@ -155,20 +155,26 @@ impl Store {
     /// Takes from the cache until the pages that a sequence lacks are free, if that is enough.
     fn make_room(&mut self, sequence: &Sequence, writes: &[usize]) -> bool {
         let written = || writes.iter().map(|&at| sequence.table.pages.get(at));
-        let is_written = |page: &Page| written().flatten().any(|own| own.place() == page.place());
-        while written().filter(|page| !page.is_some_and(Page::is_private)).count()
-            > self.pool.free()
-        {
-            // A page that only the cache and this sequence hold needn't be copied if the cache lets go.
-            if !self.cache.evict(Page::is_private) && !self.cache.evict(is_written) {
-                return false;
+        let lacking = |pool: &KvPool| {
+            written().filter(|page| !page.is_some_and(Page::is_private)).count().saturating_sub(pool.free())
+        };
+        self.cache.evict(lacking(&self.pool));
+        // A page that only the cache and this sequence hold needn't be copied if the cache lets go.
+        for page in written().flatten() {
+            if lacking(&self.pool) > 0 {
+                self.cache.forget(page);
             }
         }
-        true
+        lacking(&self.pool) == 0
     }
 }
 
 /// The places in the budget that these pages take.
 pub(super) fn places<'a>(pages: impl Iterator<Item = &'a Page>) -> usize {
-    pages.filter_map(Page::place).collect::<HashSet<_>>().len()
-}
+        let mut taken = Vec::new();
+        for place in pages.filter_map(Page::place) {
+            taken.resize(taken.len().max(place + 1), false);
+            taken[place] = true;
+        }
+        taken.into_iter().filter(|&taken| taken).count()
+    }

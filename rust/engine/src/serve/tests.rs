@@ -37,6 +37,14 @@ fn the_two_sequences_of_a_guided_request_share_a_place_and_their_batches() {
 }
 
 #[test]
+fn a_shadow_that_overtook_its_partner_does_not_keep_the_pages_that_it_needs() {
+    let mut rig = Rig::new(8, 256, 4);
+    let _leader = rig.generate(&[1; 66], 1);
+    let guided = rig.guide([&[&[1; 64][..], &[2; 120]].concat(), &[3; 140]], 3, Origin::default());
+    assert_eq!(rig.finish(&guided), Ok(solo(&[3; 140], 3)));
+}
+
+#[test]
 fn an_unread_stream_pauses_alone_and_gives_up_its_place() {
     let mut rig = Rig::new(100, 64, 1);
     let (unread, other) = (rig.generate(&[1], 500), rig.generate(&[2], 200));

@@ -1,40 +1,33 @@
 //! The engine thread, and the door through which requests reach it.
 
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::collections::HashMap;
+use std::sync::{Arc, Mutex};
 use std::thread::{self, JoinHandle, Thread};
 use std::time::{Duration, Instant};
 
 use super::mailbox::Mailbox;
+use super::process::Process;
 use super::sequence::Sequence;
 use super::{Handle, Order, Scheduler, Stats};
-use crate::{Error, Result};
-
-/// The process that something was made in. A forked child has the memory but not the threads,
-/// and a lock that one of those held stays locked, so this is checked before any lock is taken.
-#[derive(Clone, Copy)]
-pub(super) struct Process(u32);
-
-impl Process {
-    pub fn current() -> Self {
-        Self(std::process::id())
-    }
-
-    pub fn check(self) -> Result<()> {
-        if self.0 == std::process::id() { Ok(()) } else { Err(Error::Forked) }
-    }
-}
+use crate::{Error, Result, lock};
 
 #[derive(Default)]
 struct Door {
     arrivals: Vec<Sequence>,
-    /// The mailbox of every request that has not been retired.
-    admitted: Vec<Arc<Mailbox>>,
+    /// The mailbox of every request that has not been retired, by its address.
+    admitted: HashMap<usize, Arc<Mailbox>>,
     stats: Stats,
     closed: bool,
 }
 
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+impl Door {
+    fn arrived(&self) -> usize {
+        self.arrivals.iter().filter(|sequence| !sequence.is_shadow()).count()
+    }
+}
+
+fn address(mailbox: &Arc<Mailbox>) -> usize {
+    Arc::as_ptr(mailbox).addr()
 }
 
 pub(crate) struct Engine {
@@ -71,14 +64,14 @@ impl Engine {
         }
         // An abandoned request gives up its place at once, though its step may still be running.
         if door.admitted.len() >= self.capacity {
-            door.admitted.retain(|mailbox| mailbox.abandoned().is_none());
+            door.admitted.retain(|_, mailbox| mailbox.abandoned().is_none());
         }
         // The snapshot of a stream comes in on that stream's place.
         if order.origin.stream.is_none() {
             if door.admitted.len() >= self.capacity {
                 return Err(Error::Overloaded { limit: self.capacity });
             }
-            door.admitted.push(Arc::clone(&mailbox));
+            door.admitted.insert(address(&mailbox), Arc::clone(&mailbox));
         }
         door.arrivals.extend(Sequence::of(order, &mailbox));
         drop(door);
@@ -89,8 +82,7 @@ impl Engine {
     pub fn stats(&self) -> Result<Stats> {
         self.process.check()?;
         let door = lock(&self.door);
-        let arrived = door.arrivals.iter().filter(|sequence| !sequence.is_shadow()).count();
-        Ok(Stats { waiting: door.stats.waiting + arrived, ..door.stats })
+        Ok(Stats { waiting: door.stats.waiting + door.arrived(), ..door.stats })
     }
 
     /// Fails every request after the current step, and waits until the model's memory is freed.
@@ -136,15 +128,17 @@ impl Drop for CloseOnExit {
 fn serve(mut scheduler: Scheduler, CloseOnExit(door): &CloseOnExit) {
     loop {
         let retired = scheduler.retire();
+        // Callers wait for the door with the GIL, so this is counted outside it.
+        let stats = scheduler.stats();
         let mut door = lock(door);
         if door.closed {
             return;
         }
+        door.stats = Stats { waiting: stats.waiting + door.arrived(), ..stats };
         door.arrivals.drain(..).for_each(|sequence| scheduler.add(sequence));
         for sequence in &retired {
-            door.admitted.retain(|mailbox| !Arc::ptr_eq(mailbox, &sequence.mailbox));
+            door.admitted.remove(&address(&sequence.mailbox));
         }
-        door.stats = scheduler.stats();
         drop(door);
         // Callers hear of the end only now, when their place is free and the figures are current.
         // Shadows go first, so that they have let go of a snapshot by then too.

@@ -3,7 +3,7 @@
 use super::Output;
 use crate::text::TextStream;
 use crate::tokenizer::marks::{CLOSE, OPEN, Search, search, without_newlines};
-use crate::{Token, Tokenizer};
+use crate::{Token, Tokenizer, mask};
 
 /// Tokens of line ends that a grammar lets pass between the thinking and the answer.
 const MAX_GAP: usize = 2;
@@ -62,7 +62,7 @@ impl Transcript {
     /// Turns the mask of a grammar's next token into that of the model's.
     pub fn widen(&self, mask: &mut [u32], tokenizer: &Tokenizer) {
         match self.phase {
-            Phase::Undecided(open) => mask[open as usize / 32] |= 1 << (open % 32),
+            Phase::Undecided(open) => mask::allow(mask, open),
             Phase::Thinking(matched) => mask.copy_from_slice(tokenizer.thinking_mask(matched)),
             Phase::Gap(..MAX_GAP) => {
                 mask.iter_mut().zip(tokenizer.newline_mask()).for_each(|(word, more)| *word |= more)

@@ -11,7 +11,7 @@ use super::transcript::{Phase, Transcript};
 use super::{Finish, Generation, Output, Resumption};
 use crate::sampler::{Choice, Context, Sampler};
 use crate::text::TextStream;
-use crate::{Error, Result, Sampling, Token, Tokenizer};
+use crate::{Error, Result, Sampling, Token, Tokenizer, mask};
 
 pub(crate) struct Writer {
     sampling: Sampling,
@@ -170,7 +170,7 @@ impl Writer {
             if next.is_complete() && !self.ignore_eos {
                 let ends =
                     tokenizer.ends().iter().filter(|&&end| (end as usize) < tokenizer.size());
-                ends.for_each(|&end| self.mask[end as usize / 32] |= 1 << (end % 32));
+                ends.for_each(|&end| mask::allow(&mut self.mask, end));
             }
             self.transcript.widen(&mut self.mask, tokenizer);
         }
@@ -193,7 +193,7 @@ impl Writer {
         self.drafter.observe(token);
         *self.generated.entry(token).or_default() += 1;
         self.room -= 1;
-        let allowed = next.map(|next| next.mask()[token as usize / 32] >> (token % 32) & 1 == 1);
+        let allowed = next.map(|next| mask::has(next.mask(), token));
         let entry = self.transcript.push(token, tokenizer, allowed, self.room == 0);
         mailbox.send(Output { logprobs: Vec::from_iter(logprob), level, ..entry.output });
         if entry.stopped {

@@ -3,7 +3,7 @@
 //! Stored snapshots depend on exactly what is hashed, which docs/snapshots.md specifies.
 
 use std::path::{Path, PathBuf};
-use std::sync::{Mutex, OnceLock, PoisonError};
+use std::sync::{Mutex, OnceLock};
 use std::{fs, io};
 
 use rushlight_kernels::{KvType, PageLayout, Pairing};
@@ -12,7 +12,7 @@ use xxhash_rust::xxh3::{Xxh3, xxh3_128};
 use super::parallel::in_parallel;
 use crate::file::Extent;
 use crate::weight::{Source, Weight};
-use crate::{Error, Plan, Result};
+use crate::{Error, Plan, Result, lock};
 
 /// Smaller weights are hashed as fast as a result could be looked up.
 const WORTH_CACHING: usize = 32 << 20;
@@ -93,7 +93,7 @@ impl Identity {
 
     pub(super) fn fingerprint(&self) -> Result<Fingerprint> {
         if self.weights.get().is_none() {
-            let mut unread = self.unread.lock().unwrap_or_else(PoisonError::into_inner);
+            let mut unread = lock(&self.unread);
             if let Some(files) = &*unread {
                 let weights = files.hash().map_err(|error| {
                     Error::Snapshot(format!(

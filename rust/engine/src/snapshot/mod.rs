@@ -10,7 +10,7 @@ use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, OnceLock};
 
-use rushlight_kernels::{PAGE_TOKENS, PageLayout};
+use rushlight_kernels::PageLayout;
 
 use self::fingerprint::Fingerprint;
 pub(crate) use self::fingerprint::Identity;
@@ -41,13 +41,13 @@ enum Body {
 }
 
 /// A snapshot that lacks only its cache.
-pub(crate) struct Draft {
+pub(crate) struct Pending {
     pub tokens: Vec<Token>,
     pub generation: Option<String>,
     pub model: Arc<Identity>,
 }
 
-impl Draft {
+impl Pending {
     pub fn finish(&mut self, table: &Table) -> Result<Snapshot> {
         let body = Body::Taken(table.lent(self.model.layout)?, Arc::clone(&self.model));
         Ok(Snapshot::new(std::mem::take(&mut self.tokens), self.generation.take(), body))
@@ -183,7 +183,7 @@ fn compare(
     };
     if layout != model.layout {
         let [theirs, ours] = [layout, model.layout].map(|layout| {
-            format!("{} layers and {} bytes a token", layout.layers, layout.bytes() / PAGE_TOKENS)
+            format!("{} layers and {} bytes a token", layout.layers, layout.token_bytes())
         });
         return refuse(&format!(
             "with another kv_type or by a model of another shape, with {theirs}, where this has {ours}"

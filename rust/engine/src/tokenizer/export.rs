@@ -18,6 +18,10 @@ const NEVER_MERGED: f32 = -1e9;
 pub(super) fn to_gguf(tokenizer: Tokenizer, rows: usize, architecture: &str) -> Result<Metadata> {
     let mut metadata = describe(&tokenizer, rows)?;
     metadata.set("general.architecture", architecture);
+    if architecture == "phi3" && tokenizer.spelling != Spelling::ByteLevel {
+        // Only by this name does llama.cpp know that its tokens swallow the whitespace after them.
+        metadata.set("general.name", "Phi-3");
+    }
     let sample = |tokenizer: Tokenizer| tokenizer.encode(pre::PROBE, false, true, None);
     if sample(tokenizer)? != sample(Tokenizer::read(|| gguf::read(&metadata))?)? {
         refuse!("GGUF has no way to say how this tokenizer prepares its text");
@@ -88,7 +92,8 @@ fn describe(tokenizer: &Tokenizer, rows: usize) -> Result<Metadata> {
 fn describe_roles(tokenizer: &Tokenizer, tokens: &[String], metadata: &mut Metadata) -> Result<()> {
     let named =
         |variable: &str| tokenizer.library.token_to_id(tokenizer.chat.variables.get(variable)?);
-    let eos = named("eos_token").or(tokenizer.ends.first().copied());
+    // GGUF closes a text with this one.
+    let eos = tokenizer.closing.or(named("eos_token")).or(tokenizer.ends.first().copied());
     // These need naming, since readers know the others by their spellings.
     let unknown =
         |end: &Token| tokens.get(*end as usize).is_some_and(|text| !END_MARKS.contains(&&**text));

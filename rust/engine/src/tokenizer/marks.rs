@@ -3,7 +3,7 @@
 use std::sync::OnceLock;
 
 use super::Tokenizer;
-use crate::Token;
+use crate::{Token, mask};
 
 pub(crate) const OPEN: &str = "<think>";
 pub(crate) const CLOSE: &str = "</think>";
@@ -71,8 +71,9 @@ impl Tokenizer {
         let mut mask = vec![0; self.size().div_ceil(32)];
         for token in (0..self.size() as Token).filter(|token| !self.ends.contains(token)) {
             let bytes = self.thought(token);
-            mask[token as usize / 32] |=
-                u32::from(!bytes.is_empty() && allows(bytes)) << (token % 32);
+            if !bytes.is_empty() && allows(bytes) {
+                mask::allow(&mut mask, token);
+            }
         }
         mask
     }

@@ -118,14 +118,19 @@ pub(super) fn name_of(library: &Tokenizer, whole_words_first: bool) -> Result<&'
         let splits = text.get_splits(OffsetReferential::Normalized, OffsetType::None);
         Some(splits.into_iter().map(|(word, ..)| word.to_owned()).collect())
     }
-    let theirs = library.get_pre_tokenizer().and_then(words);
-    let cuts_alike =
-        |family: &&Family| family.pre_tokenizer().is_ok_and(|ours| words(&ours) == theirs);
-    let best = FAMILIES
-        .iter()
-        .filter(cuts_alike)
-        .min_by_key(|it| it.whole_words_first != whole_words_first);
-    let Some(family) = best else {
+    // DeepSeek's files cut numbers otherwise than their family, which no merge of theirs can tell.
+    let digits_apart = |words: &[String]| -> Vec<String> {
+        let pieces = words.iter().flat_map(|word| word.split_inclusive(|it: char| it.is_ascii_digit()));
+        pieces.map(str::to_owned).collect()
+    };
+    let theirs = library.get_pre_tokenizer().and_then(words).unwrap_or_default();
+    let distance = |family: &'static Family| {
+        let ours = words(&family.pre_tokenizer().ok()?)?;
+        let distance = (ours != theirs, family.whole_words_first != whole_words_first);
+        (digits_apart(&ours) == digits_apart(&theirs)).then_some((family, distance))
+    };
+    let best = FAMILIES.iter().filter_map(distance).min_by_key(|&(_, distance)| distance);
+    let Some((family, _)) = best else {
         refuse!("GGUF names a tokenizer's way of cutting words, and this one's has no name here");
     };
     Ok(family.names[0])

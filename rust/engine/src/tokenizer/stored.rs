@@ -56,19 +56,11 @@ impl Stored {
         if matches!(Container::of(&file)?, Container::Llama2c(_)) {
             refuse!("{} is a llama2.c checkpoint, which has no tokenizer", file.display());
         }
-        let mut stored = Self::find(&file)?;
-        let size = match &mut stored {
-            Self::Json(_) => stored.read()?.size(),
-            Self::Gguf(metadata, _) => {
-                // Its models were trained to end a text with the start of the next.
-                if let Some(bos) =
-                    metadata.values.get("tokenizer.ggml.bos_token_id").and_then(Value::as_u64)
-                {
-                    metadata.set("tokenizer.ggml.eom_token_id", bos as usize);
-                }
-                metadata.array("tokenizer.ggml.tokens", |_| Some(()))?.map_or(0, |all| all.len())
-            }
+        let mut metadata = match Self::find(&file)? {
+            Self::Gguf(metadata, _) => metadata,
+            json => json.to_gguf(json.read()?.size(), "llama")?,
         };
+        let size = metadata.array("tokenizer.ggml.tokens", |_| Some(()))?.map_or(0, |all| all.len());
         if size != rows {
             refuse!(
                 "{} has {size} tokens, but {} has {rows}; name its own as tokenizer=",
@@ -76,7 +68,11 @@ impl Stored {
                 path.display()
             );
         }
-        Ok(stored)
+        // Its models were trained to end a text with the start of the next.
+        if let Some(bos) = metadata.values.get("tokenizer.ggml.bos_token_id").and_then(Value::as_u64) {
+            metadata.set("tokenizer.ggml.eom_token_id", bos as usize);
+        }
+        Ok(Self::Gguf(metadata, file))
     }
 
     pub fn read(&self) -> Result<Tokenizer> {

@@ -23,9 +23,8 @@ impl<const VNNI: bool> Avx512<VNNI> {
         }
         fn doubled(low: __m256i, high: __m256i) -> __m512i { _mm512_inserti64x4::<1>(_mm512_castsi256_si512(low), high) }
         fn zip_words(a: __m512i, b: __m512i) -> [__m512i; 2] { [_mm512_unpacklo_epi32(a, b), _mm512_unpackhi_epi32(a, b)] }
-        // Only with `VNNI`.
         fn add_quads(sum: __m512i, unsigned: __m512i, signed: __m512i) -> __m512i {
-            _mm512_dpbusd_epi32(sum, unsigned, signed)
+            { assert!(VNNI); _mm512_dpbusd_epi32(sum, unsigned, signed) }
         }
         // Sums of two neighbouring products, in 16 bits.
         fn add_pairs(sum: __m512i, unsigned: __m512i, signed: __m512i) -> __m512i {

@@ -1,0 +1,89 @@
+//! What must hold of any model file: it is refused, or it runs and converts. Nothing panics.
+
+use std::path::{Path, PathBuf};
+use std::sync::LazyLock;
+use std::task::Waker;
+
+use rushlight_engine::{Checkpoint, Error, Generation, LoadOptions, Model, Order, Prompt, Result};
+
+/// A folder for this process's files.
+pub static SCRATCH: LazyLock<PathBuf> = LazyLock::new(|| {
+    // The fuzzer's hook aborts even at the panics of `tokenizers`, which the engine expects.
+    drop(std::panic::take_hook());
+    let folder = std::env::temp_dir().join(format!("rushlight-fuzz-{}", std::process::id()));
+    std::fs::create_dir_all(&folder).unwrap();
+    folder
+});
+
+/// A new file each time, since the last may still be mapped.
+pub fn write(name: &str, bytes: &[u8]) -> PathBuf {
+    let path = SCRATCH.join(name);
+    _ = std::fs::remove_file(&path);
+    std::fs::write(&path, bytes).unwrap();
+    path
+}
+
+/// The value, unless there was an error, which must not be a panic that was caught.
+pub fn unless_refused<T>(result: Result<T>) -> Option<T> {
+    result.inspect_err(|error| assert!(!matches!(error, Error::Failed(cause) if cause.contains("internal")), "{error}")).ok()
+}
+
+/// Loads a model with a short context.
+pub fn load(path: &Path) -> Option<Model> {
+    let options = LoadOptions {
+        cache: SCRATCH.join("cache"),
+        context_length: Some(128),
+        memory_limit: 1 << 28,
+        batch_tokens: 8,
+        threads: 1,
+        max_concurrency: 1,
+        max_queue: None,
+        drafting: true,
+        quantize: None,
+        lora: Vec::new(),
+        tokenizer: None,
+        rope: Default::default(),
+        device: None,
+        kernels: None,
+        mmap: None,
+        mlock: false,
+        kv_type: Default::default(),
+        kv_memory: None,
+    };
+    let model = unless_refused(Model::load(path, &options, &mut |_, _, _| Ok(())));
+    _ = std::fs::remove_dir_all(options.cache);
+    model
+}
+
+/// Generates two tokens.
+pub fn generate(model: &Model, prompt: Prompt) {
+    let generation = Generation { max_tokens: Some(2), ..Generation::default() };
+    unless_refused(model.generation(prompt, generation).and_then(|(order, _)| finish(model, order)));
+}
+
+fn finish(model: &Model, order: Order) -> Result<()> {
+    let handle = model.submit(order, None)?;
+    while handle.poll_end(Waker::noop())?.is_pending() {
+        std::thread::yield_now();
+    }
+    Ok(())
+}
+
+/// Does all that a user would with a file.
+pub fn check(path: &Path) {
+    let Some(checkpoint) = unless_refused(Checkpoint::open(path)) else { return };
+    assert!(checkpoint.settings().starts_with('{'));
+    if let Some(tokenizer) = unless_refused(checkpoint.tokenizer()) {
+        let tokens = unless_refused(tokenizer.encode("the red fox <s> é🦀", true, true, None));
+        tokenizer.decode(&tokens.unwrap_or_default(), true);
+        unless_refused(tokenizer.vocabulary());
+    }
+    let Some(model) = unless_refused(checkpoint.plan()).and_then(|_| load(path)) else { return };
+    generate(&model, Prompt { tokens: vec![0; 3], ..Prompt::default() });
+    model.close();
+
+    let (out, recipe) = (SCRATCH.join("converted.gguf"), "q8_0".parse().unwrap());
+    if unless_refused(checkpoint.convert(&out, recipe, 1, &mut |_, _, _| Ok(()))).is_some() {
+        Checkpoint::open(&out).and_then(|it| it.plan().and(it.tokenizer())).expect("it reads its own");
+    }
+}

@@ -1,0 +1,46 @@
+"""The three kinds of prompt, and their token ids."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+from . import _checks
+from ._loading import Loaded
+from ._tokenizer import Prompt
+from ._tools.definitions import Tool
+
+
+def copied(name: str, prompt: object) -> str | list[Any]:
+    """A string, or else a list of its own."""
+    if isinstance(prompt, bytes | bytearray | Mapping) or not isinstance(prompt, Iterable):
+        raise TypeError(
+            f"{name} is a string, a list of messages or a list of token ids, "
+            f"not {type(prompt).__name__}"
+        )
+    return prompt if isinstance(prompt, str) else list(prompt)
+
+
+def is_chat(prompt: str | list[Any]) -> bool:
+    return bool(prompt) and isinstance(prompt[0], Mapping)
+
+
+def tokenize(
+    model: Loaded,
+    prompt: Prompt,
+    special: bool = False,
+    template_args: Mapping[str, Any] | None = None,
+    tools: Sequence[Tool] | None = None,
+    *,
+    opening: bool = True,
+) -> tuple[list[int], bool]:
+    """The prompt's ids, and whether it is a chat. A chat ends with the assistant's `opening`."""
+    items: Any = copied("a prompt", prompt)
+    if is_chat(items):
+        variables = {"add_generation_prompt": opening, **(template_args or {})}
+        encode = model.tokenizer.encode_chat
+        return encode(items, special=special, template_args=variables, tools=tools), True
+    if template_args or tools:
+        given = "tools" if tools else "template_args"
+        raise ValueError(f"{given} need a prompt that is a list of messages")
+    if isinstance(items, str):
+        return model.tokenizer.encode(items, special=special, add_bos=True), False
+    return _checks.token_ids(items, model.info.vocab_size), False
