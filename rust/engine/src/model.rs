@@ -6,7 +6,7 @@ use std::time::Duration;
 use rushlight_kernels::PAGE_TOKENS;
 
 use crate::serve::{Engine, Origin, Readout, Task, Window, Writer};
-use crate::snapshot::{Pending, Identity};
+use crate::snapshot::{Identity, Pending};
 use crate::{
     Error, Generation, Handle, Info, Order, Pooling, Prompt, Result, Stats, Token, Tokenizer, lock,
 };
@@ -125,8 +125,11 @@ impl Model {
     /// [received](Handle::received), and `generation` is kept for whoever resumes it.
     pub fn bookmark(&self, prompt: Prompt, stream: &Handle, generation: String) -> Result<Order> {
         let (mut tokens, origin) = self.open(prompt)?;
-        let pending =
-            Pending { tokens: tokens.clone(), generation: Some(generation), model: self.identity()? };
+        let pending = Pending {
+            tokens: tokens.clone(),
+            generation: Some(generation),
+            model: self.identity()?,
+        };
         // Whoever resumes needs the logits of the last token, and so runs it.
         tokens.pop();
         let origin = Origin { stream: Some(Arc::clone(&stream.mailbox)), ..origin };

@@ -146,7 +146,8 @@ impl Shared {
             let work = || (first..first + share(left)).for_each(|task| (job.work)(task, thread));
             if let Err(payload) = catch_unwind(AssertUnwindSafe(work)) {
                 // Nothing here may unwind, and dropping an earlier payload could.
-                let earlier = self.panic.lock().unwrap_or_else(PoisonError::into_inner).replace(payload);
+                let earlier =
+                    self.panic.lock().unwrap_or_else(PoisonError::into_inner).replace(payload);
                 std::mem::forget(earlier);
             }
             self.unfinished.0.fetch_sub(share(left), Release);

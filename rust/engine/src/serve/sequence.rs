@@ -331,8 +331,9 @@ impl Sequence {
                 None => self.write((logits, None), sampler, tokenizer),
             },
             Task::Snapshot(pending) if caught_up => {
-                let taken =
-                    pending.finish(&self.table).map(|taken| self.product = Product::Snapshot(taken));
+                let taken = pending
+                    .finish(&self.table)
+                    .map(|taken| self.product = Product::Snapshot(taken));
                 self.end = Some(taken.map(|()| Finish::Length));
             }
             _ => {}

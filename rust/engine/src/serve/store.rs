@@ -156,7 +156,10 @@ impl Store {
     fn make_room(&mut self, sequence: &Sequence, writes: &[usize]) -> bool {
         let written = || writes.iter().map(|&at| sequence.table.pages.get(at));
         let lacking = |pool: &KvPool| {
-            written().filter(|page| !page.is_some_and(Page::is_private)).count().saturating_sub(pool.free())
+            written()
+                .filter(|page| !page.is_some_and(Page::is_private))
+                .count()
+                .saturating_sub(pool.free())
         };
         self.cache.evict(lacking(&self.pool));
         // A page that only the cache and this sequence hold needn't be copied if the cache lets go.
@@ -171,10 +174,10 @@ impl Store {
 
 /// The places in the budget that these pages take.
 pub(super) fn places<'a>(pages: impl Iterator<Item = &'a Page>) -> usize {
-        let mut taken = Vec::new();
-        for place in pages.filter_map(Page::place) {
-            taken.resize(taken.len().max(place + 1), false);
-            taken[place] = true;
-        }
-        taken.into_iter().filter(|&taken| taken).count()
+    let mut taken = Vec::new();
+    for place in pages.filter_map(Page::place) {
+        taken.resize(taken.len().max(place + 1), false);
+        taken[place] = true;
     }
+    taken.into_iter().filter(|&taken| taken).count()
+}

@@ -120,7 +120,8 @@ pub(super) fn name_of(library: &Tokenizer, whole_words_first: bool) -> Result<&'
     }
     // DeepSeek's files cut numbers otherwise than their family, which no merge of theirs can tell.
     let digits_apart = |words: &[String]| -> Vec<String> {
-        let pieces = words.iter().flat_map(|word| word.split_inclusive(|it: char| it.is_ascii_digit()));
+        let pieces =
+            words.iter().flat_map(|word| word.split_inclusive(|it: char| it.is_ascii_digit()));
         pieces.map(str::to_owned).collect()
     };
     let theirs = library.get_pre_tokenizer().and_then(words).unwrap_or_default();

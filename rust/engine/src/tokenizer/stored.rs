@@ -60,7 +60,8 @@ impl Stored {
             Self::Gguf(metadata, _) => metadata,
             json => json.to_gguf(json.read()?.size(), "llama")?,
         };
-        let size = metadata.array("tokenizer.ggml.tokens", |_| Some(()))?.map_or(0, |all| all.len());
+        let size =
+            metadata.array("tokenizer.ggml.tokens", |_| Some(()))?.map_or(0, |all| all.len());
         if size != rows {
             refuse!(
                 "{} has {size} tokens, but {} has {rows}; name its own as tokenizer=",
@@ -69,7 +70,9 @@ impl Stored {
             );
         }
         // Its models were trained to end a text with the start of the next.
-        if let Some(bos) = metadata.values.get("tokenizer.ggml.bos_token_id").and_then(Value::as_u64) {
+        if let Some(bos) =
+            metadata.values.get("tokenizer.ggml.bos_token_id").and_then(Value::as_u64)
+        {
             metadata.set("tokenizer.ggml.eom_token_id", bos as usize);
         }
         Ok(Self::Gguf(metadata, file))
