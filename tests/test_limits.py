@@ -3,9 +3,11 @@
 Those on expressions, left recursion and work are with the tests of GBNF and of schemas.
 """
 
+import struct
+
 import pytest
 
-from rushlight import Grammar, GrammarError, Vocabulary
+from rushlight import Grammar, GrammarError, Model, ModelLoadError, Vocabulary
 
 
 def nested_text(levels):
@@ -106,3 +108,35 @@ def test_the_cache_of_grammars_drops_the_one_used_longest_ago():
     Grammar.choice(["cached 128"])
     assert Grammar.choice(["cached 0"])._core is first
     assert Grammar.choice(["cached 1"])._core is not second
+
+
+@pytest.mark.parametrize(
+    ("option", "most"),
+    [
+        ("context_length", 2**24),
+        ("threads", 1024),
+        ("max_concurrency", 2**16),
+        ("batch_tokens", 2**16),
+    ],
+)
+def test_an_option_of_a_load_past_its_limit(model_file, option, most):
+    with pytest.raises(ValueError, match=f"{option} is {most + 1}.* {most}"):
+        Model.load(model_file, **{option: most + 1})
+
+
+def test_one_tool_too_many(model):
+    tools = [{"type": "function", "function": {"name": f"f{n}"}} for n in range(129)]
+    assert model.tokenize([{"role": "user", "content": "?"}], tools=tools[:128])
+    with pytest.raises(ValueError, match="at most 128"):
+        model.tokenize([{"role": "user", "content": "?"}], tools=tools)
+
+
+def test_a_gguf_file_past_its_limits(tmp_path):
+    nested = struct.pack("<QQQ1sI", 0, 1, 1, b"k", 9) + struct.pack("<IQ", 9, 1) * 9
+    for rest, cause in [
+        (struct.pack("<QQ", 2**20 + 1, 0), "tensor count is 1048577"),
+        (nested, "more than 8 deep"),
+    ]:
+        (path := tmp_path / "m.gguf").write_bytes(b"GGUF\3\0\0\0" + rest)
+        with pytest.raises(ModelLoadError, match=cause):
+            Model.load(path)
