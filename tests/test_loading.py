@@ -243,7 +243,7 @@ def test_nan_weights_raise_and_are_never_sampled_from(tmp_path):
         Model.load(source.write_folder(tmp_path / "m")).generate("a")
     with pytest.raises(ModelLoadError, match=r"up_proj\.weight holds NaN"):
         Model.load(tmp_path / "m", quantize="q8_0")
-    assert [path.suffix for path in (tmp_path / "cache").iterdir()] == [".lock"]
+    assert list((tmp_path / "cache").iterdir()) == []
 
 
 @pytest.mark.parametrize("source", ["./absent", "absent.gguf", "/absent/model"])

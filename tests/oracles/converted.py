@@ -18,6 +18,8 @@ def sources(scratch):
     # llama.cpp ignores the settings that the others need, and always runs Phi-3 with no window.
     for name in (name for name, (_, lost) in VARIANTS.items() if lost == {}):
         changes = {"sliding_window": None} if "phi3" in name else {}
+        # It ranks groups of experts by their best two, as only V3 does.
+        changes |= {"n_group": 1, "topk_group": 1} if name == "deepseek-v2" else {}
         yield name, family(name, **changes).write_folder(scratch / name)
     write_tokenizer(pieces := tiny.sentence_piece(), scratch / "tokenizer.bin")
     yield "llama2.c", write_checkpoint(tiny.Tiny({}, pieces), scratch / "model.bin")
