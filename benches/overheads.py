@@ -1,16 +1,22 @@
-"""What is lost to crowded cores, and to drafting where it doesn't pay, turn about in one run."""
+"""What is lost to crowded cores, idle drafting, an adapter and guidance, turn about in one run."""
 
 import argparse
 import os
+import tempfile
 import time
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from pathlib import Path
 from statistics import median, quantiles
+from typing import Any
+
+import gguf
+import numpy as np
 
 from contender import Setup, started
 from models import gguf_file
-from rushlight import Model
+from rushlight import Model, _core
 from speed import STEPS, noise
 
 TOPICS = ["the sea", "a lost key", "bread", "an old clock", "winter", "a red bicycle", "bees"]
@@ -68,6 +74,56 @@ def drafting(name: str, rounds: int) -> None:
     report(name, f"drafting, {kept} in {stats.generated_tokens:,} tokens", ratios)
 
 
+def random_adapter(model: Path, path: Path, rank: int) -> Path:
+    """For every projection."""
+    architecture, _, tensors, _ = _core.inspect(model)
+    writer, rng = gguf.GGUFWriter(path, architecture), np.random.default_rng(0)
+    writer.add_type("adapter")
+    writer.add_string("adapter.type", "lora")
+    for name, _, shape, _ in tensors:
+        if name.startswith("blk.") and len(shape) == 2:
+            for half, size in (("a", (rank, shape[1])), ("b", (shape[0], rank))):
+                writer.add_tensor(
+                    f"{name}.lora_{half}", 0.01 * rng.standard_normal(size, np.float32)
+                )
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+    return path
+
+
+def steering(name: str, rounds: int) -> None:
+    path = gguf_file(name)
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        Model.load(path, drafting=False) as plain,
+        Model.load(
+            path, drafting=False, lora=random_adapter(path, Path(folder, "a"), 16)
+        ) as adapted,
+    ):
+        cases: dict[str, tuple[Model, Any]] = {
+            "plain": (plain, {}),
+            "adapted": (adapted, {}),
+            "guided": (plain, {"guidance_scale": 2}),
+        }
+        turns = [
+            {
+                case: model.generate(
+                    noise(turn, 128), max_tokens=STEPS, ignore_eos=True, cache_salt=case, **options
+                ).timings
+                for case, (model, options) in list(cases.items())[:: (-1) ** turn]
+            }
+            for turn in range(3 * rounds)
+        ]
+    for label, case, work in [
+        ("an adapter of rank 16, prefill", "adapted", "prefill"),
+        ("an adapter of rank 16, decode", "adapted", "decode"),
+        ("guidance, decode", "guided", "decode"),
+    ]:
+        report(name, label, [getattr(it["plain"], work) / getattr(it[case], work) for it in turns])
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("models", nargs="*", default=["135M-Q8_0"])
@@ -77,6 +133,7 @@ def main() -> None:
     for name in args.models:
         crowding(name, args.rounds)
         drafting(name, args.rounds)
+        steering(name, args.rounds)
 
 
 if __name__ == "__main__":

@@ -7,7 +7,8 @@ use rushlight_engine::{Model, Prompt, Resumption, Snapshot};
 use rushlight_fuzz::model::{self, unless_refused};
 
 /// The one that made the seeds.
-static MODEL: LazyLock<Model> = LazyLock::new(|| model::load("corpus/model.gguf".as_ref()).unwrap());
+static MODEL: LazyLock<Model> =
+    LazyLock::new(|| model::load("corpus/model.gguf".as_ref()).unwrap());
 
 libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
     let bytes = forge_checksums(bytes.to_vec()).unwrap_or(bytes.to_vec());
@@ -19,7 +20,9 @@ libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
     assert!(bytes.starts_with(&again));
 
     let resumption = Resumption { prompt: 1, flushed_at: 0, level: None };
-    for (resumes, keep_tokens) in [(None, None), (Some(resumption), None), (Some(resumption), Some(4))] {
+    for (resumes, keep_tokens) in
+        [(None, None), (Some(resumption), None), (Some(resumption), Some(4))]
+    {
         let (tokens, snapshot) = (snapshot.tokens().to_vec(), Some(snapshot.clone()));
         model::generate(&MODEL, Prompt { tokens, snapshot, resumes, keep_tokens, salt: None });
     }
@@ -30,7 +33,8 @@ fn forge_checksums(mut bytes: Vec<u8>) -> Option<Vec<u8>> {
     let start = usize::try_from(u64::from_le_bytes(*bytes.first_chunk()?)).ok()?.checked_add(8)?;
     let header: serde_json::Value = serde_json::from_slice(bytes.get(8..start)?).ok()?;
     let place = |name: &str| {
-        let at = |end: usize| start.checked_add(header[name]["data_offsets"][end].as_u64()? as usize);
+        let at =
+            |end: usize| start.checked_add(header[name]["data_offsets"][end].as_u64()? as usize);
         Some(at(0)?..at(1)?)
     };
     let sums = [0..start, place("tokens")?].map(|part| bytes.get(part).map(crc32fast::hash));

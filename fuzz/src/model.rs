@@ -25,7 +25,11 @@ pub fn write(name: &str, bytes: &[u8]) -> PathBuf {
 
 /// The value, unless there was an error, which must not be a panic that was caught.
 pub fn unless_refused<T>(result: Result<T>) -> Option<T> {
-    result.inspect_err(|error| assert!(!matches!(error, Error::Failed(cause) if cause.contains("internal")), "{error}")).ok()
+    result
+        .inspect_err(|error| {
+            assert!(!matches!(error, Error::Failed(cause) if cause.contains("internal")), "{error}")
+        })
+        .ok()
 }
 
 /// Loads a model with a short context.
@@ -58,7 +62,9 @@ pub fn load(path: &Path) -> Option<Model> {
 /// Generates two tokens.
 pub fn generate(model: &Model, prompt: Prompt) {
     let generation = Generation { max_tokens: Some(2), ..Generation::default() };
-    unless_refused(model.generation(prompt, generation).and_then(|(order, _)| finish(model, order)));
+    unless_refused(
+        model.generation(prompt, generation).and_then(|(order, _)| finish(model, order)),
+    );
 }
 
 fn finish(model: &Model, order: Order) -> Result<()> {
@@ -84,6 +90,8 @@ pub fn check(path: &Path) {
 
     let (out, recipe) = (SCRATCH.join("converted.gguf"), "q8_0".parse().unwrap());
     if unless_refused(checkpoint.convert(&out, recipe, 1, &mut |_, _, _| Ok(()))).is_some() {
-        Checkpoint::open(&out).and_then(|it| it.plan().and(it.tokenizer())).expect("it reads its own");
+        Checkpoint::open(&out)
+            .and_then(|it| it.plan().and(it.tokenizer()))
+            .expect("it reads its own");
     }
 }

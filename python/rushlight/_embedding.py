@@ -37,18 +37,16 @@ def tokenize(model: Loaded, texts: Texts) -> list[list[int]]:
     """A text gets the tokens that the model wants around it. Ids stay as they are."""
     if isinstance(texts, bytes | Mapping) or not isinstance(texts, Iterable):
         raise TypeError(f"texts must be a string or a list, not {type(texts).__name__}")
-    closing = model.tokenizer._core.closing()
+    closing = [] if (last := model.tokenizer._core.closing()) is None else [last]
 
     def ids(index: int, text: Any) -> list[int]:
         if isinstance(text, str):
-            found = model.tokenizer.encode(text, add_bos=True) + [closing] * (closing is not None)
-        elif isinstance(text, Iterable) and not isinstance(text, Mapping):
-            found = text
-        else:
+            text = model.tokenizer.encode(text, add_bos=True) + closing
+        elif isinstance(text, Mapping) or not isinstance(text, Iterable):
             raise TypeError(
                 f"text {index} must be a string or token ids, not {type(text).__name__}"
             )
-        if not (found := _checks.token_ids(found, model.info.vocab_size)):
+        if not (found := _checks.token_ids(text, model.info.vocab_size)):
             raise ValueError(f"text {index} is empty, so there is nothing to embed")
         return found
 

@@ -11,16 +11,21 @@ from families import VARIANTS, family, kl
 from llama2c import write_checkpoint, write_tokenizer
 from rushlight import Model, convert
 
+# What llama.cpp computes otherwise than transformers, from its own converter's files too: Phi-3's
+# window, V2's ranking of groups, and DeepSeek's YaRN without an `mscale_all_dim`.
+CHANGES = {
+    "phi3-long": {"sliding_window": None},
+    "deepseek-v2": {"n_group": 1, "topk_group": 1},
+    "deepseek-v3-odd": {"rope_scaling": None},
+}
+
 
 def sources(scratch):
     for name, overrides in tiny.VARIANTS.items():
         yield name, tiny.Tiny(overrides).write_folder(scratch / name)
-    # llama.cpp ignores the settings that the others need, and always runs Phi-3 with no window.
+    # llama.cpp ignores the settings that the others need.
     for name in (name for name, (_, lost) in VARIANTS.items() if lost == {}):
-        changes = {"sliding_window": None} if "phi3" in name else {}
-        # It ranks groups of experts by their best two, as only V3 does.
-        changes |= {"n_group": 1, "topk_group": 1} if name == "deepseek-v2" else {}
-        yield name, family(name, **changes).write_folder(scratch / name)
+        yield name, family(name, **CHANGES.get(name, {})).write_folder(scratch / name)
     write_tokenizer(pieces := tiny.sentence_piece(), scratch / "tokenizer.bin")
     yield "llama2.c", write_checkpoint(tiny.Tiny({}, pieces), scratch / "model.bin")
 

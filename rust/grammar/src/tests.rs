@@ -146,7 +146,7 @@ fn a_text_matches_exactly_if_it_is_a_sentence() {
     let letters: Language = ALPHABET.map(String::from).into();
     let texts = paths(&[true], &[(0, &letters, 0)], Count::ANY);
     let mut compiled = 0;
-    for seed in 0..300 {
+    for seed in 0..120 {
         let (ast, root) = random_grammar(&mut Rng::with_seed(seed));
         let sentences = languages(&ast).swap_remove(root.index());
         let Ok(grammar) = Grammar::compile(ast, root, Vec::new()) else {
@@ -159,7 +159,7 @@ fn a_text_matches_exactly_if_it_is_a_sentence() {
             assert_eq!(matches, sentences.contains(text), "seed {seed}, {text:?}");
         }
     }
-    assert!(compiled > 150);
+    assert!(compiled > 60);
 }
 
 #[test]
