@@ -1,12 +1,13 @@
 """Writes minute models and snapshots into a folder, for the fuzzer to start from."""
 
+import logging
 import struct
 import sys
 from itertools import islice
 from pathlib import Path
 
 import tiny
-from families import family
+from families import VARIANTS, Family
 from llama2c import write_checkpoint, write_tokenizer
 from rushlight import Model, convert
 
@@ -26,10 +27,16 @@ FAMILIES = {
 def main(corpus):
     for target in ("gguf", "llama2c", "snapshot"):
         (corpus / target).mkdir(parents=True, exist_ok=True)
-    pieces = tiny.sentence_piece()
+    # With few tokens, more of the mutations meet the settings.
+    pieces = tiny.Vocabulary(["<unk>", "<s>", "</s>", "<0x41>", "▁", "r", "▁r"], [], True, "")
+    letters = tiny.Vocabulary(
+        ["<|a|>", "<|b|>", "<|end|>", "t", "h", "th"], [("t", "h")], False, ""
+    )
     tiny.Tiny(SIZES, pieces).write_gguf(corpus / "gguf/llama")
     for name, changes in FAMILIES.items():
-        folder = family(name, **SIZES, **changes).write_folder(corpus / "folder")
+        folder = Family(VARIANTS[name][0] | SIZES | changes, letters).write_folder(
+            corpus / "folder"
+        )
         convert(folder, corpus / "gguf" / name)
 
     tokenizer = write_tokenizer(pieces, corpus / "tokenizer").read_bytes()
@@ -46,4 +53,5 @@ def main(corpus):
 
 
 if __name__ == "__main__":
+    logging.disable()
     main(Path(sys.argv[1]))

@@ -70,6 +70,13 @@ def test_a_file_has_the_weights_that_quantize_gives(kind, tmp_path):
     assert metadata(out)["general.file_type"] == gguf.LlamaFileType[f"MOSTLY_{kind}"]
 
 
+def test_narrow_rows_get_the_formats_that_llama_cpp_gives_them(model_file, tmp_path):
+    for kind, most in [("Q4_K_M", "Q5_0"), ("Q5_K_M", "Q5_1"), ("Q6_K", "Q8_0")]:
+        assert set(convert(model_file, tmp_path / "out", quantize=kind)) == {most, "Q8_0", "F32"}
+    with Model.load(model_file, quantize="q5_k_m") as model:
+        assert set(model.info.formats) == {"Q8_0"}
+
+
 @pytest.mark.parametrize("vocabulary", [tiny.byte_level(), tiny.sentence_piece()])
 def test_the_tokenizer_the_templates_and_the_sampling_come_along(vocabulary, tmp_path):
     folder = tiny.Tiny({"vocab_size": 320, "eos_token_id": [2, 70]}, vocabulary).write_folder(

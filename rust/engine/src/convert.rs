@@ -13,6 +13,7 @@ use crate::config::Dialect;
 use crate::error::{Context, refuse};
 use crate::file::gguf::{self, Entry, Metadata};
 use crate::plan::{Op, Rope};
+use crate::quantize::Use;
 use crate::weight::{Order, Role, Weight};
 use crate::{Checkpoint, Error, Plan, Progress, Recipe, Result, quantize};
 
@@ -89,7 +90,7 @@ fn entries(plan: &Plan, recipe: Recipe) -> Vec<Entry> {
         }
         // The last part decides, which in a fused tensor is the values.
         if weight.role != Role::Router {
-            entries[index].format = recipe.shape(weight, plan.sizes.layers).format;
+            entries[index].format = recipe.shape(weight, plan.sizes.layers, Use::File).format;
         }
         entries[index].parts.push(part);
     }

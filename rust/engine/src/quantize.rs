@@ -31,6 +31,14 @@ pub struct Recipe {
     classifier: Format,
 }
 
+/// What a recipe's result is for.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Use {
+    File,
+    /// Stored snapshots depend on these weights, so their formats can never change.
+    Cache,
+}
+
 const RECIPES: &[Recipe] = {
     use Format::{F16, F32, Q4_0, Q4_K, Q5_0, Q5_K, Q6_K, Q8_0};
     &[
@@ -65,7 +73,7 @@ impl Recipe {
     /// For weights that have to be converted though nobody asked: it loses next to nothing.
     pub(crate) const F16: Self = RECIPES[0];
 
-    pub(crate) fn shape(self, weight: &Weight, layers: usize) -> Shape {
+    pub(crate) fn shape(self, weight: &Weight, layers: usize, purpose: Use) -> Shape {
         let eighth = layers / 8;
         let favoured =
             |layer| layer < eighth || layer >= 7 * layers / 8 || (layer - eighth) % 3 == 2;
@@ -76,7 +84,11 @@ impl Recipe {
             _ => self.ordinary,
         };
         // Rows that a block doesn't divide get a finer format with a smaller block.
-        let finer = if wanted == Format::Q4_K { Format::Q5_0 } else { Format::Q8_0 };
+        let finer = match wanted {
+            Format::Q4_K => Format::Q5_0,
+            Format::Q5_K if purpose == Use::File => Format::Q5_1,
+            _ => Format::Q8_0,
+        };
         let fits = |format: &Format| weight.shape.columns.is_multiple_of(format.block_weights());
         Shape {
             format: [wanted, finer].into_iter().find(fits).unwrap_or(Format::F16),
@@ -93,8 +105,11 @@ impl Recipe {
         pool: &mut Pool,
         progress: &mut Progress<'_>,
     ) -> Result<()> {
-        let shapes: Vec<_> =
-            plan.weights.iter().map(|weight| self.shape(weight, plan.sizes.layers)).collect();
+        let shapes: Vec<_> = plan
+            .weights
+            .iter()
+            .map(|weight| self.shape(weight, plan.sizes.layers, Use::Cache))
+            .collect();
         if !plan.needs_converting && plan.weights.iter().map(|weight| &weight.shape).eq(&shapes) {
             return Ok(());
         }

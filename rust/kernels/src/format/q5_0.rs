@@ -23,9 +23,7 @@ impl Block for Q5_0 {
     const ENCODE: Option<Encode> = Some(|weights, block| {
         let scale = write_half(fit::centred::<32>(&weights.as_chunks().0[0], 16.0), block);
         for (i, &weight) in weights.iter().enumerate() {
-            let code = fit::centred_code(weight, scale, 16.0);
-            block[6 + i % 16] |= (code & 15) << (4 * (i / 16));
-            block[2 + i / 8] |= (code >> 4) << (i % 8);
+            put_code(&mut block[2..], i, fit::centred_code(weight, scale, 16.0));
         }
     });
 }
@@ -48,6 +46,11 @@ impl Quantized for Q5_0 {
 /// The `i`th code of a word of fifth bits and the nibbles after it.
 pub(super) fn code(bytes: &[u8], i: usize) -> u8 {
     (bytes[i / 8] >> (i % 8) & 1) << 4 | nibble(&bytes[4..], i)
+}
+
+pub(super) fn put_code(bytes: &mut [u8], i: usize, code: u8) {
+    bytes[i / 8] |= (code >> 4) << (i % 8);
+    bytes[4 + i % 16] |= (code & 15) << (4 * (i / 16));
 }
 
 /// The `i`th four such codes, if the word is at `at`.

@@ -1,6 +1,8 @@
 //! Q5_1: an F16 scale, an F16 offset, then codes as in Q5_0.
+//!
+//! Q5_K_M files use it for rows that aren't a multiple of 256 long.
 
-use super::{Block, q5_0, read_half};
+use super::{Block, Encode, fit, q5_0, read_half, write_half};
 use crate::quantized::{Lanes, Quantized, Run};
 use crate::simd::Simd;
 
@@ -17,6 +19,15 @@ impl Block for Q5_1 {
             *weight = scale * f32::from(q5_0::code(&block[4..], i)) + offset;
         }
     }
+
+    const ENCODE: Option<Encode> = Some(|weights, block| {
+        let (scale, drop) = fit::shifted::<32>(&weights.as_chunks().0[0], 31.0);
+        let (scale, offset) = (write_half(scale, block), write_half(-drop, &mut block[2..]));
+        for (i, &weight) in weights.iter().enumerate() {
+            let code = fit::nearest((weight - offset) * fit::inverse(scale), 0.0, 31.0);
+            q5_0::put_code(&mut block[4..], i, code as u8);
+        }
+    });
 }
 
 impl Quantized for Q5_1 {
