@@ -1,6 +1,5 @@
 """Checks of argument types, with messages that name the argument."""
 
-import difflib
 import numbers
 from collections.abc import Collection, Iterable
 from typing import TypeVar
@@ -13,6 +12,8 @@ _LARGEST_COUNT = 2**63 - 1
 def known_options(given: Iterable[str], known: Collection[str]) -> None:
     for name in given:
         if name not in known:
+            import difflib
+
             close = difflib.get_close_matches(name, known, n=1)
             hint = f"did you mean {close[0]!r}?" if close else f"there are {', '.join(known)}"
             raise TypeError(f"unexpected option {name!r}; {hint}")

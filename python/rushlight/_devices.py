@@ -1,18 +1,15 @@
 """Turns the name of a device into one that is open."""
 
-import logging
-
 from . import _core
 from ._errors import DeviceError
-
-_log = logging.getLogger("rushlight")
+from ._log import log
 
 
 def choose(name: str, needs_cpu: bool) -> tuple[str, _core.Device | None]:
     """What `name` comes to. `None` stands for the CPU executor."""
     if name != "auto":
         return name, None if name == "cpu" else _core.Device(name)
-    reasons = ["mmap and kv_type need it"] if needs_cpu else []
+    reasons = ["mmap, mlock and kv_type need it"] if needs_cpu else []
     for kind in [] if needs_cpu else _core.Device.built_in():
         try:
             device = _core.Device(kind)
@@ -20,8 +17,8 @@ def choose(name: str, needs_cpu: bool) -> tuple[str, _core.Device | None]:
             reasons.append(str(error))
             continue
         if not (failed := [name for name, _, problem in device.check() if problem]):
-            _log.info("device auto is %s", kind)
+            log("info", f"device auto is {kind}")
             return kind, device
         reasons.append(f"{kind} failed the check of {failed[0]}; see `rushlight doctor`")
-    _log.info("device auto is the CPU: %s", "; ".join(reasons) or "this build has no GPU")
+    log("info", f"device auto is the CPU: {'; '.join(reasons) or 'this build has no GPU'}")
     return "cpu", None

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import hashlib
 import json
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
@@ -18,7 +17,7 @@ from ._prompts import is_chat, tokenize
 from ._results import Chunk, Logprob, Reply, Timings, Usage
 from ._snapshot import Snapshot
 from ._tools import definitions, formats, syntax
-from ._tools.reader import Reader
+from ._tools.reader import Reader, digest
 
 
 class Generation(Job):
@@ -67,7 +66,7 @@ class Generation(Job):
         if answer and answer._recipe[0] != "json_schema":
             raise ValueError("tools go together with a JSON Schema, but with no other grammar")
         schemas = definitions.callable_schemas(options["tools"], options["tool_choice"])
-        key = hashlib.sha256(repr((options["seed"], tokens)).encode()).hexdigest()[:32]
+        key = digest(repr((options["seed"], tokens)))[:32]
         kind = formats.detect(tokenizer._templates[True] or "")
         calls = syntax.Syntax(
             kind,

@@ -2,7 +2,6 @@
 
 import glob
 import json
-import logging
 import re
 from collections.abc import Iterable
 from pathlib import Path
@@ -14,9 +13,8 @@ from tqdm.auto import tqdm
 
 from ._errors import ModelLoadError
 from ._files import read_text
+from ._log import log
 from ._sources import Part
-
-_log = logging.getLogger("rushlight")
 
 _SETTINGS = {
     "1_Pooling/config.json",
@@ -82,7 +80,7 @@ def _list_files(repo: str, revision: str | None) -> tuple[list[str], Path | None
         except errors.LocalEntryNotFoundError:
             raise error from None
         if not isinstance(error, errors.OfflineModeIsEnabled):
-            _log.warning("using the cached copy of %s, because the hub failed: %s", repo, error)
+            log("warning", f"using the cached copy of {repo}, because the hub failed: {error}")
         folder = Path(found)
         return [path.relative_to(folder).as_posix() for path in folder.rglob("*")], folder
 

@@ -1,6 +1,5 @@
 """Checks the options of a load, and carries it out."""
 
-import logging
 import math
 import os
 from collections.abc import Sequence
@@ -10,12 +9,11 @@ from pathlib import Path
 from typing import TypeAlias, TypedDict
 
 from . import _checks, _core, _devices, _sources, _system
+from ._log import log
 from ._progress import Progress
 from ._results import ModelInfo
 from ._sources import Source
 from ._tokenizer import Tokenizer
-
-_log = logging.getLogger("rushlight")
 
 MAX_CONCURRENCY, MAX_QUEUE = 16, 256
 
@@ -97,16 +95,18 @@ def load(source: Source, options: LoadOptions, progress: Progress) -> Loaded:
     concurrency = options.get("max_concurrency", MAX_CONCURRENCY)
     info = ModelInfo(**core.info(), device=device, max_concurrency=concurrency)
 
-    _log.info("loaded %s on %s: %s kernels, %d threads", source, device, info.kernels, info.threads)
-    for level, remarks in zip((logging.INFO, logging.WARNING), core.remarks(), strict=True):
-        for remark in remarks:
-            _log.log(level, "%s", remark)
+    log("info", f"loaded {source} on {device}: {info.kernels} kernels, {info.threads} threads")
+    notes, warnings = core.remarks()
+    for note in notes:
+        log("info", note)
+    for warning in warnings:
+        log("warning", warning)
     if info.mmap and mmap is None:
-        _log.info("the weights would crowd memory, so they are read from their file")
+        log("info", "the weights would crowd memory, so they are read from their file")
     if info.kernels == "scalar" and options.get("kernels") is None:
-        _log.warning("there are no vector kernels for this CPU; the scalar ones are much slower")
+        log("warning", "there are no vector kernels for this CPU; the scalar ones are much slower")
     if info.context_length > info.trained_context_length:
-        _log.warning("the model was trained for only %d tokens", info.trained_context_length)
+        log("warning", f"the model was trained for only {info.trained_context_length} tokens")
     return Loaded(core, Tokenizer(core.tokenizer(), options.get("chat_template")), info)
 
 

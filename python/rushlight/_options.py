@@ -1,6 +1,6 @@
 """The options of a generation. Types are checked here, and the sampler checks its own ranges."""
 
-import secrets
+import os
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
@@ -195,5 +195,5 @@ def resolve(options: Mapping[str, object], recommended: Mapping[str, float]) -> 
     definitions.callable_schemas(resolved["tools"], resolved["tool_choice"])
     if resolved["seed"] is None:
         # 53 bits survive a trip through JavaScript.
-        resolved["seed"] = secrets.randbits(53)
+        resolved["seed"] = int.from_bytes(os.urandom(7)) >> 3
     return resolved

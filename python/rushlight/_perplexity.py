@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-import secrets
+import os
 from collections.abc import Iterator, Sequence
 from contextlib import closing
 from typing import TYPE_CHECKING, TypedDict
@@ -58,7 +58,7 @@ def divergence(
     window = _optional("window", options.get("window"), 2, context)
     stride = _optional("stride", options.get("stride"), 1, window)
 
-    salt, columns = secrets.token_hex(), []
+    salt, columns = os.urandom(32).hex(), []
     with closing(Progress(options.get("progress"), unit="token")) as progress:
         done = 0
         for piece, first in _pieces(tokens, model.tokenizer.bos, window, stride):

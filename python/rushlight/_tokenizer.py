@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import secrets
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any, Self, TypeAlias
@@ -110,7 +109,7 @@ class Tokenizer:
         from ._template import render  # Jinja takes a while to import.
 
         # Digits, because they come through `tojson`, `upper` and Unicode normalization unchanged.
-        guard = None if special else str(10**24 + secrets.randbelow(10**24))
+        guard = None if special else str(10**24 + int.from_bytes(os.urandom(10)) % 10**24)
         if guard:
             given = {name: self._protect(value, guard) for name, value in given.items()}
         defaults = {"add_generation_prompt": True, "tools": None, "documents": None}

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import itertools
 import math
-import selectors
 import threading
 from collections.abc import Callable, Generator
 from contextlib import closing, suppress
@@ -130,6 +129,8 @@ class _Porter:
 
         A task that read the socket would be cancelled with the caller's, or be left pending.
         """
+        import selectors
+
         with selectors.DefaultSelector() as selector:
             selector.register(self.doorbell.fileno(), selectors.EVENT_READ)
             while True:

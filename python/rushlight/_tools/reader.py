@@ -1,6 +1,5 @@
 """Divides a turn's text into content and calls, piece by piece."""
 
-import hashlib
 import re
 from dataclasses import replace
 
@@ -10,6 +9,12 @@ from .syntax import Syntax
 # The rest of a JSON string, up to its end or to the end of the text so far.
 _STRING_REST = re.compile(r'(?:[^"\\]|\\.)*+("|\\?\Z)', re.DOTALL)
 _STRUCTURE = re.compile(r'["{}\[\]]')
+
+
+def digest(text: str) -> str:
+    import hashlib  # It takes a while to import.
+
+    return hashlib.sha256(text.encode()).hexdigest()
 
 
 class Reader:
@@ -107,6 +112,6 @@ class Reader:
         return text[:at]
 
     def _new_id(self) -> str:
-        digest = hashlib.sha256(f"{self._syntax.key} {len(self.calls)}".encode()).hexdigest()
+        unique = digest(f"{self._syntax.key} {len(self.calls)}")
         # Mistral's templates insist on nine letters and digits.
-        return digest[:9] if self._syntax.format.startswith("mistral") else f"call_{digest[:24]}"
+        return unique[:9] if self._syntax.format.startswith("mistral") else f"call_{unique[:24]}"
