@@ -50,7 +50,8 @@ def serve(listener: socket.socket) -> None:
 
     service.app.router.lifespan_context = lifespan
     service.app.post("/probe")(probe)
-    uvicorn.Server(uvicorn.Config(service.app, log_level="warning")).run([listener])
+    # httptools would send chunks even to this client of HTTP/1.0, which reads the body raw.
+    uvicorn.Server(uvicorn.Config(service.app, log_level="warning", http="h11")).run([listener])
 
 
 async def post(address: Address, path: str, body: object, leave_after: float | None = None) -> str:
