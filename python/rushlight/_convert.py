@@ -1,8 +1,6 @@
 """Writes a model as a GGUF file."""
 
-import os
 from contextlib import closing
-from pathlib import Path
 from typing import TypedDict, Unpack
 
 from . import _checks, _core, _sources, _system
@@ -47,7 +45,7 @@ def _convert(
     _checks.known_options(options, ConvertOptions.__annotations__)
     recipe = _checks.instance("quantize", options.get("quantize") or "f16", str)
     threads = _checks.integer("threads", options.get("threads") or _system.cpu_limit(), 1, 1024)
-    out = Path(os.path.expanduser(target))  # noqa: PTH111 (`Path.expanduser` can raise)
+    out = _sources.expanded(target)
     # Before a download that may take an hour.
     if not out.parent.is_dir():
         raise ModelLoadError(f"can't write {out}: its folder doesn't exist")

@@ -116,23 +116,26 @@ def _adapters(options: LoadOptions, progress: Progress) -> list[tuple[Path, floa
     if given is None and common != 1:
         raise ValueError("lora_scale needs a lora")
 
-    def one(adapter: object) -> tuple[Path, float] | None:
-        match adapter:
-            case str() | os.PathLike():
-                return one((adapter, 1.0))
-            case (str() | os.PathLike() as source, int() | float() as scale):
-                if not math.isfinite(scale := scale * common):
-                    raise ValueError(f"the scale of the adapter {source} is {scale}")
-                return _sources.locate(source, part="adapter", progress=progress.visible), scale
-        return None
+    adapters = []
+    for source, scale in _scaled(given):
+        if not math.isfinite(scale := scale * common):
+            raise ValueError(f"the scale of the adapter {source} is {scale}")
+        adapters.append((_sources.locate(source, part="adapter", progress=progress.visible), scale))
+    return adapters
 
-    if alone := one(given):
-        return [alone]
-    given = [] if given is None else given
-    found = list(map(one, given)) if isinstance(given, list | tuple) else [None]
-    if None in found:
-        raise TypeError("lora must be a source, a source and its scale, or a list of those")
-    return list(filter(None, found))
+
+def _scaled(given: object, *, listed: bool = False) -> list[tuple[Source, float]]:
+    """Each form of `lora` as a list of sources with their scales."""
+    match given:
+        case None if not listed:
+            return []
+        case str() | os.PathLike():
+            return [(given, 1.0)]
+        case (str() | os.PathLike() as source, int() | float() as scale):
+            return [(source, scale)]
+        case list() | tuple() if not listed:
+            return [pair for each in given for pair in _scaled(each, listed=True)]
+    raise TypeError("lora must be a source, a source and its scale, or a list of those")
 
 
 def _core_settings(options: LoadOptions) -> dict[str, object]:

@@ -19,7 +19,7 @@ def locate(
     progress: bool = False,
 ) -> Path:
     """The file or folder that `source` means, downloaded first if it is on the hub."""
-    path = Path(os.path.expanduser(source))  # noqa: PTH111 (`Path.expanduser` can raise)
+    path = expanded(source)
     if not os.fspath(source):
         raise ValueError("the source is empty; give a file, a folder or a hub id")
     if isinstance(source, str) and not _is_local(source):
@@ -29,6 +29,10 @@ def locate(
     if revision is not None:
         raise ValueError(f"revision is for hub ids, but {path} is a local path")
     return path
+
+
+def expanded(path: Source) -> Path:
+    return Path(os.path.expanduser(path))  # noqa: PTH111 (`Path.expanduser` can raise)
 
 
 def locate_tokenizer(source: Source | None) -> Path | None:
