@@ -227,6 +227,20 @@ def test_forms_of_tokenizer_settings_that_transformers_reads(tmp_path):
     assert tokenizer.encode_chat(samples.CHATS[0], tools=tools)[0] == vocabulary["▁red"]
 
 
+def test_tokens_that_only_the_settings_list_are_added(tmp_path):
+    folder = tiny.Tiny().write_folder(tmp_path)
+    size = len(tiny.byte_level().tokens)
+    listed = {
+        size + 1: {"content": "<think>", "special": False, "rstrip": True},
+        size: {"content": "[TURN]", "special": True},
+    }
+    (folder / "tokenizer_config.json").write_text(json.dumps({"added_tokens_decoder": listed}))
+    tokenizer = Tokenizer.load(folder)
+    assert tokenizer.encode("[TURN]<think> ", special=True) == [size, size + 1]
+    assert size not in tokenizer.encode("[TURN]")
+    assert tokenizer.decode([size + 1]) == "<think>"
+
+
 def test_an_end_mark_is_a_control_token_even_where_gguf_does_not_say_so(tmp_path):
     changes = {"tokenizer.ggml.token_type": [1] * 263, "tokenizer.ggml.padding_token_id": 999}
     tokenizer = Tokenizer.load(tiny.Tiny().write_gguf(tmp_path / "m.gguf", metadata=changes))

@@ -1,11 +1,12 @@
 //! Reads `tokenizer.json`, and the settings in the files beside it.
 
+use std::collections::BTreeMap;
 use std::path::Path;
 
 use serde::de::IgnoredAny;
 use serde_json::Value;
 use tokenizers::pre_tokenizers::metaspace::{Metaspace, PrependScheme};
-use tokenizers::{ModelWrapper, NormalizerWrapper, PostProcessor};
+use tokenizers::{AddedToken, ModelWrapper, NormalizerWrapper, PostProcessor};
 
 use super::{ChatFormat, Parts, Spelling};
 use crate::error::{Context, refuse};
@@ -19,7 +20,7 @@ pub(super) fn read(path: &Path) -> Result<Parts> {
             path.display()
         );
     };
-    let Parts { mut library, spellings, spelling, .. } =
+    let Parts { mut library, mut spellings, spelling, .. } =
         parse(&text).map_err(|error| error.in_file(path))?;
     let ModelWrapper::BPE(model) = library.get_model() else {
         refuse!("{}: only BPE models are supported, byte-level or SentencePiece", path.display());
@@ -34,6 +35,11 @@ pub(super) fn read(path: &Path) -> Result<Parts> {
     let mut settings = beside("special_tokens_map.json")?;
     settings.extend(beside("chat_template.json")?);
     settings.extend(beside("tokenizer_config.json")?.into_iter().filter(|(_, it)| !it.is_null()));
+    let omitted = omitted_tokens(&library, settings.get("added_tokens_decoder"));
+    if !omitted.is_empty() {
+        library.add_tokens(omitted).context("can't add the tokens of tokenizer_config.json")?;
+        spellings = self::spellings(&library)?;
+    }
     // transformers then puts a space before the text alone, and none after a control token.
     let class = settings.get("tokenizer_class").and_then(Value::as_str).unwrap_or_default();
     if settings.get("legacy") == Some(&false.into())
@@ -104,6 +110,23 @@ fn spellings(library: &tokenizers::Tokenizer) -> Result<Vec<String>> {
         spellings[id as usize] = text;
     }
     Ok(spellings)
+}
+
+/// The added tokens that the settings list and `tokenizer.json` lacks, in the order of their ids.
+fn omitted_tokens(library: &tokenizers::Tokenizer, listed: Option<&Value>) -> Vec<AddedToken> {
+    let added = library.get_added_vocabulary().get_vocab();
+    let omitted = |(id, entry): (&String, &Value)| {
+        let content = entry["content"].as_str().filter(|text| !added.contains_key(*text))?;
+        let flag = |name: &str| entry[name] == true;
+        let token = AddedToken::from(content, flag("special"))
+            .single_word(flag("single_word"))
+            .lstrip(flag("lstrip"))
+            .rstrip(flag("rstrip"))
+            .normalized(entry["normalized"].as_bool().unwrap_or(!flag("special")));
+        Some((id.parse::<Token>().ok()?, token))
+    };
+    let entries = listed.and_then(Value::as_object).into_iter().flatten();
+    entries.filter_map(omitted).collect::<BTreeMap<_, _>>().into_values().collect()
 }
 
 /// The setting is the default template, or a list or a map of named ones.
