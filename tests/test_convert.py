@@ -45,7 +45,7 @@ def test_every_llama_keeps_its_logits(name, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("name", "cause"), [("qwen2-window", "windows"), ("deepseek-v3-halves", "RoPE")]
+    ("name", "cause"), [("qwen2-window", "sliding_window"), ("deepseek-v3-halves", "RoPE")]
 )
 def test_what_gguf_cannot_say_is_refused(name, cause, tmp_path):
     assert VARIANTS[name][1] is None

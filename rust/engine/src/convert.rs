@@ -11,11 +11,12 @@ use rushlight_kernels::{Format, Pool, Shape};
 
 use crate::config::Dialect;
 use crate::error::{Context, refuse};
+use crate::file::atomic::Replacement;
 use crate::file::gguf::{self, Entry, Metadata};
 use crate::plan::{Op, Rope};
 use crate::quantize::Use;
 use crate::weight::{Order, Role, Weight};
-use crate::{Checkpoint, Error, Plan, Progress, Recipe, Result, quantize};
+use crate::{Checkpoint, Error, Plan, Progress, Recipe, Result, arch};
 
 /// Entries that describe how the source is stored, or that the tokenizer replaces.
 const LEFT_BEHIND: [&str; 4] = ["split.", "quantize.", "general.alignment", "tokenizer."];
@@ -39,10 +40,15 @@ impl Checkpoint {
         let (metadata, entries) = (self.metadata(&plan, recipe)?, entries(&plan, recipe));
 
         let failure = &format!("can't write {}", target.display());
-        let mut new = quantize::begin(target, failure, progress)?;
+        let mut new = Replacement::begin_reporting(target, progress).context(failure)?;
         let (out, progress) = ((&mut new.file, &**failure), (progress, "converting"));
         gguf::write(out, &metadata, &entries, &mut pool, progress)?;
-        if let Some(lost) = difference(&plan, Self::open(&new.partial)?.plan()) {
+        let written = Self::open(&new.partial)?;
+        let lost = match arch::plan(&written.config, &written.tensors) {
+            Ok(written) => difference(&plan, &written).map(str::to_owned),
+            Err(cause) => Some(format!("settings (in the new file, {cause})")),
+        };
+        if let Some(lost) = lost {
             refuse!("GGUF has no way to say this model's {lost}; run it as it is, with quantize=");
         }
         new.finish().context(failure)?;
@@ -65,7 +71,8 @@ impl Checkpoint {
             metadata.set(&format!("{architecture}.pooling_type"), pooling as usize);
         }
         let named = metadata.values.contains_key("general.name");
-        metadata.copy(&self.vocabulary()?.to_gguf(plan.sizes.vocabulary, architecture)?, |key| {
+        let rows = Some(plan.sizes.vocabulary);
+        metadata.copy(&self.vocabulary()?.to_gguf(rows, architecture)?, |key| {
             (key.starts_with("tokenizer.") || key == "general.name" && !named).then(|| key.into())
         });
         Ok(metadata)
@@ -103,8 +110,7 @@ fn entries(plan: &Plan, recipe: Recipe) -> Vec<Entry> {
 }
 
 /// What the file that was `written` would compute otherwise than its source.
-fn difference(source: &Plan, written: Result<Plan>) -> Option<String> {
-    let Ok(written) = written else { return Some("layers or their windows".into()) };
+fn difference(source: &Plan, written: &Plan) -> Option<&'static str> {
     let near = |a: &[f32], b: &[f32]| {
         a.len() == b.len() && a.iter().zip(b).all(|(a, b)| (a - b).abs() <= 1e-5 * a.abs())
     };
@@ -117,12 +123,12 @@ fn difference(source: &Plan, written: Result<Plan>) -> Option<String> {
         near(&numbers(a), &numbers(b)) && (a.pairing != b.pairing) == reorders
     };
     if !source.ropes.iter().zip(&written.ropes).all(same_rope) {
-        return Some("RoPE".into());
+        return Some("RoPE");
     }
     let kinds = |plan: &Plan| plan.ops.iter().map(std::mem::discriminant::<Op>).collect::<Vec<_>>();
     let is_kept = |(name, values): &&(&str, Vec<f32>)| {
         written.settings.iter().any(|(other, kept)| name == other && near(values, kept))
     };
     let lost = source.settings.iter().find(|setting| !is_kept(setting)).map(|(name, _)| *name);
-    lost.or((kinds(source) != kinds(&written)).then_some("layers")).map(str::to_owned)
+    lost.or((kinds(source) != kinds(written)).then_some("layers"))
 }

@@ -122,7 +122,7 @@ impl Recipe {
         // Workers that start together take turns, and all but the first find the file made.
         let failure = &format!("{}: {CANNOT_WRITE}", path.display());
         fs::create_dir_all(cache).context(failure)?;
-        let mut new = begin(&path, failure, progress)?;
+        let mut new = Replacement::begin_reporting(&path, progress).context(failure)?;
         if adopt(&path, &mut plan.weights, &shapes).is_ok() {
             return Ok(());
         }
@@ -138,16 +138,6 @@ impl Recipe {
         new.finish().context(failure)?;
         adopt(&path, &mut plan.weights, &shapes)
     }
-}
-
-/// Waits for any other process that writes the same file. `failure` begins an error's message.
-pub(crate) fn begin(
-    path: &Path,
-    failure: &str,
-    progress: &mut Progress<'_>,
-) -> Result<Replacement> {
-    let mut waits = || progress("waiting for another process", 0, 0).is_ok();
-    Replacement::begin(path, &mut waits).context(failure)
 }
 
 /// A hash of where the files are, how large they are and when they last changed.

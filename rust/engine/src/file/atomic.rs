@@ -9,6 +9,7 @@ use std::time::Duration;
 use xxhash_rust::xxh3::xxh3_64;
 
 use super::mapping::os::is_named;
+use crate::Progress;
 
 /// A file beside another, whose place it takes when it is finished, and which is otherwise removed.
 pub(crate) struct Replacement {
@@ -37,6 +38,11 @@ impl Replacement {
         let new = Self { file: create_alone(&partial, waits)?, partial, target: Some(path) };
         old.map_or(Ok(()), |old| new.file.set_permissions(old.permissions()))?;
         Ok(new)
+    }
+
+    /// Tells `progress` while it waits, and gives up if that fails.
+    pub fn begin_reporting(path: &Path, progress: &mut Progress<'_>) -> io::Result<Self> {
+        Self::begin(path, &mut || progress("waiting for another process", 0, 0).is_ok())
     }
 
     /// Whoever has the old file open or mapped keeps it.

@@ -58,7 +58,7 @@ impl Stored {
         }
         let mut metadata = match Self::find(&file)? {
             Self::Gguf(metadata, _) => metadata,
-            json => json.to_gguf(json.read()?.size(), "llama")?,
+            json => json.to_gguf(None, "llama")?,
         };
         let size =
             metadata.array("tokenizer.ggml.tokens", |_| Some(()))?.map_or(0, |all| all.len());
@@ -87,9 +87,12 @@ impl Stored {
         }
     }
 
-    /// Metadata that has it, for a model of this architecture with so many `rows` of embeddings.
-    pub fn to_gguf(&self, rows: usize, architecture: &str) -> Result<Metadata> {
+    /// Metadata that has it, for a model of this architecture with so many `rows` of embeddings, by
+    /// default one for each token.
+    pub fn to_gguf(&self, rows: Option<usize>, architecture: &str) -> Result<Metadata> {
+        // Building it also keeps a damaged one from being passed on.
         let tokenizer = self.read()?;
+        let rows = rows.unwrap_or(tokenizer.size());
         match self {
             Self::Gguf(metadata, _) if tokenizer.size() == rows => Ok(metadata.clone()),
             Self::Gguf(_, path) | Self::Json(path) => {
