@@ -7,9 +7,7 @@ use std::alloc::System;
 use std::path::Path;
 use std::sync::Barrier;
 
-use rushlight_engine::{
-    BatchLimits, Checkpoint, CpuExecutor, Executor, KvPool, Residence, Segment,
-};
+use rushlight_engine::{BatchLimits, Executor, Segment};
 use rushlight_kernels::{Cpu, Isa, Pool};
 use stats_alloc::{INSTRUMENTED_SYSTEM, Region, StatsAlloc};
 
@@ -24,23 +22,14 @@ fn a_forward_pass_allocates_nothing() {
 }
 
 fn run(path: &Path, mmap: bool) {
-    let plan = Checkpoint::open(path).unwrap().plan().unwrap();
-    let mut pool = KvPool::new(plan.layout(), 20);
-    let [mut first, mut second] =
-        [(); 2].map(|()| (0..10).map(|_| pool.allocate().unwrap()).collect::<Vec<_>>());
     let mut cpu = Cpu { isa: Isa::best(), pool: Pool::new(3).unwrap() };
     // A thread allocates as it starts, which on a busy machine may be late.
     let started = Barrier::new(3);
     cpu.pool.run(3, |_, _| _ = started.wait());
     let limits = BatchLimits { tokens: 301, outputs: 8 };
-    let mut executor = CpuExecutor::new(
-        plan,
-        cpu,
-        limits,
-        Residence { mmap, mlock: false },
-        &mut |_, _, _| Ok(()),
-    )
-    .unwrap();
+    let (mut executor, mut pool) = models::executor(path, cpu, limits, mmap);
+    let [mut first, mut second] =
+        [(); 2].map(|()| (0..10).map(|_| pool.allocate().unwrap()).collect::<Vec<_>>());
     let tokens: Vec<_> = (0..300).map(|token| token % 256).collect();
 
     let region = Region::new(ALLOCATOR);

@@ -4,28 +4,17 @@ mod models;
 
 use std::path::Path;
 
-use rushlight_engine::{
-    BatchLimits, Checkpoint, CpuExecutor, Executor, KvPool, Residence, Segment,
-};
+use rushlight_engine::{BatchLimits, Executor, Segment};
 use rushlight_kernels::{Cpu, Isa, Pool};
 
 /// Past a span of attention.
 const TOKENS: usize = 260;
 
 fn last_logits(path: &Path, isa: Isa, threads: usize, chunk: usize, mmap: bool) -> Vec<f32> {
-    let plan = Checkpoint::open(path).unwrap().plan().unwrap();
-    let mut pool = KvPool::new(plan.layout(), 9);
-    let mut pages: Vec<_> = (0..9).map(|_| pool.allocate().unwrap()).collect();
     let (cpu, limits) =
         (Cpu { isa, pool: Pool::new(threads).unwrap() }, BatchLimits { tokens: chunk, outputs: 1 });
-    let mut executor = CpuExecutor::new(
-        plan,
-        cpu,
-        limits,
-        Residence { mmap, mlock: false },
-        &mut |_, _, _| Ok(()),
-    )
-    .unwrap();
+    let (mut executor, mut pool) = models::executor(path, cpu, limits, mmap);
+    let mut pages: Vec<_> = (0..9).map(|_| pool.allocate().unwrap()).collect();
     let all: Vec<_> = (0..TOKENS).map(|index| (index * 7 % models::WIDTH) as u32).collect();
     let mut logits = Vec::new();
     for (position, tokens) in (0..).step_by(chunk).zip(all.chunks(chunk)) {

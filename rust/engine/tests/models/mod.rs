@@ -1,6 +1,9 @@
 //! GGUF files of tiny models with random weights.
 
-use rushlight_kernels::Format;
+use std::path::Path;
+
+use rushlight_engine::{BatchLimits, Checkpoint, CpuExecutor, KvPool, Residence};
+use rushlight_kernels::{Cpu, Format};
 
 pub const WIDTH: usize = 256;
 
@@ -86,4 +89,11 @@ pub fn files() -> [tempfile::NamedTempFile; 2] {
         std::fs::write(&file, bytes).unwrap();
         file
     })
+}
+
+/// What runs one of those files, and a pool of 20 pages for it.
+pub fn executor(path: &Path, cpu: Cpu, limits: BatchLimits, mmap: bool) -> (CpuExecutor, KvPool) {
+    let plan = Checkpoint::open(path).unwrap().plan().unwrap();
+    let (pool, residence) = (KvPool::new(plan.layout(), 20), Residence { mmap, mlock: false });
+    (CpuExecutor::new(plan, cpu, limits, residence, &mut |_, _, _| Ok(())).unwrap(), pool)
 }
