@@ -7,7 +7,15 @@ import struct
 
 import pytest
 
-from rushlight import Grammar, GrammarError, Model, ModelLoadError, Vocabulary
+from rushlight import (
+    Grammar,
+    GrammarError,
+    Model,
+    ModelLoadError,
+    SnapshotError,
+    Vocabulary,
+    _compiled,
+)
 
 
 def nested_text(levels):
@@ -52,6 +60,10 @@ def states(count):
     return Grammar.regex(f"(?=1)1{{1,{count - 1}}}")
 
 
+def digits(count):
+    return Grammar.json_schema(f'{{"enum": [1, 1{"0" * (count - 1)}]}}')
+
+
 def gbnf_count(most):
     return Grammar.gbnf(f'root ::= "1"{{1,{most}}}')
 
@@ -69,6 +81,7 @@ def regex_count(most):
         (overlapping_names, 8, "limit of 256"),
         (unevaluated, 8, "limit of 256 combinations"),
         (address, 4096, "limit of 4096 bytes"),
+        (digits, 309, "limit of a double"),
         (groups, 50, "limit of 50"),
         (states, 20_000, "limit of 20000 states"),
         (gbnf_count, 2**32 - 1, "limit of 4294967295"),
@@ -108,6 +121,23 @@ def test_the_cache_of_grammars_drops_the_one_used_longest_ago():
     Grammar.choice(["cached 128"])
     assert Grammar.choice(["cached 0"])._core is first
     assert Grammar.choice(["cached 1"])._core is not second
+
+
+def test_the_cache_of_grammars_drops_them_by_their_bytes_too(monkeypatch):
+    recipes = [("choice", ((letter * 10_000,),)) for letter in "abc"]
+    get = _compiled._Cache().get
+    first, second = map(get, recipes[:2])
+    monkeypatch.setattr(_compiled, "MAX_BYTES", 2 * _compiled._size(recipes[0], first))
+    get(recipes[2])
+    assert get(recipes[1]) is second
+    assert get(recipes[0]) is not first
+
+
+def test_the_options_in_a_snapshot(model):
+    with model.stream([5], max_tokens=1, stop="x" * 100_000_000) as stream:
+        snapshot = stream.snapshot()
+    with pytest.raises(SnapshotError, match="limit of 100000000 bytes"):
+        snapshot.to_bytes()
 
 
 @pytest.mark.parametrize(

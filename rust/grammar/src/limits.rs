@@ -1,4 +1,6 @@
 //! The limits on matching. docs/limits.md lists them for users.
+//!
+//! The unit tests have tiny caches, so that their small grammars overflow them.
 
 use crate::Error;
 
@@ -14,9 +16,9 @@ pub(crate) const MAX_STATE_MEMORY: usize = 256 << 20;
 /// Bytes of states that an automaton gathers before it drops those that aren't in use.
 pub(crate) const SPARE_STATE_MEMORY: usize = if cfg!(test) { 2 << 10 } else { 32 << 20 };
 /// Bytes of finished masks in one matcher.
-pub(crate) const MASK_MEMORY: usize = 32 << 20;
+pub(crate) const MASK_MEMORY: usize = if cfg!(test) { 4 << 10 } else { 32 << 20 };
 /// Bytes of mask parts that a vocabulary keeps for all grammars.
-pub(crate) const STRIDE_MEMORY: usize = 128 << 20;
+pub(crate) const STRIDE_MEMORY: usize = if cfg!(test) { 64 << 10 } else { 128 << 20 };
 /// Bytes that a grammar keeps from finished matchers, for the next ones.
 pub(crate) const IDLE_MEMORY: usize = 4 << 20;
 

@@ -11,12 +11,10 @@ use hashbrown::{HashMap, HashSet};
 use indexmap::IndexSet;
 
 use super::chars::{Chars, Reading};
-use super::dfa::{ALL, Dfa, MAX_STATES, State, TooLarge, span};
+use super::dfa::{ALL, Dfa, MAX_STATES, MAX_WORK, State, TooLarge, span};
 use super::syntax::Ast;
 
 const MAX_STEPS: usize = 5 * MAX_STATES;
-/// The most work for all the automata of one pattern, in steps of about one thread moved.
-const MAX_WORK: usize = 200 * MAX_STATES;
 
 /// Where a match lies in the text that an automaton reads.
 #[derive(Clone, Copy)]

@@ -14,6 +14,8 @@ use crate::ast::{self, Builder, Count, Expr};
 /// The most states in an automaton, before it is minimized.
 pub(crate) const MAX_STATES: usize = 20_000;
 const MAX_EDGES: usize = 50 * MAX_STATES;
+/// The most work for all the automata of one pattern, in steps of about one thread moved.
+pub(super) const MAX_WORK: usize = 200 * MAX_STATES;
 
 /// Every character. The surrogates go with U+D7FF, so that neighbouring characters touch.
 pub(super) const ALL: Range<u32> = 0..0x11_0000;
@@ -25,7 +27,10 @@ pub(crate) fn span(first: char, last: char) -> Range<u32> {
 
 /// An automaton would be beyond the size limit.
 #[derive(Clone, Copy, Debug, thiserror::Error)]
-#[error("its automaton is beyond the size limit of {MAX_STATES} states")]
+#[error(
+    "its automaton is beyond the size limit of {MAX_STATES} states and {MAX_EDGES} edges, made in \
+     {MAX_WORK} steps"
+)]
 pub(crate) struct TooLarge;
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]

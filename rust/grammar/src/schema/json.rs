@@ -152,6 +152,12 @@ impl<'a> Parser<'a> {
             "null" => Some(Json::Null),
             "true" => Some(Json::Bool(true)),
             "false" => Some(Json::Bool(false)),
+            word if word.ends_with(|c: char| c.is_ascii_digit())
+                && word.parse().is_ok_and(f64::is_infinite) =>
+            {
+                let message = "this number is beyond the limit of a double, about 1.8e308";
+                return Err(Error::in_text(self.text, start, message));
+            }
             word if word.parse::<serde_json::Number>().is_err() => None,
             number => Decimal::parse(number).map(Json::Number),
         };
