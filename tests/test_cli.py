@@ -118,6 +118,22 @@ def test_chat_keeps_and_clears_the_history(cli, model, model_file):
     assert out == f"{first.text}\n{second.text}\n{first.text}\n"
 
 
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_chat_reads_a_file_the_same_however_it_was_saved(cli, model_file, encoding):
+    flags = ["chat", model_file, "-s", 1, "-n", 12, "--ignore-eos"]
+    clean = cli(*flags, stdin="one\né\n".encode()).out
+    assert cli(*flags, stdin="one\r\né\r\n".encode(encoding)).out == clean
+
+
+def test_chat_answers_a_pipe_that_is_still_open(model, model_file):
+    command = [sys.executable, "-m", "rushlight", "chat", model_file, "--regex", "[a-z]{9}", "-s1"]
+    reply = model.generate([turn("user", "one")], grammar=Grammar.regex("[a-z]{9}"), seed=1)
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as process:
+        process.stdin.write("one\r\n".encode("utf-8-sig"))
+        process.stdin.flush()
+        assert process.stdout.readline().decode().strip() == reply.text
+
+
 def test_inspect_shows_a_model_even_if_it_cannot_be_run(cli, model, model_file, tmp_path):
     report = json.loads(cli("inspect", model_file, "--json").out)
     assert (report["parameters"], report["supported"]) == (model.info.parameters, True)

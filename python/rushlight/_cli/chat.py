@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 
 from .. import ContextLengthError, Message, Model
+from .._files import decode_text
 from . import shared
 
 
@@ -41,13 +42,23 @@ def execute(args: argparse.Namespace) -> None:
 
 
 def _lines() -> Iterator[str]:
-    on_terminal = sys.stdin.isatty() and sys.stdout.isatty()
-    if on_terminal:
+    return _typed_lines() if sys.stdin.isatty() else _piped_lines()
+
+
+def _piped_lines() -> Iterator[str]:
+    """A file is read whole, since it may be UTF-16. A pipe may wait for each answer."""
+    source = sys.stdin.buffer
+    for piece in [source.read()] if source.seekable() else source:
+        yield from decode_text(piece, "stdin").split("\n")
+
+
+def _typed_lines() -> Iterator[str]:
+    if on_terminal := sys.stdout.isatty():
         # Importing it gives `input` editing and history.
         with suppress(ImportError):
             import readline  # noqa: F401
     with suppress(EOFError):
         while True:
-            if sys.stdin.isatty() and not on_terminal:
+            if not on_terminal:
                 print("> ", end="", file=sys.stderr, flush=True)
             yield input("> " if on_terminal else "")

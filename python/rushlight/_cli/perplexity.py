@@ -38,10 +38,8 @@ def execute(args: argparse.Namespace) -> None:
     text = shared.read_input(args.text or args.file)
     options: PerplexityOptions = {"window": args.window, "stride": args.stride or None}
     with ExitStack() as models:
-        model, reference = (
-            models.enter_context(Model.load(args.model, **shared.load_options(args))),
-            None,
-        )
+        model = models.enter_context(Model.load(args.model, **shared.load_options(args)))
+        reference = None
         if args.reference is not None:
             # The reference is as it is stored: the other flags are what is being measured.
             other = Model.load(

@@ -131,7 +131,7 @@ def _text_without(mark: str) -> list[str]:
     return rules
 
 
-def _text_unlike(starts: Iterable[str]) -> list[str]:
+def _text_unlike(starts: list[str]) -> list[str]:
     """Any text that begins with none of `starts`. A rule follows each of their prefixes."""
     whole, onward = set(starts), dict[str, dict[str, None]]()
     for start in starts:
