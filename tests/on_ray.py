@@ -1,10 +1,14 @@
 """What test_ray.py runs, given a model file."""
 
+import io
 import os
+import re
+import shutil
 import socket
 import sys
 import time
-from contextlib import suppress
+from contextlib import redirect_stdout, suppress
+from pathlib import Path
 
 import httpx
 import psutil
@@ -60,11 +64,24 @@ def check_listeners():
                 assert it.status != "LISTEN" or it.laddr.ip.endswith("127.0.0.1"), (process, it)
 
 
+def run_example(call):
+    """What the manual's example with this call prints."""
+    manual = (Path(__file__).parent.parent / "docs/serving.md").read_text("utf-8")
+    [code] = [it for it in re.findall(r"(?ms)^```python\n(.*?)^```", manual) if f"{call}(" in it]
+    with redirect_stdout(io.StringIO()) as printed:
+        exec(code, {})
+    return printed.getvalue()
+
+
 def check_serving(path, model):
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
     serve.start(http_options={"host": "127.0.0.1", "port": port})
-    snapshot = model.prefill([SYSTEM])
+    (snapshot := model.prefill([SYSTEM])).save("system.snapshot")
+    greeting = model.generate([{"role": "user", "content": "Hello"}], seed=1).text
+    assert run_example("deployment").startswith(greeting + "\n")
+    serve.delete("default")
+
     handle = serve.run(deployment(path, replicas=2, snapshot=snapshot, context_length=500_000))
     http = httpx.Client(base_url=f"http://127.0.0.1:{port}", timeout=120, trust_env=False)
 
@@ -136,11 +153,13 @@ def check_extraction(path, model):
     assert (rows[1]["extracted"], rows[2]["extracted"]) == (None, None)
     assert "must be a str" in rows[1]["extracted_error"]
     assert "context" in rows[2]["extracted_error"]
+    assert run_example("extract").count('"stars"') == 2
 
 
 if __name__ == "__main__":
     assert os.environ["RAY_USAGE_STATS_ENABLED"] == "0"
     check_prefixes()
+    shutil.copy(sys.argv[1], "model.gguf")
     ray.init(
         "local",
         num_cpus=3,

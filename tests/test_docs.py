@@ -29,7 +29,7 @@ def shared_cache(tmp_path_factory):
     return tmp_path_factory.mktemp("cache")
 
 
-# Ray may only be started as test_ray.py does, which makes the same calls.
+# Ray may only be started as test_ray.py does, which runs its examples.
 @pytest.mark.parametrize(
     "code", [it for it in blocks("python") if "rushlight.ray" not in it.values[0]]
 )

@@ -21,6 +21,7 @@ def test_replicas_and_extraction_on_a_local_instance(model_file, tmp_path):
     done = subprocess.run(
         [sys.executable, Path(__file__).with_name("on_ray.py"), model_file],
         env=os.environ | quiet | patient | {"HOME": str(tmp_path)},
+        cwd=tmp_path,
         capture_output=True,
         text=True,
         timeout=600,
