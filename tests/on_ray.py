@@ -2,13 +2,11 @@
 
 import io
 import os
-import re
 import shutil
 import socket
 import sys
 import time
 from contextlib import redirect_stdout, suppress
-from pathlib import Path
 
 import httpx
 import psutil
@@ -20,6 +18,7 @@ from rushlight import ContextLengthError, Model
 from rushlight.ray import deployment, extract
 from rushlight.ray._routing import prefix, prefix_of_body
 from servers import events
+from test_docs import blocks
 
 SYSTEM = {"role": "system", "content": "Be brief. " * 9}
 SEEDED = {"seed": 4, "max_tokens": 12}
@@ -66,8 +65,7 @@ def check_listeners():
 
 def run_example(call):
     """What the manual's example with this call prints."""
-    manual = (Path(__file__).parent.parent / "docs/serving.md").read_text("utf-8")
-    [code] = [it for it in re.findall(r"(?ms)^```python\n(.*?)^```", manual) if f"{call}(" in it]
+    [code] = [it.values[0] for it in blocks("python") if f"{call}(" in it.values[0]]
     with redirect_stdout(io.StringIO()) as printed:
         exec(code, {})
     return printed.getvalue()
