@@ -11,6 +11,7 @@ import gguf
 import numpy as np
 import pytest
 
+import samples
 import tiny
 from families import POSITIONS, VARIANTS, family, kl
 from platforms import on_posix
@@ -24,6 +25,14 @@ NEAR, NEAR_WITH_EXPERTS = 1e-5, 2e-3
 # Each executor rounds the input of a quantized product in its own way.
 QUANTIZED = 5e-3
 PAGE_BYTES = 256 * 32
+PROSE = (
+    "The ferry left the island twice a day, at seven and at four, unless the wind was in the east. "
+    "On those days the harbour master chalked a cross on the door of his hut, and the people who "
+    "had come down with their bags went home again. Nobody complained. The baker made fewer "
+    "loaves, the teacher set the children to drawing maps, and the doctor, who lived on the "
+    "mainland, gave his advice by telephone. When the wind turned, the harbour master wiped the "
+    "cross from the door, and the ferry brought three days of letters at once."
+)
 
 
 def is_here(name):
@@ -230,8 +239,16 @@ def test_the_doctor_passes_it_and_times_it(device, capsys):
 
 @pytest.mark.hub
 def test_a_trained_model_is_near_the_cpu(device):
-    source, text = "HuggingFaceTB/SmolLM2-135M-Instruct", tiny.__doc__ + __doc__ + re.__doc__[:700]
-    with Model.load(source, quantize="q8_0") as cpu:
-        logits = cpu.logits(tokens := cpu.tokenize(text))
-    with Model.load(source, quantize="q8_0", device=device, context_length=512) as model:
-        assert kl(logits, model.logits(tokens)) < QUANTIZED
+    def logits(quantize, **options):
+        with Model.load(samples.SMOLLM, quantize=quantize, context_length=512, **options) as model:
+            return model.logits(model.tokenize(PROSE))
+
+    # Unquantized, no executor rounds its activations, so the bound is tight on any machine.
+    exact = logits("f32")
+    assert kl(exact, logits("f32", device=device)) < NEAR
+    # How candle rounds activations for Q8_0 depends on the CPU: with VNNI, 256 of them share one
+    # scale instead of 32. So the bound is a multiple of what Q8_0 costs the CPU executor.
+    bound = 3 * kl(exact, logits("q8_0"))
+    assert kl(exact, logits("q8_0", device=device)) < bound
+    # Even that bound catches a wrong operation. The model's own base is 100,000.
+    assert kl(exact, logits("q8_0", device=device, rope_freq_base=10_000)) > 3 * bound
