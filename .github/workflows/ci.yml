@@ -123,7 +123,7 @@ jobs:
         env:
           EXTRAS: ${{ matrix.ray && 'dev,server,ray' || 'dev,server' }}
           PYTEST_ADDOPTS: >-
-            ${{ !matrix.ray && '--ignore=tests/test_ray.py' || '' }}
+            ${{ !matrix.ray && '--ignore=tests/ray_apps/test_ray.py' || '' }}
             ${{ runner.os == 'macOS' && '-k "not metal"' || '' }}
         run: |
           python -m pip install "$(echo dist/*.whl)[$EXTRAS]"

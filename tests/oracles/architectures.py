@@ -1,4 +1,4 @@
-"""Records transformers' logits for tests/families.py, and what llama.cpp's converter makes of them.
+"""Records transformers' logits for families.py, and what llama.cpp's converter makes of them.
 
 Run it with `benches/run`. It also prints Rushlight's KL over all positions, on those files.
 """

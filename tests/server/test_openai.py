@@ -10,7 +10,7 @@ from rushlight import Model, RushlightError
 from rushlight._generation import Generation
 from rushlight.server import create_app
 from servers import events, serving
-from test_tools import ASK, BOTH, FAMILIES, TOOLS, saying
+from tool_calls import ASK, BOTH, FAMILIES, TOOLS, saying
 
 # The client calls the route for plain completions deprecated.
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated:DeprecationWarning")

@@ -11,8 +11,8 @@ import pytest
 import samples
 import tiny
 from families import EXPECTED
+from resuming import assert_resumes_at_every_chunk, stored
 from rushlight import ContextLengthError, Grammar, Model
-from test_resume import assert_resumes_at_every_chunk, stored
 
 TRANSFORMERS = json.loads((EXPECTED / "tools.json").read_text())
 UNCUT = {"temperature": 1, "top_k": 0, "top_p": 1, "min_p": 0, "ignore_eos": True}

@@ -14,11 +14,11 @@ import ray
 from pydantic import BaseModel
 from ray import serve
 
+from manual import blocks
 from rushlight import ContextLengthError, Model
 from rushlight.ray import deployment, extract
 from rushlight.ray._routing import prefix, prefix_of_body
 from servers import events
-from test_docs import blocks
 
 SYSTEM = {"role": "system", "content": "Be brief. " * 9}
 SEEDED = {"seed": 4, "max_tokens": 12}

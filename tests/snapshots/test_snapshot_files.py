@@ -24,7 +24,7 @@ from scripts import command, run_script
 
 TOKENS = list(range(3, 78))
 EXACT = {"max_tokens": 5, "ignore_eos": True, "seed": 3, "logprobs": 3}
-RELEASED = Path(__file__).parent / "expected"
+RELEASED = Path(__file__).parents[1] / "expected"
 
 
 @pytest.fixture

@@ -17,7 +17,7 @@ from hypothesis import strategies as st
 from rushlight import Grammar, GrammarError
 from rushlight.testing import from_grammar, near_misses, tokenizations
 
-SHIPPED = sorted((Path(__file__).parent.parent / "grammars").glob("*.gbnf"))
+SHIPPED = sorted((Path(__file__).parents[2] / "grammars").glob("*.gbnf"))
 
 
 def sentences(name):

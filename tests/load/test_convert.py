@@ -11,9 +11,9 @@ import pytest
 import samples
 import tiny
 from families import VARIANTS, checksum, family, kl
+from recorded import CONVERTED
 from rushlight import Model, ModelLoadError, Tokenizer, _core, aconvert, convert
 from rushlight._progress import Progress
-from test_architectures import CONVERTED
 
 
 def logits(source, **options):

@@ -15,10 +15,10 @@ import samples
 import tiny
 from families import POSITIONS, VARIANTS, family, kl
 from platforms import on_posix
+from recorded import BOUND, LOGITS
 from rushlight import DeviceError, Grammar, Model, Snapshot, _core
 from rushlight._cli import main
 from scripts import run_script
-from test_architectures import BOUND, LOGITS
 
 # For weights in single precision. Near ties between experts can fall either way.
 NEAR, NEAR_WITH_EXPERTS = 1e-5, 2e-3

@@ -7,35 +7,12 @@ from itertools import islice
 import pytest
 
 import tiny
-from rushlight import AsyncModel, ContextLengthError, Grammar, Model, Snapshot, SnapshotError
+from resuming import assert_resumes_at_every_chunk, said, stored
+from rushlight import AsyncModel, ContextLengthError, Grammar, Model, SnapshotError
 from scripts import run_script
 
 CHAT = [{"role": "user", "content": "Well?"}]
 PENALIZED = {"seed": 5, "ignore_eos": True, "repeat_penalty": 1.3, "frequency_penalty": 0.5}
-
-
-def stored(stream):
-    return Snapshot.from_buffer(stream.snapshot().to_bytes())
-
-
-def said(chunks):
-    chunks = list(chunks)
-    return [
-        "".join(c.text for c in chunks),
-        "".join(c.reasoning for c in chunks),
-        [t for c in chunks for t in c.tokens],
-    ]
-
-
-def assert_resumes_at_every_chunk(model, prompt, **options):
-    chunks = list(model.stream(prompt, **options))
-    reply, stream = model.generate(prompt, **options), model.stream(prompt, **options)
-    for count in range(len(chunks) + 1):
-        resumed = model.resume(stored(stream))
-        assert said([*chunks[:count], *resumed]) == said(chunks), count
-        assert resumed.result().finish_reason == reply.finish_reason
-        assert list(islice(stream, 1)) == chunks[count : count + 1]
-    return reply
 
 
 def test_fifteen_tokens_and_twenty_five_in_a_new_process_are_the_forty(model, model_file, tmp_path):

@@ -30,7 +30,7 @@ def service(model_file, tmp_path):
                     f"--fd={fd}",
                     "--log-level=warning",
                 ],
-                cwd=Path(__file__).parents[1] / "examples",
+                cwd=Path(__file__).parents[2] / "examples",
                 env=os.environ | settings,
                 pass_fds=[fd],
                 stderr=subprocess.PIPE,

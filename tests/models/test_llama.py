@@ -1,15 +1,14 @@
 """The forward pass against transformers, and against itself however the work is divided."""
 
-from pathlib import Path
-
 import numpy as np
 import pytest
 
 import samples
 import tiny
+from families import EXPECTED
 from rushlight import Model, _core
 
-LOGITS = dict(np.load(Path(__file__).parent / "expected/logits.npz"))
+LOGITS = dict(np.load(EXPECTED / "logits.npz"))
 
 
 def log_softmax(logits):

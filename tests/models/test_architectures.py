@@ -1,18 +1,15 @@
 """Every architecture against transformers, and against itself however it is run."""
 
-import json
 from itertools import islice
 
 import numpy as np
 import pytest
 
 import tiny
-from families import EXPECTED, POSITIONS, VARIANTS, YARN, checksum, family, kl
+from families import POSITIONS, VARIANTS, YARN, checksum, family, kl
+from recorded import BOUND, CONVERTED, LOGITS
 from rushlight import Model, ModelLoadError, Snapshot, SnapshotError, _core
 
-LOGITS = dict(np.load(EXPECTED / "architectures.npz"))
-CONVERTED = json.loads((EXPECTED / "converter.json").read_text())
-BOUND = 2e-3
 EXACT = {"max_tokens": 12, "ignore_eos": True, "seed": 1, "logprobs": 2}
 
 

@@ -18,9 +18,10 @@ def test_replicas_and_extraction_on_a_local_instance(model_file, tmp_path):
     patient = {f"RAY_SERVE_PROXY_{check}_CHECK_TIMEOUT_S": "120" for check in ("READY", "HEALTH")}
     patient["RAY_SERVE_QUEUE_LENGTH_RESPONSE_DEADLINE_S"] = "20"
     patient["RAY_SERVE_MAX_QUEUE_LENGTH_RESPONSE_DEADLINE_S"] = "20"
+    paths = {"HOME": str(tmp_path), "PYTHONPATH": str(Path(__file__).parents[1] / "support")}
     done = subprocess.run(
         [sys.executable, Path(__file__).with_name("on_ray.py"), model_file],
-        env=os.environ | quiet | patient | {"HOME": str(tmp_path)},
+        env=os.environ | quiet | patient | paths,
         cwd=tmp_path,
         capture_output=True,
         text=True,

@@ -3,25 +3,12 @@
 import re
 import shlex
 import shutil
-from pathlib import Path
 
 import pytest
 
 import samples
+from manual import PAGES, blocks
 from rushlight import _cli
-
-ROOT = Path(__file__).parent.parent
-PAGES = {
-    path: path.read_text("utf-8") for path in sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")])
-}
-
-
-def blocks(language):
-    return [
-        pytest.param(code, id=f"{path.stem}-{index}", marks=[pytest.mark.hub] * ("SmolLM2" in code))
-        for path, text in PAGES.items()
-        for index, code in enumerate(re.findall(rf"(?ms)^```{language}\n(.*?)^```", text))
-    ]
 
 
 @pytest.fixture(scope="module")

@@ -14,7 +14,7 @@ import numpy as np
 
 import tiny
 
-EXPECTED = Path(__file__).parent / "expected"
+EXPECTED = Path(__file__).parents[1] / "expected"
 # Most are past the window, the original context, a page and a span of attention.
 POSITIONS = [1, 30, 41, 70, 100, 150, 200, 255, 256, 270, 295, 299]
 CLASSES = {
