@@ -1,8 +1,9 @@
 """Open language models inside an async Python service."""
 
-from ._convert import ConvertOptions, aconvert, convert
+from . import _pickles
+from ._chat.history import Message
+from ._chat.tools import Tool, ToolChoice
 from ._core import VERSION as _VERSION
-from ._embedding import EmbedOptions
 from ._errors import (
     ContextLengthError,
     DeviceError,
@@ -14,11 +15,16 @@ from ._errors import (
     RushlightError,
     SnapshotError,
 )
+from ._generate.embedding import EmbedOptions
+from ._generate.options import GenerateOptions, PrefillOptions, ResumeOptions
+from ._generate.perplexity import PerplexityOptions
+from ._generate.stream import AsyncStream, Stream
 from ._grammar import Grammar
-from ._loading import LoadOptions
+from ._grammar.vocabulary import Matcher, Vocabulary
+from ._load.convert import ConvertOptions, aconvert, convert
+from ._load.loader import LoadOptions
+from ._load.tokenizer import Prompt, Tokenizer
 from ._model import AsyncModel, Model
-from ._options import GenerateOptions, PrefillOptions, ResumeOptions
-from ._perplexity import PerplexityOptions
 from ._results import (
     Chunk,
     Divergence,
@@ -32,12 +38,9 @@ from ._results import (
     Usage,
 )
 from ._snapshot import Snapshot
-from ._stream import AsyncStream, Stream
-from ._tokenizer import Message, Prompt, Tokenizer
-from ._tools.definitions import Tool, ToolChoice
-from ._vocabulary import Matcher, Vocabulary
 
 __version__ = _VERSION
+_pickles.alias_modules()
 
 __all__ = [
     "AsyncModel",

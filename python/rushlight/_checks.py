@@ -51,6 +51,12 @@ def number(name: str, value: object) -> float:
         raise ValueError(f"{name} is too large") from None
 
 
+def seconds(name: str, value: object) -> float:
+    if not (limit := number(name, value)) >= 0:
+        raise ValueError(f"{name} is {value}, but must be 0 or more")
+    return limit
+
+
 def token_ids(values: Iterable[object], vocab_size: int) -> list[int]:
     if isinstance(values, str | bytes | bytearray):
         raise TypeError(f"expected token ids, not {type(values).__name__}")

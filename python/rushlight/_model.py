@@ -6,22 +6,23 @@ import os
 from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Self, TypeVar, Unpack, overload
 
-from . import _checks, _core, _embedding, _options, _perplexity
-from ._embedding import EmbedOptions, Texts
-from ._generation import Generation, Resumption
-from ._job import Prefill
-from ._loading import Loaded, LoadOptions, load
-from ._options import GenerateOptions, PrefillOptions, ResumeOptions
-from ._perplexity import PerplexityOptions
+from . import _checks, _core
+from ._chat.tools import Tool, ToolChoice
+from ._generate import embedding, perplexity
+from ._generate.embedding import EmbedOptions, Texts
+from ._generate.generation import Generation, Resumption
+from ._generate.job import Prefill
+from ._generate.options import GenerateOptions, PrefillOptions, ResumeOptions, resolve_options
+from ._generate.perplexity import PerplexityOptions
+from ._generate.prompts import tokenize
+from ._generate.stream import AsyncStream, Stream
+from ._generate.waiting import Procedure, arun, block, run, suspend
+from ._grammar.vocabulary import Vocabulary
+from ._load.loader import Loaded, LoadOptions, load
+from ._load.tokenizer import Prompt, Tokenizer
 from ._progress import Progress
-from ._prompts import tokenize
 from ._results import Divergence, ModelInfo, Reply, Stats
 from ._snapshot import Snapshot
-from ._stream import AsyncStream, Stream
-from ._tokenizer import Prompt, Tokenizer
-from ._tools.definitions import Tool, ToolChoice
-from ._vocabulary import Vocabulary
-from ._waiting import Procedure, arun, block, run, suspend
 
 if TYPE_CHECKING:
     import numpy as np
@@ -61,7 +62,7 @@ class _BaseModel:
     ) -> list[int]:
         """The ids that `generate` would use. With `special`, text can spell control tokens."""
         if tool_choice is not None:
-            _options.resolve({"tools": tools, "tool_choice": tool_choice}, {})
+            resolve_options({"tools": tools, "tool_choice": tool_choice}, {})
         return tokenize(self._loaded, prompt, special, template_args, tools)[0]
 
     def detokenize(self, ids: Iterable[int], *, special: bool = True) -> str:
@@ -102,7 +103,7 @@ class _BaseModel:
     ) -> Procedure[Divergence]:
         if not isinstance(reference, _BaseModel):
             raise TypeError(f"reference must be a loaded model, not {type(reference).__name__}")
-        return _perplexity.divergence(self._loaded, reference._loaded, text, options)
+        return perplexity.divergence(self._loaded, reference._loaded, text, options)
 
 
 class Model(_BaseModel):
@@ -153,11 +154,11 @@ class Model(_BaseModel):
 
     def embed(self, texts: Texts, **options: Unpack[EmbedOptions]) -> NDArray[np.float32]:
         """A row for each text, from its last hidden states. A lone string gives a lone vector."""
-        return run(_embedding.embed(self._loaded, texts, options))
+        return run(embedding.embed(self._loaded, texts, options))
 
     def perplexity(self, text: Prompt, **options: Unpack[PerplexityOptions]) -> float:
         """The model's perplexity on a text of any length, which it reads in windows."""
-        return run(_perplexity.perplexity(self._loaded, text, options))
+        return run(perplexity.perplexity(self._loaded, text, options))
 
     def divergence(
         self, reference: Model | AsyncModel, text: Prompt, **options: Unpack[PerplexityOptions]
@@ -215,11 +216,11 @@ class AsyncModel(_BaseModel):
 
     async def embed(self, texts: Texts, **options: Unpack[EmbedOptions]) -> NDArray[np.float32]:
         """A row for each text, from its last hidden states. A lone string gives a lone vector."""
-        return await arun(_embedding.embed(self._loaded, texts, options))
+        return await arun(embedding.embed(self._loaded, texts, options))
 
     async def perplexity(self, text: Prompt, **options: Unpack[PerplexityOptions]) -> float:
         """The model's perplexity on a text of any length, which it reads in windows."""
-        return await arun(_perplexity.perplexity(self._loaded, text, options))
+        return await arun(perplexity.perplexity(self._loaded, text, options))
 
     async def divergence(
         self, reference: Model | AsyncModel, text: Prompt, **options: Unpack[PerplexityOptions]

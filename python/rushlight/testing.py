@@ -19,7 +19,7 @@ except ImportError as error:
 
 from . import _checks
 from ._grammar import Grammar, _encode
-from ._misses import Choose, near_miss
+from ._grammar.near_misses import Choose, near_miss
 
 __all__ = ["from_grammar", "near_misses", "tokenizations"]
 

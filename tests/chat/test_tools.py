@@ -8,9 +8,9 @@ import pytest
 
 import tiny
 from rushlight import Grammar, GrammarError, Model, OutputError, Snapshot
-from rushlight._tools.formats import FORMATS
-from rushlight._tools.reader import Reader
-from rushlight._tools.syntax import Syntax
+from rushlight._chat.formats import FORMATS
+from rushlight._chat.reader import Reader
+from rushlight._chat.syntax import Syntax
 from tool_calls import ASK, BOTH, CITY, FAMILIES, TOOLS, saying
 
 GREEDY = {"tools": TOOLS, "temperature": 0, "seed": 0, "max_tokens": 99}

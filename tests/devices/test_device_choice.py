@@ -4,8 +4,9 @@ import logging
 
 import pytest
 
-from rushlight import DeviceError, Model, _core, _devices
+from rushlight import DeviceError, Model, _core
 from rushlight._cli import doctor, main
+from rushlight._load import devices
 
 
 @pytest.mark.parametrize(
@@ -46,7 +47,7 @@ def test_auto_takes_a_gpu_that_passes(
     Device.built_in = lambda: built_in
     monkeypatch.setattr(_core, "Device", Device)
     with caplog.at_level(logging.INFO, "rushlight"):
-        assert _devices.choose("auto", needs_cpu)[0] == chosen
+        assert devices.choose("auto", needs_cpu)[0] == chosen
     assert said in caplog.text
 
 

@@ -23,8 +23,8 @@ from rushlight import (
     ModelLoadError,
     RushlightError,
     SnapshotError,
-    _system,
 )
+from rushlight._load import system
 from scripts import run_script
 
 TOKENS = tiny.TOKENS[:20]
@@ -345,7 +345,7 @@ def write_cgroups(root, line, files):
 )
 def test_the_memory_limit_follows_the_cgroups(tmp_path, line, file):
     write_cgroups(tmp_path, line, {file: "5000\n", "a/b/memory.max": "max\n"})
-    assert _system.memory_limit(tmp_path) == 5000
+    assert system.memory_limit(tmp_path) == 5000
 
 
 @pytest.mark.parametrize(
@@ -362,7 +362,7 @@ def test_threads_follow_the_cgroups_quota(tmp_path, monkeypatch, line, files, th
     monkeypatch.setattr("os.cpu_count", lambda: 32)
     files = {"cpu,cpuacct/cpu.cfs_period_us": "100000\n", **files}
     write_cgroups(tmp_path, line, files)
-    assert _system.cpu_limit(tmp_path) == threads
+    assert system.cpu_limit(tmp_path) == threads
 
 
 @on_linux
@@ -370,7 +370,7 @@ def test_weights_that_would_crowd_memory_stay_in_their_file(
     model, model_file, tmp_path, monkeypatch
 ):
     (path := tmp_path / "mapped.gguf").write_bytes(model_file.read_bytes())
-    monkeypatch.setattr(_system, "memory_limit", lambda: model.info.weight_bytes - 1)
+    monkeypatch.setattr(system, "memory_limit", lambda: model.info.weight_bytes - 1)
     with pytest.raises(ModelLoadError, match="mmap=True"):
         Model.load(path, mmap=False)
     with Model.load(path) as mapped:

@@ -14,8 +14,8 @@ from rushlight import (
     ModelLoadError,
     SnapshotError,
     Vocabulary,
-    _compiled,
 )
+from rushlight._grammar import cache as grammar_cache
 
 
 def nested_text(levels):
@@ -125,9 +125,9 @@ def test_the_cache_of_grammars_drops_the_one_used_longest_ago():
 
 def test_the_cache_of_grammars_drops_them_by_their_bytes_too(monkeypatch):
     recipes = [("choice", ((letter * 10_000,),)) for letter in "abc"]
-    get = _compiled._Cache().get
+    get = grammar_cache._Cache().get
     first, second = map(get, recipes[:2])
-    monkeypatch.setattr(_compiled, "MAX_BYTES", 2 * _compiled._size(recipes[0], first))
+    monkeypatch.setattr(grammar_cache, "MAX_BYTES", 2 * grammar_cache._size(recipes[0], first))
     get(recipes[2])
     assert get(recipes[1]) is second
     assert get(recipes[0]) is not first

@@ -12,7 +12,9 @@ from types import SimpleNamespace
 import pytest
 
 from platforms import LoopWithoutReaders, run_without_readers
-from rushlight import AsyncModel, _cli, _sources, _system, _waiting
+from rushlight import AsyncModel, _cli
+from rushlight._generate import waiting
+from rushlight._load import sources, system
 from scripts import run_script
 
 
@@ -47,7 +49,7 @@ def test_a_loop_without_readers_times_out_cancels_and_gets_no_task(model_file):
 @pytest.mark.filterwarnings("ignore::ResourceWarning")
 @pytest.mark.parametrize("closed", [True, False])
 def test_one_relay_serves_a_loop_until_that_ends(model_file, monkeypatch, eventually, closed):
-    monkeypatch.setattr(_waiting, "_RELAY_SECONDS", 0.01)
+    monkeypatch.setattr(waiting, "_RELAY_SECONDS", 0.01)
     eventually(lambda: not relays())
     loop = LoopWithoutReaders()
     model = asyncio.run(AsyncModel.load(model_file))
@@ -90,23 +92,23 @@ def test_a_relay_lets_the_process_exit(model_file):
 )
 def test_drives_and_backslashes_make_a_path_on_windows(pretend, source, on_windows, elsewhere):
     for platform, local in [("win32", on_windows), ("linux", elsewhere)]:
-        pretend(_sources, platform)
-        assert _sources._is_local(source) == local
+        pretend(sources, platform)
+        assert sources._is_local(source) == local
 
 
 def test_the_cache_is_in_local_app_data_on_windows(pretend, monkeypatch, tmp_path):
     monkeypatch.setenv("LOCALAPPDATA", str(tmp_path))
     monkeypatch.delenv("XDG_CACHE_HOME", raising=False)
-    pretend(_system, "win32")
-    assert _system.cache_folder() == tmp_path / "cache"
+    pretend(system, "win32")
+    assert system.cache_folder() == tmp_path / "cache"
     monkeypatch.delenv("RUSHLIGHT_CACHE")
-    assert _system.cache_folder() == tmp_path / "rushlight"
-    pretend(_system, "darwin")
-    assert _system.cache_folder().parts[-2:] == (".cache", "rushlight")
+    assert system.cache_folder() == tmp_path / "rushlight"
+    pretend(system, "darwin")
+    assert system.cache_folder().parts[-2:] == (".cache", "rushlight")
 
 
 def test_limits_need_no_cgroups(pretend, monkeypatch, tmp_path):
-    assert _system.memory_limit(tmp_path) > 1 << 28
+    assert system.memory_limit(tmp_path) > 1 << 28
 
     def fill(status):
         assert (ctypes.sizeof(status), *struct.unpack_from("<I", status)) == (64, 64)
@@ -116,8 +118,8 @@ def test_limits_need_no_cgroups(pretend, monkeypatch, tmp_path):
     windows = SimpleNamespace(kernel32=SimpleNamespace(GlobalMemoryStatusEx=fill))
     monkeypatch.setattr(ctypes, "windll", windows, raising=False)
     monkeypatch.setattr("os.cpu_count", lambda: 12)
-    pretend(_system, "win32")
-    assert (_system.memory_limit(tmp_path), _system.cpu_limit(tmp_path)) == (16 << 30, 12)
+    pretend(system, "win32")
+    assert (system.memory_limit(tmp_path), system.cpu_limit(tmp_path)) == (16 << 30, 12)
 
 
 @pytest.mark.parametrize(

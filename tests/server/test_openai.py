@@ -7,7 +7,7 @@ import pytest
 from pydantic import BaseModel
 
 from rushlight import Model, RushlightError
-from rushlight._generation import Generation
+from rushlight._generate.generation import Generation
 from rushlight.server import create_app
 from servers import events, serving
 from tool_calls import ASK, BOTH, FAMILIES, TOOLS, saying

@@ -8,7 +8,8 @@ import tempfile
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from .. import DeviceError, Model, __version__, _checks, _core, _system
+from .. import DeviceError, Model, __version__, _checks, _core
+from .._load import system
 from . import bench
 
 if TYPE_CHECKING:
@@ -34,8 +35,8 @@ def execute(args: argparse.Namespace) -> None:
     print(f"rushlight {__version__}, Python {platform.python_version()}, {platform.platform()}")
     print(f"CPU features  {' '.join(_core.cpu_features()) or 'none that the kernels use'}")
     print(f"kernels       {' '.join(kernels)}")
-    print(f"threads       {_system.cpu_limit()}")
-    print(f"memory        {_system.memory_limit() / 2**30:.1f} GiB")
+    print(f"threads       {system.cpu_limit()}")
+    print(f"memory        {system.memory_limit() / 2**30:.1f} GiB")
     print(f"GPU support   {' '.join(_core.Device.built_in()) or 'none in this build'}")
     failed = []
     with tempfile.TemporaryDirectory() as folder:

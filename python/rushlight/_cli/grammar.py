@@ -8,7 +8,7 @@ from pathlib import Path
 
 from .. import Grammar, MismatchError, _checks, _core
 from .._files import decode_text
-from .._misses import near_miss
+from .._grammar.near_misses import near_miss
 
 # Sentences in a row without a near miss, after which the grammar is taken to have none.
 _ATTEMPTS = 100

@@ -7,7 +7,7 @@ import sys
 from collections import Counter
 
 from .. import _core
-from .._sources import locate
+from .._load.sources import locate
 from . import shared
 
 _WIDTH = 70

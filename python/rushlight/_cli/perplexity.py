@@ -7,8 +7,8 @@ from contextlib import ExitStack
 from dataclasses import asdict
 
 from .. import Model, PerplexityOptions
-from .._perplexity import divergence
-from .._waiting import run
+from .._generate.perplexity import divergence
+from .._generate.waiting import run
 from . import shared
 
 _LINES = {

@@ -6,16 +6,8 @@ from typing import Any, Unpack
 import pyarrow as pa
 from ray.data import ActorPoolStrategy, Dataset
 
-from .. import (
-    GenerateOptions,
-    Grammar,
-    LoadOptions,
-    Model,
-    RushlightError,
-    Stream,
-    _checks,
-    _options,
-)
+from .. import GenerateOptions, Grammar, LoadOptions, Model, RushlightError, Stream, _checks
+from .._generate.options import resolve_options
 
 
 def extract(
@@ -41,7 +33,7 @@ def extract(
         **options,
         "response_format": response_format,
     }
-    schema = _options.resolve(given, {})["response_format"]
+    schema = resolve_options(given, {})["response_format"]
     given["response_format"] = (
         schema if isinstance(schema, Grammar) else Grammar.json_schema(schema)
     )

@@ -14,7 +14,7 @@ from starlette.requests import Request
 from starlette.responses import Response, StreamingResponse
 
 from .. import Chunk, LoadOptions, OverloadedError, Prompt, Reply, Snapshot, Stats, _checks
-from .._loading import MAX_CONCURRENCY, MAX_QUEUE
+from .._load.loader import MAX_CONCURRENCY, MAX_QUEUE
 from ..server import Limits
 from ..server._errors import Refusal, refusal
 from ..server._gate import authorize, read_body

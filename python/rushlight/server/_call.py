@@ -8,7 +8,8 @@ from contextlib import AsyncExitStack
 from functools import partial
 from typing import Any, TypeVar
 
-from .. import AsyncModel, AsyncStream, Grammar, Prompt, _checks, _options
+from .. import AsyncModel, AsyncStream, Grammar, Prompt, _checks
+from .._generate.options import unwrap_response_format
 from ._errors import Refusal
 from ._service import Limits, Service
 
@@ -163,7 +164,7 @@ class Call:
 def _unwrap(wrapped: object) -> object:
     if not isinstance(wrapped, dict) or wrapped.get("type") not in _WRAPPERS:
         raise ValueError(f"the type of response_format must be one of: {', '.join(_WRAPPERS)}")
-    return _options.response_format("response_format", wrapped)
+    return unwrap_response_format("response_format", wrapped)
 
 
 def _bias(pair: object) -> tuple[int, object]:

@@ -6,7 +6,7 @@ from typing import Any
 
 from starlette.responses import Response
 
-from .._embedding import tokenize
+from .._generate.embedding import tokenize
 from ._call import Call
 from ._responses import as_json
 

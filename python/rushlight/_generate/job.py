@@ -9,11 +9,12 @@ from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from typing import Any
 
-from . import _checks, _core, _options
-from ._errors import RushlightError
-from ._loading import Loaded
-from ._prompts import tokenize
-from ._tokenizer import Prompt
+from .. import _checks, _core
+from .._errors import RushlightError
+from .._load.loader import Loaded
+from .._load.tokenizer import Prompt
+from .options import PrefillOptions, resolve_options
+from .prompts import tokenize
 
 
 class Job(ABC):
@@ -33,7 +34,7 @@ class Job(ABC):
     def begin(self) -> None:
         """Starts the clock, and checks the options."""
         self._begun = self._begun or time.monotonic()
-        self._options = self._options or _options.resolve(
+        self._options = self._options or resolve_options(
             self._given, self._model.core.recommended()
         )
 
@@ -99,7 +100,7 @@ class Job(ABC):
 
 class Prefill(Job):
     def begin(self) -> None:
-        _checks.known_options(self._given, _options.PrefillOptions.__annotations__)
+        _checks.known_options(self._given, PrefillOptions.__annotations__)
         super().begin()
 
     def prepare(self) -> _core.Order:

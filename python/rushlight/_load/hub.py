@@ -5,16 +5,17 @@ import json
 import re
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal, TypeAlias
 
 import huggingface_hub as hub
 from huggingface_hub import errors
 from tqdm.auto import tqdm
 
-from ._errors import ModelLoadError
-from ._files import read_text
-from ._log import log
-from ._sources import Part
+from .._errors import ModelLoadError
+from .._files import read_text
+from .._log import log
+
+Part: TypeAlias = Literal["model", "tokenizer", "adapter"]
 
 _SETTINGS = {
     "1_Pooling/config.json",

@@ -8,16 +8,18 @@ from dataclasses import replace
 from functools import partial
 from typing import Any, Literal
 
-from . import _checks, _core, _options
-from ._bookmark import Bookmark
-from ._grammar import Grammar
-from ._job import Job
-from ._loading import Loaded
-from ._prompts import is_chat, tokenize
-from ._results import Chunk, Logprob, Reply, Timings, Usage
-from ._snapshot import Snapshot
-from ._tools import definitions, formats, syntax
-from ._tools.reader import Reader, digest
+from .. import _checks, _core
+from .._chat import formats, syntax
+from .._chat.reader import Reader, digest
+from .._chat.tools import callable_schemas, choice_mode
+from .._grammar import Grammar
+from .._load.loader import Loaded
+from .._results import Chunk, Logprob, Reply, Timings, Usage
+from .._snapshot import Snapshot
+from .bookmark import Bookmark
+from .job import Job
+from .options import ResumeOptions, resolve_options
+from .prompts import is_chat, tokenize
 
 
 class Generation(Job):
@@ -60,14 +62,14 @@ class Generation(Job):
     ) -> tuple[syntax.Syntax | None, Grammar | None]:
         """How to find the calls in a turn, if it may have any, and the grammar of such turns."""
         options, tokenizer = self._options, self._model.tokenizer
-        choice = definitions.mode(options["tool_choice"])
+        choice = choice_mode(options["tool_choice"])
         if not options["tools"] or (answer and choice == "none"):
             return None, answer
         if answer and answer._recipe[0] != "json_schema":
             raise ValueError("tools go together with a JSON Schema, but with no other grammar")
-        schemas = definitions.callable_schemas(options["tools"], options["tool_choice"])
+        schemas = callable_schemas(options["tools"], options["tool_choice"])
         key = digest(repr((options["seed"], tokens)))[:32]
-        kind = formats.detect(tokenizer._templates[True] or "")
+        kind = formats.detect(tokenizer._chat.source(with_tools=True) or "")
         calls = syntax.Syntax(
             kind,
             list(schemas),
@@ -99,7 +101,7 @@ class Generation(Job):
 
     def bookmark(self, request: _core.Request, timeout: float | None) -> _core.Request:
         """Asks for a snapshot at the last chunk that the caller has had."""
-        timeout = None if timeout is None else _options.seconds("timeout", timeout)
+        timeout = None if timeout is None else _checks.seconds("timeout", timeout)
         received, flushed, level = request.received()
         mark, prompt = replace(self._mark, released=self._released), self._start.copy()
         prompt["tokens"] = prompt["tokens"] + received
@@ -171,14 +173,14 @@ class Resumption(Generation):
 
     def begin(self) -> None:
         _checks.instance("snapshot", self._snapshot, Snapshot)
-        _checks.known_options(self._given, _options.ResumeOptions.__annotations__)
+        _checks.known_options(self._given, ResumeOptions.__annotations__)
         super().begin()
 
     def prepare(self) -> _core.Order:
         mark = Bookmark.of(self._snapshot)
         given = {name: value for name, value in self._given.items() if value is not None}
         merged = {**mark.options, **given, "snapshot": self._snapshot}
-        self._options = _options.resolve(merged, self._model.core.recommended())
+        self._options = resolve_options(merged, self._model.core.recommended())
         self._mark = replace(mark, options=self._options)
         resumes = mark.prompt_tokens, mark.flushed_at, mark.level
         self._start = self._core_prompt(self._snapshot.tokens, resumes)

@@ -7,9 +7,8 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
-from . import _checks, _core
-from ._errors import ModelLoadError
-from ._tokenizer import Tokenizer
+from .. import _checks, _core
+from .._errors import ModelLoadError
 
 if TYPE_CHECKING:
     import numpy as np
@@ -39,8 +38,8 @@ class Vocabulary:
 
         By default the end tokens are the tokenizer's own, and the usual ends of a turn.
         """
-        if isinstance(tokenizer, Tokenizer):
-            found = cls._of(tokenizer._core.vocabulary())
+        if isinstance(own := getattr(tokenizer, "_core", None), _core.Tokenizer):
+            found = cls._of(own.vocabulary())
         else:
             backend = getattr(tokenizer, "backend_tokenizer", tokenizer)
             if not hasattr(backend, "to_str"):

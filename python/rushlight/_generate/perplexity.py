@@ -8,16 +8,16 @@ from collections.abc import Iterator, Sequence
 from contextlib import closing
 from typing import TYPE_CHECKING, TypedDict
 
-from . import _checks
-from ._loading import Loaded
-from ._progress import Progress
-from ._prompts import tokenize
-from ._results import Divergence
-from ._tokenizer import Prompt
-from ._waiting import Procedure, finite
+from .. import _checks
+from .._load.loader import Loaded
+from .._load.tokenizer import Prompt
+from .._progress import Progress
+from .._results import Divergence
+from .prompts import tokenize
+from .waiting import Procedure, finite
 
 if TYPE_CHECKING:
-    from ._waiting import Numbers
+    from .waiting import Numbers
 
 # Logits are fetched so many rows at a time, and the prefix cache holds a window in between.
 _ROWS = 128

@@ -4,8 +4,8 @@ import threading
 from collections import OrderedDict
 from typing import Any, Literal, TypeAlias
 
-from . import _core
-from ._errors import GrammarError
+from .. import _core
+from .._errors import GrammarError
 
 Kind: TypeAlias = Literal["gbnf", "regex", "choice", "json_schema", "composed"]
 Recipe: TypeAlias = tuple[Kind, tuple[Any, ...]]

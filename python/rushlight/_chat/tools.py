@@ -20,7 +20,7 @@ _OPEN |= {"allOf", "anyOf", "oneOf", "not", "if", "$ref", "$dynamicRef", "const"
 _OPEN |= {"dependencies", "dependentRequired", "dependentSchemas"}
 
 
-def tools(name: str, value: object) -> list[Tool]:
+def check_tools(name: str, value: object) -> list[Tool]:
     if isinstance(value, str) or not isinstance(value, Sequence):
         raise TypeError(f"{name} must be a list, not {type(value).__name__}")
     if len(value) > MAX_TOOLS:
@@ -39,7 +39,7 @@ def tools(name: str, value: object) -> list[Tool]:
     return list(value)
 
 
-def choice(name: str, value: object) -> ToolChoice:
+def check_choice(name: str, value: object) -> ToolChoice:
     if value == "auto" or value == "none" or value == "required":
         return value
     if isinstance(value, str):
@@ -53,7 +53,7 @@ def choice(name: str, value: object) -> ToolChoice:
         }:
             return {
                 "type": "allowed_tools",
-                "allowed_tools": {"mode": how, "tools": tools(name, some)},
+                "allowed_tools": {"mode": how, "tools": check_tools(name, some)},
             }
         case {"type": "allowed_tools"}:
             raise ValueError(
@@ -62,7 +62,7 @@ def choice(name: str, value: object) -> ToolChoice:
     return {"type": "function", "function": {"name": _function_name(name, value)}}
 
 
-def mode(chosen: ToolChoice) -> ToolChoice:
+def choice_mode(chosen: ToolChoice) -> ToolChoice:
     """The choice among the tools that it leaves."""
     return (
         chosen.get("allowed_tools", {}).get("mode", chosen)

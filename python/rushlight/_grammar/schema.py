@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any
 
-from ._errors import GrammarError
+from .._errors import GrammarError
 
 MAX_WHITESPACE = 24
 
@@ -20,7 +20,7 @@ class Schema:
     """Turns an instance's text into a value, or raises `ValueError`."""
 
 
-def read(schema: object) -> Schema:
+def read_schema(schema: object) -> Schema:
     if isinstance(schema, str):
         return Schema(schema.removeprefix("\ufeff"))
     if isinstance(schema, bool | Mapping):
@@ -61,7 +61,7 @@ def _of_type(kind: Any) -> Schema:
         raise TypeError(
             f"making a schema from {kind!r} needs Pydantic; install it, or pass a JSON Schema"
         ) from None
-    from ._pydantic import Generator
+    from .pydantic_schema import Generator
 
     try:
         adapter = kind if isinstance(kind, pydantic.TypeAdapter) else pydantic.TypeAdapter(kind)

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator
 
-from ._grammar import Grammar
+from . import Grammar
 
 Choose = Callable[[int], int]
 """Picks a number below its argument. Smaller is simpler."""

@@ -8,13 +8,13 @@ from collections import deque
 from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Literal, TypeAlias, TypedDict
 
-from . import _checks, _core, _options
-from ._errors import OverloadedError
-from ._loading import Loaded
-from ._waiting import Procedure, finite
+from .. import _checks, _core
+from .._errors import OverloadedError
+from .._load.loader import Loaded
+from .waiting import Procedure, finite
 
 if TYPE_CHECKING:
-    from ._waiting import Numbers
+    from .waiting import Numbers
 
 Texts: TypeAlias = str | Iterable[str | Sequence[int]]
 """Texts or lists of token ids, or one text."""
@@ -65,7 +65,7 @@ def embed(model: Loaded, texts: Texts, options: EmbedOptions) -> Procedure[Numbe
     normalize = _checks.instance("normalize", options.get("normalize", True), bool)
     timeout = options.get("timeout")
     deadline = time.monotonic() + (
-        math.inf if timeout is None else _options.seconds("timeout", timeout)
+        math.inf if timeout is None else _checks.seconds("timeout", timeout)
     )
 
     waiting = deque(tokenize(model, texts))

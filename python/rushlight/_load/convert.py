@@ -3,10 +3,11 @@
 from contextlib import closing
 from typing import TypedDict, Unpack
 
-from . import _checks, _core, _sources, _system
-from ._errors import ModelLoadError
-from ._progress import Progress
-from ._sources import Source
+from .. import _checks, _core
+from .._errors import ModelLoadError
+from .._progress import Progress
+from . import sources, system
+from .sources import Source
 
 
 class ConvertOptions(TypedDict, total=False):
@@ -44,12 +45,12 @@ def _convert(
 ) -> dict[str, int]:
     _checks.known_options(options, ConvertOptions.__annotations__)
     recipe = _checks.instance("quantize", options.get("quantize") or "f16", str)
-    threads = _checks.integer("threads", options.get("threads") or _system.cpu_limit(), 1, 1024)
-    out = _sources.expanded(target)
+    threads = _checks.integer("threads", options.get("threads") or system.cpu_limit(), 1, 1024)
+    out = sources.expanded(target)
     # Before a download that may take an hour.
     if not out.parent.is_dir():
         raise ModelLoadError(f"can't write {out}: its folder doesn't exist")
-    tokenizer = _sources.locate_tokenizer(options.get("tokenizer"))
-    path = _sources.locate(source, options.get("revision"), progress=progress.visible)
+    tokenizer = sources.locate_tokenizer(options.get("tokenizer"))
+    path = sources.locate(source, options.get("revision"), progress=progress.visible)
     with closing(progress):
         return _core.convert(path, out, recipe, tokenizer, threads, progress.report)

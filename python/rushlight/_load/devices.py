@@ -1,8 +1,8 @@
 """Turns the name of a device into one that is open."""
 
-from . import _core
-from ._errors import DeviceError
-from ._log import log
+from .. import _core
+from .._errors import DeviceError
+from .._log import log
 
 
 def choose(name: str, needs_cpu: bool) -> tuple[str, _core.Device | None]:

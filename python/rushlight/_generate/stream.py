@@ -9,11 +9,11 @@ from contextlib import contextmanager
 from types import TracebackType
 from typing import Generic, NoReturn, Self
 
-from ._errors import RushlightError
-from ._generation import Generation
-from ._results import Chunk, Parsed, Reply
-from ._snapshot import Snapshot
-from ._waiting import block, suspend
+from .._errors import RushlightError
+from .._results import Chunk, Parsed, Reply
+from .._snapshot import Snapshot
+from .generation import Generation
+from .waiting import block, suspend
 
 
 class _BaseStream:

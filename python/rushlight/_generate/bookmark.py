@@ -6,13 +6,14 @@ from collections.abc import Mapping
 from dataclasses import asdict, dataclass
 from typing import Any, Self, get_args
 
-from . import _checks, _options
-from ._compiled import Kind
-from ._errors import SnapshotError
-from ._grammar import Grammar
-from ._snapshot import Snapshot
-from ._tools.formats import FORMATS
-from ._tools.syntax import Syntax
+from .. import _checks
+from .._chat.formats import FORMATS
+from .._chat.syntax import Syntax
+from .._errors import SnapshotError
+from .._grammar import Grammar
+from .._grammar.cache import Kind
+from .._snapshot import Snapshot
+from .options import resolve_options
 
 # These belong to one call. A salt may be a secret, and the others have done their work.
 _LEFT_OUT = {"cache_salt", "timeout", "snapshot", "template_args", "response_format"}
@@ -55,7 +56,7 @@ class Bookmark:
             biases = options["logit_bias"].items()
             options["logit_bias"] = {t: -math.inf if b is None else b for t, b in biases}
             options["grammar"] = options["grammar"] and _grammar(*options["grammar"])
-            _options.resolve(options, {})
+            resolve_options(options, {})
             prompt_tokens, flushed_at = (
                 _checks.integer(name, saved[name]) for name in ("prompt_tokens", "flushed_at")
             )

@@ -8,11 +8,12 @@ import random
 from collections.abc import Callable, Iterable
 from typing import Any, Self
 
-from . import _checks, _core, _schema
-from ._compiled import Recipe, compiled
-from ._errors import GrammarError, MismatchError
-from ._files import read_text
-from ._vocabulary import Matcher, Vocabulary
+from .. import _checks, _core
+from .._errors import GrammarError, MismatchError
+from .._files import read_text
+from .cache import Recipe, compiled
+from .schema import MAX_WHITESPACE, read_schema
+from .vocabulary import Matcher, Vocabulary
 
 _USUAL_SIZE = 200
 
@@ -50,7 +51,7 @@ class Grammar:
         schema: object,
         *,
         property_order: Iterable[str] = (),
-        max_whitespace: int = _schema.MAX_WHITESPACE,
+        max_whitespace: int = MAX_WHITESPACE,
         allow_unenforced: bool = False,
     ) -> Self:
         """From a JSON Schema, as a dict or as JSON text, or from any type that Pydantic reads.
@@ -59,7 +60,7 @@ class Grammar:
         `max_whitespace` characters stand between two JSON tokens. A keyword that can't be enforced
         raises `GrammarError`, or with `allow_unenforced` is listed in `unenforced`.
         """
-        found = _schema.read(schema)
+        found = read_schema(schema)
         arguments = (
             found.text,
             _checks.strings("property_order", property_order),

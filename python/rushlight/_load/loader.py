@@ -8,12 +8,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TypeAlias, TypedDict
 
-from . import _checks, _core, _devices, _sources, _system
-from ._log import log
-from ._progress import Progress
-from ._results import ModelInfo
-from ._sources import Source
-from ._tokenizer import Tokenizer
+from .. import _checks, _core
+from .._log import log
+from .._progress import Progress
+from .._results import ModelInfo
+from . import devices, sources, system
+from .sources import Source
+from .tokenizer import Tokenizer
 
 MAX_CONCURRENCY, MAX_QUEUE = 16, 256
 
@@ -85,11 +86,11 @@ def load(source: Source, options: LoadOptions, progress: Progress) -> Loaded:
     settings = _core_settings(options)
     needs_cpu = bool(mmap or settings["mlock"]) or str(settings["kv_type"]).lower() != "f16"
     wanted = _checks.instance("device", options.get("device", "cpu"), str)
-    device, settings["device"] = _devices.choose(wanted, needs_cpu)
+    device, settings["device"] = devices.choose(wanted, needs_cpu)
 
     settings["lora"] = _adapters(options, progress)
-    settings["tokenizer"] = _sources.locate_tokenizer(options.get("tokenizer"))
-    path = _sources.locate(source, options.get("revision"), progress=progress.visible)
+    settings["tokenizer"] = sources.locate_tokenizer(options.get("tokenizer"))
+    path = sources.locate(source, options.get("revision"), progress=progress.visible)
     with closing(progress):
         core = _core.Model(path, settings, progress.report)
     concurrency = options.get("max_concurrency", MAX_CONCURRENCY)
@@ -120,7 +121,7 @@ def _adapters(options: LoadOptions, progress: Progress) -> list[tuple[Path, floa
     for source, scale in _scaled(given):
         if not math.isfinite(scale := scale * common):
             raise ValueError(f"the scale of the adapter {source} is {scale}")
-        adapters.append((_sources.locate(source, part="adapter", progress=progress.visible), scale))
+        adapters.append((sources.locate(source, part="adapter", progress=progress.visible), scale))
     return adapters
 
 
@@ -150,14 +151,14 @@ def _core_settings(options: LoadOptions) -> dict[str, object]:
         "rope": (number("rope_freq_base"), number("rope_freq_scale")),
         "mlock": _checks.instance("mlock", options.get("mlock", False), bool),
         "quantize": options.get("quantize"),
-        "cache": _system.cache_folder(),
+        "cache": system.cache_folder(),
         "context_length": optional("context_length"),
-        "threads": _system.cpu_limit() if (threads := optional("threads")) is None else threads,
+        "threads": system.cpu_limit() if (threads := optional("threads")) is None else threads,
         "kernels": options.get("kernels"),
         "mmap": options.get("mmap"),
         "kv_type": options.get("kv_type") or "f16",
         "kv_memory": optional("kv_memory"),
-        "memory_limit": _system.memory_limit(),
+        "memory_limit": system.memory_limit(),
         "max_concurrency": _checks.integer(
             "max_concurrency", options.get("max_concurrency", MAX_CONCURRENCY)
         ),

@@ -6,12 +6,12 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
 from typing import Any, Literal, TypedDict
 
-from . import _checks, _prompts
-from ._grammar import Grammar
-from ._snapshot import Snapshot
-from ._tokenizer import Prompt
-from ._tools import definitions
-from ._tools.definitions import Tool, ToolChoice
+from .. import _checks
+from .._chat.tools import Tool, ToolChoice, callable_schemas, check_choice, check_tools
+from .._grammar import Grammar
+from .._load.tokenizer import Prompt
+from .._snapshot import Snapshot
+from . import prompts
 
 
 class PrefillOptions(TypedDict, total=False):
@@ -112,7 +112,7 @@ def _variables(name: str, value: object) -> dict[str, Any]:
     return dict(value)
 
 
-def response_format(name: str, value: object) -> object:
+def unwrap_response_format(name: str, value: object) -> object:
     """Unwraps OpenAI's three forms, none of which is a schema itself."""
     match value:
         case {"type": "text"}:
@@ -139,12 +139,6 @@ def _salt(name: str, value: object) -> str:
     return _checks.instance(name, value, str).encode("unicode_escape").decode()
 
 
-def seconds(name: str, value: object) -> float:
-    if not (limit := _checks.number(name, value)) >= 0:
-        raise ValueError(f"{name} is {value}, but must be 0 or more")
-    return limit
-
-
 # A check and a default for each option. The model recommends the four that follow `max_tokens`.
 _OPTIONS: dict[str, tuple[Callable[[str, object], object], object]] = {
     "max_tokens": (_checks.integer, None),
@@ -156,7 +150,7 @@ _OPTIONS: dict[str, tuple[Callable[[str, object], object], object]] = {
     "mirostat": (partial(_checks.integer, high=2), 0),
     "mirostat_tau": (_checks.number, 5.0),
     "mirostat_eta": (_checks.number, 0.1),
-    "negative_prompt": (_prompts.copied, None),
+    "negative_prompt": (prompts.copied, None),
     "guidance_scale": (_checks.number, 1.0),
     "repeat_penalty": (_checks.number, 1.0),
     "repeat_last_n": (_checks.integer, 64),
@@ -168,20 +162,22 @@ _OPTIONS: dict[str, tuple[Callable[[str, object], object], object]] = {
     "ignore_eos": (partial(_checks.instance, kind=bool), False),
     "logprobs": (_checks.integer, None),
     "grammar": (partial(_checks.instance, kind=Grammar), None),
-    "response_format": (response_format, None),
-    "tools": (definitions.tools, ()),
-    "tool_choice": (definitions.choice, "auto"),
+    "response_format": (unwrap_response_format, None),
+    "tools": (check_tools, ()),
+    "tool_choice": (check_choice, "auto"),
     "parallel_tool_calls": (partial(_checks.instance, kind=bool), True),
     "overflow": (_overflow, "stop"),
     "keep_tokens": (_checks.integer, 4),
     "snapshot": (partial(_checks.instance, kind=Snapshot), None),
     "cache_salt": (_salt, None),
     "template_args": (_variables, None),
-    "timeout": (seconds, None),
+    "timeout": (_checks.seconds, None),
 }
 
 
-def resolve(options: Mapping[str, object], recommended: Mapping[str, float]) -> dict[str, Any]:
+def resolve_options(
+    options: Mapping[str, object], recommended: Mapping[str, float]
+) -> dict[str, Any]:
     """Every option, checked, with a default or a drawn seed where it wasn't given."""
     _checks.known_options(options, _OPTIONS)
     resolved: dict[str, Any] = {}
@@ -192,7 +188,7 @@ def resolve(options: Mapping[str, object], recommended: Mapping[str, float]) -> 
         raise ValueError("give either grammar or response_format, not both")
     if resolved["negative_prompt"] is not None and options.get("guidance_scale") is None:
         raise ValueError("negative_prompt needs a guidance_scale, such as 1.5")
-    definitions.callable_schemas(resolved["tools"], resolved["tool_choice"])
+    callable_schemas(resolved["tools"], resolved["tool_choice"])
     if resolved["seed"] is None:
         # 53 bits survive a trip through JavaScript.
         resolved["seed"] = int.from_bytes(os.urandom(7)) >> 3

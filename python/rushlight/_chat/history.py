@@ -5,10 +5,14 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from itertools import groupby, product
-from typing import Any
+from typing import Any, TypeAlias
 
-from .definitions import Tool
+from .. import _checks
 from .formats import FORMATS, detect
+from .tools import Tool
+
+Message: TypeAlias = Mapping[str, Any]
+"""An OpenAI-style message: a `role`, and a `content` that is a string or a list of text parts."""
 
 Chat = list[dict[str, Any]]
 
@@ -19,6 +23,8 @@ To call one, answer like this, with its arguments as a JSON object:
 {example}"""
 # A model that was never taught tools would otherwise repeat its call.
 _AFTER_RESULTS = "Now tell me the answer in plain words."
+# Clients know a message's thinking by any of these. Templates read one of the first two.
+_REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
 _NULL_TEST = re.compile(r"content\W*(is|is\s+not|[=!]=)\s*[nN]one\b")
 
 
@@ -35,7 +41,37 @@ class Arguments(dict[str, Any]):
         return text + str(self)
 
 
-def with_parsed_calls(message: Mapping[str, Any], place: str) -> dict[str, Any]:
+def normalize(message: object, index: int) -> dict[str, Any]:
+    """A message in the form that templates expect, with its content as one string."""
+    name = f"messages[{index}]"
+    if not isinstance(message, Mapping):
+        raise TypeError(f"{name} must be a dict, not {type(message).__name__}")
+    if not isinstance(role := message.get("role"), str):
+        raise ValueError(f'{name} needs a "role", such as "user"')
+    # Clients write null for all that a message lacks, and a template would print it as "None".
+    fields = {key: value for key, value in message.items() if value is not None}
+    if thoughts := [fields[key] for key in _REASONING_KEYS if key in fields]:
+        fields = {"thinking": thoughts[0], **fields, "reasoning_content": thoughts[0]}
+    content = fields.get("content", fields.get("refusal"))
+    if isinstance(content, list | tuple):
+        content = "".join(_part_text(part, name) for part in content)
+    elif content is None and role != "assistant":
+        raise ValueError(f'{name} needs a "content"')
+    elif content is not None:
+        _checks.instance(f"the content of {name}", content, str)
+    elif not fields.get("tool_calls"):
+        content = ""
+    return _with_parsed_calls({**fields, "content": content}, name)
+
+
+def _part_text(part: object, name: str) -> str:
+    kind = part.get("type") if isinstance(part, Mapping) else type(part).__name__
+    if not isinstance(part, Mapping) or kind not in ("text", "refusal"):
+        raise ValueError(f'{name} has a content part of type {kind!r}; only "text" is supported')
+    return _checks.instance(f"the text of a part of {name}", part.get(kind), str)
+
+
+def _with_parsed_calls(message: Mapping[str, Any], place: str) -> dict[str, Any]:
     """Templates look for the key `tool_calls`, and want each call's arguments as a mapping."""
     parsed = {key: value for key, value in message.items() if key != "tool_calls"}
     if calls := message.get("tool_calls"):

@@ -5,11 +5,11 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from .. import _schema
 from .._errors import GrammarError
 from .._grammar import Grammar
-from .definitions import ToolChoice
+from .._grammar.schema import MAX_WHITESPACE, read_schema
 from .formats import FORMATS, Format
+from .tools import ToolChoice
 
 MAX_CALLS = 16
 
@@ -80,8 +80,7 @@ def grammar(
         f"call ::= ({' | '.join(calls)}) {either([spelling.tail])}",
     ]
     parts: list[tuple[Any, ...]] = [
-        (_schema.read(schema).text, (), _schema.MAX_WHITESPACE, False)
-        for schema in schemas.values()
+        (read_schema(schema).text, (), MAX_WHITESPACE, False) for schema in schemas.values()
     ]
     if choice not in ("auto", "none"):
         rules.append("root ::= calls")

@@ -10,8 +10,8 @@ from contextlib import closing, suppress
 from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar
 from weakref import WeakKeyDictionary, ref
 
-from . import _core
-from ._errors import RushlightError
+from .. import _core
+from .._errors import RushlightError
 
 if TYPE_CHECKING:
     import asyncio

@@ -3,10 +3,12 @@
 import os
 import sys
 from pathlib import Path, PureWindowsPath
-from typing import Literal, TypeAlias
+from typing import TYPE_CHECKING, TypeAlias
+
+if TYPE_CHECKING:
+    from .hub import Part
 
 Source: TypeAlias = str | os.PathLike[str]
-Part: TypeAlias = Literal["model", "tokenizer", "adapter"]
 
 _ENDINGS = (".gguf", ".bin")
 
@@ -15,7 +17,7 @@ def locate(
     source: Source,
     revision: str | None = None,
     *,
-    part: Part = "model",
+    part: "Part" = "model",
     progress: bool = False,
 ) -> Path:
     """The file or folder that `source` means, downloaded first if it is on the hub."""
@@ -23,7 +25,7 @@ def locate(
     if not os.fspath(source):
         raise ValueError("the source is empty; give a file, a folder or a hub id")
     if isinstance(source, str) and not _is_local(source):
-        from ._hub import download  # huggingface_hub takes a while to import.
+        from .hub import download  # huggingface_hub takes a while to import.
 
         return download(source, revision, part=part, progress=progress)
     if revision is not None:

@@ -3,10 +3,10 @@
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from . import _checks
-from ._loading import Loaded
-from ._tokenizer import Prompt
-from ._tools.definitions import Tool
+from .. import _checks
+from .._chat.tools import Tool
+from .._load.loader import Loaded
+from .._load.tokenizer import Prompt
 
 
 def copied(name: str, prompt: object) -> str | list[Any]:

@@ -1,0 +1,1 @@
+"""Requests to the engine: their options, submitting them, waiting, and reading their output."""

@@ -1,0 +1,78 @@
+"""Text and messages to token ids, and back."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, Self, TypeAlias
+
+from .. import _checks, _core
+from .._chat.history import Message
+from .._chat.templates import ChatTemplates
+from .._chat.tools import Tool
+from . import sources
+
+if TYPE_CHECKING:
+    import numpy as np
+    from numpy.typing import NDArray
+
+Prompt: TypeAlias = "str | Sequence[Message] | Sequence[int] | NDArray[np.integer[Any]]"
+"""Messages for the chat template, text to continue as it is, or token ids."""
+
+
+class Tokenizer:
+    """A model's tokenizer. It is safe to share between threads."""
+
+    def __init__(self, core: _core.Tokenizer, chat_template: str | None = None) -> None:
+        self._core = core
+        self._chat = ChatTemplates(core, chat_template)
+
+    @classmethod
+    def load(cls, source: str | os.PathLike[str], *, revision: str | None = None) -> Self:
+        """Reads the tokenizer of any source that `Model.load` takes, or a tokenizer's own file."""
+        return cls(_core.Tokenizer(sources.locate(source, revision, part="tokenizer")))
+
+    @property
+    def vocab_size(self) -> int:
+        return self._core.size()
+
+    @property
+    def bos(self) -> int | None:
+        """The token that starts every text, if the model wants one."""
+        return self._core.bos()
+
+    @property
+    def eos(self) -> list[int]:
+        """The tokens that end a generation."""
+        return self._core.ends()
+
+    def encode(self, text: str, *, special: bool = False, add_bos: bool = False) -> list[int]:
+        """Tokenizes `text`. Only with `special` does the spelling of a control token mean it.
+
+        With `add_bos`, the result starts with `bos`, once, if the model has one.
+        """
+        return self._core.encode(_checks.instance("text", text, str), special, add_bos, None)
+
+    def decode(self, ids: Iterable[int], *, special: bool = True) -> str:
+        """The text of `ids`. Control tokens are spelled out, unless `special` is false."""
+        return self._core.decode(_checks.token_ids(ids, self.vocab_size), special)
+
+    def encode_chat(
+        self,
+        messages: Iterable[Message],
+        *,
+        special: bool = False,
+        tools: Sequence[Tool] | None = None,
+        template_args: Mapping[str, Any] | None = None,
+    ) -> list[int]:
+        """Renders the chat template, up to the assistant's opening, and tokenizes the result.
+
+        The template's control tokens are control tokens. Text in `messages`, `tools` and
+        `template_args` stays text, unless `special` is set.
+        """
+        return self._chat.encode(messages, special, tools, template_args)
+
+    def _token_id(self, mark: str) -> int | None:
+        """The token that is spelled so, if there is one."""
+        ids = self._core.encode(mark, True, False, None)
+        return next((token for token in ids if self._core.piece(token) == mark.encode()), None)

@@ -1,1 +1,0 @@
-"""Tool calls: described in the prompt, held to their schemas by a grammar, and read back."""
