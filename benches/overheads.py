@@ -70,7 +70,7 @@ def drafting(name: str, rounds: int) -> None:
             }
             ratios.append(seconds[plain] / seconds[drafted])
         stats = drafted.stats()
-    kept = f"{stats.accepted_tokens} of {stats.drafted_tokens} guesses kept"
+    kept = f"{stats.accepted_tokens} of {stats.drafted_tokens} draft tokens accepted"
     report(name, f"drafting, {kept} in {stats.generated_tokens:,} tokens", ratios)
 
 

@@ -10,6 +10,7 @@ _LARGEST_COUNT = 2**63 - 1
 
 
 def known_options(given: Iterable[str], known: Collection[str]) -> None:
+    """Raises `TypeError` for the first name that isn't known, and suggests a close one."""
     for name in given:
         if name not in known:
             import difflib
@@ -43,6 +44,7 @@ def integer(name: str, value: object, low: int = 0, high: int = _LARGEST_COUNT) 
 
 
 def number(name: str, value: object) -> float:
+    """Returns any real number but a bool as a float. NaN and infinities pass."""
     if isinstance(value, bool) or not isinstance(value, numbers.Real):
         raise TypeError(f"{name} must be a number, not {value!r}")
     try:
@@ -52,12 +54,14 @@ def number(name: str, value: object) -> float:
 
 
 def seconds(name: str, value: object) -> float:
+    """Returns a duration, which may be 0 or infinite."""
     if not (limit := number(name, value)) >= 0:
         raise ValueError(f"{name} is {value}, but must be 0 or more")
     return limit
 
 
 def token_ids(values: Iterable[object], vocab_size: int) -> list[int]:
+    """Returns the ids as a list, each checked to be below `vocab_size`."""
     if isinstance(values, str | bytes | bytearray):
         raise TypeError(f"expected token ids, not {type(values).__name__}")
     ids = [v if type(v) is int else integer("a token id", v, low=-_LARGEST_COUNT) for v in values]

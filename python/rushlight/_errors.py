@@ -10,7 +10,10 @@ class ModelLoadError(RushlightError):
 
 
 class GrammarError(RushlightError):
-    """A grammar is wrong, can't be enforced, or is beyond a limit. A mismatch is never this."""
+    """A grammar is wrong, can't be enforced, or is beyond a limit.
+
+    A text that doesn't match a good grammar raises `MismatchError` instead.
+    """
 
     def __init__(
         self,

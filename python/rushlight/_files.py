@@ -4,8 +4,8 @@ import codecs
 import os
 from pathlib import Path
 
-# UTF-32's little-endian mark starts with UTF-16's, so it comes first.
-_MARKS = {
+# UTF-32's little-endian byte-order mark starts with UTF-16's, so it comes first.
+_BYTE_ORDER_MARKS = {
     codecs.BOM_UTF32_LE: "utf-32",
     codecs.BOM_UTF32_BE: "utf-32",
     codecs.BOM_UTF16_LE: "utf-16",
@@ -18,8 +18,10 @@ def read_text(path: str | os.PathLike[str]) -> str:
 
 
 def decode_text(data: bytes, name: str) -> str:
-    """UTF-8, or what a byte-order mark says, with every line ending made `\\n`."""
-    encoding = next((name for mark, name in _MARKS.items() if data.startswith(mark)), "utf-8-sig")
+    """Decodes UTF-8, or what a byte-order mark names, and makes every line ending `\\n`."""
+    encoding = next(
+        (name for mark, name in _BYTE_ORDER_MARKS.items() if data.startswith(mark)), "utf-8-sig"
+    )
     try:
         text = data.decode(encoding)
     except UnicodeDecodeError as error:

@@ -1,4 +1,4 @@
-"""The package's logger. `logging` takes a while to import, and only a load has anything to say."""
+"""The package's logger. It imports `logging` only when first used, since that import is slow."""
 
 from typing import Literal
 

@@ -11,14 +11,14 @@ from ._chat.tools import Tool, ToolChoice
 from ._generate import embedding, perplexity
 from ._generate.embedding import EmbedOptions, Texts
 from ._generate.generation import Generation, Resumption
-from ._generate.job import Prefill
 from ._generate.options import GenerateOptions, PrefillOptions, ResumeOptions, resolve_options
 from ._generate.perplexity import PerplexityOptions
 from ._generate.prompts import tokenize
+from ._generate.request import Prefill
 from ._generate.stream import AsyncStream, Stream
 from ._generate.waiting import Procedure, arun, block, run, suspend
 from ._grammar.vocabulary import Vocabulary
-from ._load.loader import Loaded, LoadOptions, load
+from ._load.loader import LoadedModel, LoadOptions, load
 from ._load.tokenizer import Prompt, Tokenizer
 from ._progress import Progress
 from ._results import Divergence, ModelInfo, Reply, Stats
@@ -32,8 +32,10 @@ T = TypeVar("T")
 
 
 class _BaseModel:
-    def __init__(self, loaded: Loaded) -> None:
-        if not isinstance(loaded, Loaded):
+    """The members that never wait for the engine, and so are the same in both kinds of model."""
+
+    def __init__(self, loaded: LoadedModel) -> None:
+        if not isinstance(loaded, LoadedModel):
             raise TypeError(f"use {type(self).__name__}.load() to load a model")
         self._loaded = loaded
 
@@ -44,6 +46,7 @@ class _BaseModel:
 
     @property
     def tokenizer(self) -> Tokenizer:
+        """The model's tokenizer, with its chat template."""
         return self._loaded.tokenizer
 
     @property
@@ -60,19 +63,22 @@ class _BaseModel:
         tool_choice: ToolChoice | None = None,
         template_args: Mapping[str, Any] | None = None,
     ) -> list[int]:
-        """The ids that `generate` would use. With `special`, text can spell control tokens."""
+        """Returns the token ids that `generate` would use for `prompt`.
+
+        With `special`, text that spells a control token becomes that token.
+        """
         if tool_choice is not None:
             resolve_options({"tools": tools, "tool_choice": tool_choice}, {})
         return tokenize(self._loaded, prompt, special, template_args, tools)[0]
 
     def detokenize(self, ids: Iterable[int], *, special: bool = True) -> str:
-        """The text of `ids`. Control tokens are spelled out, unless `special` is false."""
+        """Returns the text of `ids`, with control tokens spelled out unless `special` is false."""
         # A model may have more rows than its tokenizer has tokens. Those have no text.
         size = max(self.info.vocab_size, self.tokenizer.vocab_size)
         return self._loaded.core.tokenizer().decode(_checks.token_ids(ids, size), special)
 
     def stats(self) -> Stats:
-        """The engine's load and totals."""
+        """Returns the engine's current load, and its totals since the model was loaded."""
         return Stats(**self._loaded.core.stats())
 
     def close(self) -> None:
@@ -135,35 +141,41 @@ class Model(_BaseModel):
         self, prompt: Prompt, *, response_format: object = None, **options: Unpack[GenerateOptions]
     ) -> Stream: ...
     def stream(self, prompt: Prompt, **options: Any) -> Stream:
-        """Like `generate`, chunk by chunk. Nothing happens until the stream is started."""
+        """Like `generate`, but yields the reply chunk by chunk.
+
+        No work is done until the stream is started, entered or iterated.
+        """
         return Stream(Generation(self._loaded, prompt, options))
 
     def prefill(self, prompt: Prompt, **options: Unpack[PrefillOptions]) -> Snapshot:
-        """Computes a prompt's start for later requests. Messages get no assistant's opening."""
-        request = (job := Prefill(self._loaded, prompt, options)).start()
-        return Snapshot._of(block(request, request.poll_snapshot), job.borrows)
+        """Computes the KV cache of a prompt, for later requests to pass as `snapshot=`.
+
+        Messages are rendered without the header that opens the assistant's turn.
+        """
+        request = (pending := Prefill(self._loaded, prompt, options)).start()
+        return Snapshot._of(block(request, request.poll_snapshot), pending.borrows)
 
     def resume(self, snapshot: Snapshot, **options: Unpack[ResumeOptions]) -> Stream:
-        """Goes on with the stream that `snapshot` was taken from, with its options."""
+        """Continues the stream that `snapshot` was taken from, with the options that it had."""
         return Stream(Resumption(self._loaded, snapshot, options))
 
     def logits(self, tokens: Iterable[int]) -> NDArray[np.float32]:
-        """The logits after each token: one row per token, one column per id."""
+        """Returns the next-token logits after each token, with shape `(tokens, vocab_size)`."""
         request = self._submit_logits(tokens)
         return block(request, request.poll_numbers).reshape(-1, self.info.vocab_size)
 
     def embed(self, texts: Texts, **options: Unpack[EmbedOptions]) -> NDArray[np.float32]:
-        """A row for each text, from its last hidden states. A lone string gives a lone vector."""
+        """Returns embeddings: a row for each of a list of texts, or one vector for one string."""
         return run(embedding.embed(self._loaded, texts, options))
 
     def perplexity(self, text: Prompt, **options: Unpack[PerplexityOptions]) -> float:
-        """The model's perplexity on a text of any length, which it reads in windows."""
+        """Returns the model's perplexity on a text of any length, which is read in windows."""
         return run(perplexity.perplexity(self._loaded, text, options))
 
     def divergence(
         self, reference: Model | AsyncModel, text: Prompt, **options: Unpack[PerplexityOptions]
     ) -> Divergence:
-        """How far this model's predictions of a text are from those of `reference`."""
+        """Measures how far this model's predictions of a text are from those of `reference`."""
         return run(self._divergence(reference, text, options))
 
 
@@ -197,35 +209,41 @@ class AsyncModel(_BaseModel):
         self, prompt: Prompt, *, response_format: object = None, **options: Unpack[GenerateOptions]
     ) -> AsyncStream: ...
     def stream(self, prompt: Prompt, **options: Any) -> AsyncStream:
-        """Like `generate`, chunk by chunk. Nothing happens until the stream is started."""
+        """Like `generate`, but yields the reply chunk by chunk.
+
+        No work is done until the stream is started, entered or iterated.
+        """
         return AsyncStream(Generation(self._loaded, prompt, options))
 
     async def prefill(self, prompt: Prompt, **options: Unpack[PrefillOptions]) -> Snapshot:
-        """Computes a prompt's start for later requests. Messages get no assistant's opening."""
-        request = await (job := Prefill(self._loaded, prompt, options)).astart()
-        return Snapshot._of(await suspend(request, request.poll_snapshot), job.borrows)
+        """Computes the KV cache of a prompt, for later requests to pass as `snapshot=`.
+
+        Messages are rendered without the header that opens the assistant's turn.
+        """
+        request = await (pending := Prefill(self._loaded, prompt, options)).astart()
+        return Snapshot._of(await suspend(request, request.poll_snapshot), pending.borrows)
 
     def resume(self, snapshot: Snapshot, **options: Unpack[ResumeOptions]) -> AsyncStream:
-        """Goes on with the stream that `snapshot` was taken from, with its options."""
+        """Continues the stream that `snapshot` was taken from, with the options that it had."""
         return AsyncStream(Resumption(self._loaded, snapshot, options))
 
     async def logits(self, tokens: Iterable[int]) -> NDArray[np.float32]:
-        """The logits after each token: one row per token, one column per id."""
+        """Returns the next-token logits after each token, with shape `(tokens, vocab_size)`."""
         request = self._submit_logits(tokens)
         return (await suspend(request, request.poll_numbers)).reshape(-1, self.info.vocab_size)
 
     async def embed(self, texts: Texts, **options: Unpack[EmbedOptions]) -> NDArray[np.float32]:
-        """A row for each text, from its last hidden states. A lone string gives a lone vector."""
+        """Returns embeddings: a row for each of a list of texts, or one vector for one string."""
         return await arun(embedding.embed(self._loaded, texts, options))
 
     async def perplexity(self, text: Prompt, **options: Unpack[PerplexityOptions]) -> float:
-        """The model's perplexity on a text of any length, which it reads in windows."""
+        """Returns the model's perplexity on a text of any length, which is read in windows."""
         return await arun(perplexity.perplexity(self._loaded, text, options))
 
     async def divergence(
         self, reference: Model | AsyncModel, text: Prompt, **options: Unpack[PerplexityOptions]
     ) -> Divergence:
-        """How far this model's predictions of a text are from those of `reference`."""
+        """Measures how far this model's predictions of a text are from those of `reference`."""
         return await arun(self._divergence(reference, text, options))
 
     async def aclose(self) -> None:

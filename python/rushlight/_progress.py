@@ -24,6 +24,7 @@ class Progress:
         self._bar: tqdm[NoReturn] | None = None
 
     def report(self, stage: str, done: int, total: int) -> None:
+        """Updates the bar. Raises once cancelled, which is how work in Rust is stopped."""
         if self._cancelled:
             raise RushlightError("the work was cancelled")
         if not self.visible:
@@ -37,7 +38,7 @@ class Progress:
         self._bar.update(done - self._bar.n)
 
     async def in_thread(self, work: Callable[[], T]) -> T:
-        """If this is cancelled, the work ends at its next report."""
+        """Runs `work` on a thread. If the task is cancelled, the work ends at its next `report`."""
         import asyncio  # It takes a while to import, and blocking calls never need it.
 
         try:

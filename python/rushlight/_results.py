@@ -25,8 +25,9 @@ class Logprob:
 
     id: int
     token: str
-    """Its text, with U+FFFD for part of a character."""
+    """The token's text, with U+FFFD for part of a character."""
     bytes: builtins.bytes
+    """The token's exact bytes."""
     logprob: float
     top_logprobs: list[Logprob] = field(default_factory=list)
     """The likeliest tokens at this position, likeliest first."""
@@ -54,14 +55,14 @@ class ToolCallDelta:
 
 @dataclass(frozen=True, slots=True)
 class Chunk:
-    """One step of a stream."""
+    """A piece of a reply, as a stream yields it."""
 
     text: str
-    """Whole characters. It is empty while a character or a possible stop string is unfinished."""
+    """New text, in whole characters. Empty while a character or a stop string may be underway."""
     tokens: list[int]
     logprobs: list[Logprob] | None
     reasoning: str = ""
-    """What a reasoning model thinks before its text."""
+    """New text of a reasoning model's thinking, which comes before its answer."""
     tool_calls: list[ToolCallDelta] = field(default_factory=list)
 
 
@@ -78,6 +79,7 @@ class Usage:
 
     @property
     def total_tokens(self) -> int:
+        """The tokens of the prompt and of the completion together."""
         return self.prompt_tokens + self.completion_tokens
 
 
@@ -86,13 +88,15 @@ class Timings:
     """Where a request's time in the engine went, in seconds."""
 
     queued: float
+    """Seconds spent waiting for the engine to start the request."""
     prefill: float
-    """Up to the first token."""
+    """Seconds from the start of the work to the first token."""
     decode: float
-    """From the first token to the last."""
+    """Seconds from the first token to the last."""
 
     @property
     def total(self) -> float:
+        """Seconds from entering the queue to the last token."""
         return self.queued + self.prefill + self.decode
 
 
@@ -102,7 +106,7 @@ class Reply(Generic[Parsed]):
 
     text: str
     tokens: list[int]
-    """Without the end token, and with those that made up a stop string."""
+    """The generated ids, without the end token but with those that made up a stop string."""
     finish_reason: Literal["stop", "length", "tool_calls"]
     usage: Usage = field(compare=False)
     timings: Timings = field(compare=False)
@@ -110,7 +114,7 @@ class Reply(Generic[Parsed]):
     """Passing this seed with the same prompt and options gives the same reply."""
     logprobs: list[Logprob] | None
     reasoning: str | None = None
-    """What a reasoning model thought before its text, without the marks around it."""
+    """A reasoning model's thinking before its answer, without the special tokens around it."""
     _parse: Callable[[str], Parsed] = field(default=json.loads, repr=False, compare=False)
     _cut_by: str | None = field(default=None, repr=False, compare=False)
     tool_calls: list[ToolCall] = field(default_factory=list, kw_only=True)
@@ -151,12 +155,13 @@ class Divergence:
     """How far a model's predictions of a text are from those of a reference."""
 
     tokens: int
-    """Those that were scored."""
+    """The number of tokens that were scored."""
     perplexity: float
     reference_perplexity: float
     kl: float
     """The mean KL divergence from the reference's distribution, in nats."""
     kl_p99: float
+    """The 99th percentile of the tokens' KL divergences."""
     same_top: float
     """The share of positions at which the two have the same likeliest token."""
 
@@ -184,14 +189,16 @@ class ModelInfo:
     device: str
     kernels: str
     mmap: bool
-    """Whether it runs from its file's own pages."""
+    """Whether the weights are used from the mapped file, rather than from a private copy."""
     kv_bytes_per_token: int
     kv_memory: int
+    """The budget in bytes for the KV cache of requests and for the prefix cache."""
     pooling: Literal["mean", "last"] = "mean"
-    """The default of `embed`."""
+    """The pooling that `embed` uses by default."""
 
     @property
     def weight_bytes(self) -> int:
+        """The bytes of all weights."""
         return sum(self.formats.values())
 
 
@@ -200,31 +207,34 @@ class Stats:
     """The engine's load after its latest step, and its totals since the model was loaded."""
 
     running: int
+    """Requests in the batch."""
     waiting: int
+    """Requests in the queue."""
     paused: int
-    """Streams that wait for their reader."""
+    """Streams that are paused until their caller reads more chunks."""
     kv_bytes: int
-    """Held by requests."""
+    """Bytes of KV cache that requests hold."""
     cache_bytes: int
-    """Held by the prefix cache alone. With `kv_bytes`, at most `kv_memory`."""
+    """Bytes that only the prefix cache holds. Added to `kv_bytes`, at most `kv_memory`."""
     prompts: int
     cache_hits: int
     """Prompts of which a part didn't have to be computed."""
     prompt_tokens: int
     cached_tokens: int
     prefill_tokens: int
-    """Tokens computed for prompts, and computed again after an eviction."""
+    """Tokens computed for prompts, and computed again after a request was preempted."""
     decode_tokens: int
     drafted_tokens: int
-    """Guesses that were checked."""
+    """Draft tokens that speculative decoding verified."""
     accepted_tokens: int
-    """Those that were right, and so saved a pass."""
+    """Draft tokens that were accepted, each of which saved a forward pass."""
     generated_tokens: int
     prefill_seconds: float
-    """With `decode_seconds`, the time of the forward passes, divided by their tokens."""
+    """Prefill's share of the time in forward passes. A mixed pass is split by token counts."""
     decode_seconds: float
+    """Decoding's share of the time in forward passes."""
     steps: int
-    """Forward passes."""
+    """The number of forward passes."""
 
     @property
     def cache_hit_rate(self) -> float:
@@ -233,12 +243,12 @@ class Stats:
 
     @property
     def prefill_rate(self) -> float:
-        """Tokens for each second of work."""
+        """Prompt tokens computed per second spent on prefill."""
         return _ratio(self.prefill_tokens, self.prefill_seconds)
 
     @property
     def decode_rate(self) -> float:
-        """Tokens for each second of work, over all streams."""
+        """Tokens decoded per second spent on decoding, over all streams."""
         return _ratio(self.decode_tokens, self.decode_seconds)
 
 

@@ -14,9 +14,10 @@ if TYPE_CHECKING:
 
 
 class Snapshot:
-    """The work done for a prompt, or for a stream so far. It is immutable, and safe to share.
+    """The tokens and KV cache of a prompt, or of a stream so far.
 
-    Get one from `Model.prefill` or `Stream.snapshot`. Its I/O blocks, with the GIL released.
+    Get one from `Model.prefill` or `Stream.snapshot`. It is immutable, and safe to share between
+    threads. Its I/O blocks, with the GIL released.
     """
 
     __slots__ = ("_borrows", "_core")
@@ -30,12 +31,15 @@ class Snapshot:
 
     @classmethod
     def load(cls, path: str | os.PathLike[str], *, verify: bool = True) -> Self:
-        """Maps a file, which is then used in place. `verify=False` skips the cache's checksums."""
+        """Maps a snapshot's file, and uses it in place. `verify=False` skips the KV checksums."""
         return cls._of(_Core.load(Path(path), _checks.instance("verify", verify, bool)))
 
     @classmethod
     def from_buffer(cls, buffer: Buffer, *, verify: bool = True) -> Self:
-        """Borrows bytes, a mapping or shared memory, which must not change while it is in use."""
+        """Uses a snapshot in bytes, a mapping or shared memory, without copying it.
+
+        The buffer must not change while the snapshot is in use.
+        """
         return cls._of(_Core.from_buffer(buffer, _checks.instance("verify", verify, bool)), True)
 
     @classmethod
@@ -46,20 +50,20 @@ class Snapshot:
 
     @property
     def tokens(self) -> list[int]:
-        """The prompt's, then any that were generated."""
+        """The prompt's token ids, followed by any that were generated."""
         return self._core.tokens()
 
     @property
     def nbytes(self) -> int:
-        """Its size as a file."""
+        """The snapshot's size as a file."""
         return self._core.size()
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Writes a file. Whatever happens meanwhile, the old one or the new one is there, whole."""
+        """Writes the snapshot atomically: `path` ends up as the old file or the whole new one."""
         self._core.save(Path(path))
 
     def to_bytes(self) -> bytes:
-        """What `save` would write."""
+        """Returns the bytes that `save` would write."""
         return self._core.to_bytes()
 
     def __reduce__(self) -> tuple[Any, ...]:

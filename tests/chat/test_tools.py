@@ -32,10 +32,10 @@ def whole(reply):
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_each_familys_calls_are_read_whole_streamed_and_resumed(family, tmp_path):
-    sign, controls, turn = FAMILIES[family]
+    signature, controls, turn = FAMILIES[family]
     before, calls = ("", BOTH[:1]) if family == "llama3" else ("Sure <t [T", BOTH)
     text = f"{before} \n{turn}" if before else turn
-    with Model.load(saying(tmp_path, text, controls, f"{{# {sign} #}}{tiny.CHATML}")) as model:
+    with Model.load(saying(tmp_path, text, controls, f"{{# {signature} #}}{tiny.CHATML}")) as model:
         reply, chunks = model.generate(ASK, **GREEDY), list(model.stream(ASK, **GREEDY))
         assert model.detokenize(reply.tokens) == text
         assert (reply.text, reply.finish_reason) == (before, "tool_calls")
@@ -96,8 +96,8 @@ def test_a_model_that_knows_nothing_still_makes_valid_calls(family, model_file):
 
 @pytest.mark.parametrize("family", ["hermes", "llama3", "mistral"])
 def test_none_keeps_a_model_from_calling_and_auto_lets_it_talk(family, tmp_path):
-    sign, controls, turn = FAMILIES[family]
-    template = f"{{# {sign} #}}{tiny.CHATML}"
+    signature, controls, turn = FAMILIES[family]
+    template = f"{{# {signature} #}}{tiny.CHATML}"
     with Model.load(saying(tmp_path, turn, controls, template)) as model:
         reply = model.generate(ASK, tool_choice="none", **GREEDY)
         assert (reply.tool_calls, turn[:20] in reply.text) == ([], False)

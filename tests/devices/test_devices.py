@@ -22,7 +22,7 @@ from scripts import run_script
 
 # For weights in single precision. Near ties between experts can fall either way.
 NEAR, NEAR_WITH_EXPERTS = 1e-5, 2e-3
-# Each executor rounds the input of a quantized product in its own way.
+# Each executor rounds the input of a quantized matmul in its own way.
 QUANTIZED = 5e-3
 PAGE_BYTES = 256 * 32
 PROSE = (
@@ -203,12 +203,12 @@ def test_what_a_forged_snapshot_leaves_in_a_frame_reaches_nobody(device, path):
 
 
 def test_what_a_device_cannot_do_is_named(device, path):
-    for options, mend in [
+    for options, fix in [
         ({"kv_memory": 1 << 50}, "bytes free.*lower kv_memory"),
         ({"mmap": True}, 'mmap=True.*device="cpu"'),
         ({"kv_type": "q8_0"}, 'kv_type.*device="cpu"'),
     ]:
-        with pytest.raises(DeviceError, match=mend):
+        with pytest.raises(DeviceError, match=fix):
             Model.load(path, device=device, **options)
 
 

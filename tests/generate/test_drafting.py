@@ -50,7 +50,7 @@ def test_chunks_are_the_same_with_drafting_on_and_off(source, tmp_path):
     assert drafted.steps + drafted.accepted_tokens == plain.steps
 
 
-def test_forced_text_takes_one_pass_and_wrong_guesses_soon_stop(model):
+def test_forced_text_takes_one_pass_and_rejected_drafts_soon_stop(model):
     model.generate("?", grammar=Grammar.regex("[xy]abcdefgh[xy]"))
     assert model.stats().steps == 2
     before = model.stats().drafted_tokens

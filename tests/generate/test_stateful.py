@@ -39,9 +39,9 @@ def test_every_answer_equals_its_solo_run_and_no_page_leaks(model_file, eventual
     totals = []
 
     class Machine(RuleBasedStateMachine):
-        readings, bookmarks, snapshots = (
+        readings, stream_snapshots, snapshots = (
             Bundle("readings"),
-            Bundle("bookmarks"),
+            Bundle("stream_snapshots"),
             Bundle("snapshots"),
         )
         model = None
@@ -93,18 +93,18 @@ def test_every_answer_equals_its_solo_run_and_no_page_leaks(model_file, eventual
         def prefill(self, prompt, salt, start):
             return self.model.prefill(prompt, cache_salt=salt, snapshot=start)
 
-        @rule(target=snapshots, snapshot=snapshots | bookmarks.map(lambda mark: mark[0]))
+        @rule(target=snapshots, snapshot=snapshots | stream_snapshots.map(lambda taken: taken[0]))
         def store(self, snapshot):
             return Snapshot.from_buffer(snapshot.to_bytes())
 
-        @rule(target=bookmarks, reading=readings)
+        @rule(target=stream_snapshots, reading=readings)
         def snapshot(self, reading):
             return reading.stream.snapshot(), reading.expected
 
-        @rule(target=readings, mark=bookmarks, salt=salts, stored=st.booleans())
-        def restore(self, mark, salt, stored):
-            snapshot = self.store(mark[0]) if stored else mark[0]
-            return self.watch(self.model.resume(snapshot, cache_salt=salt), mark[1])
+        @rule(target=readings, taken=stream_snapshots, salt=salts, stored=st.booleans())
+        def restore(self, taken, salt, stored):
+            snapshot = self.store(taken[0]) if stored else taken[0]
+            return self.watch(self.model.resume(snapshot, cache_salt=salt), taken[1])
 
         @invariant()
         def the_budget_holds(self):

@@ -55,7 +55,7 @@ def test_the_file_is_as_the_manual_says(tmp_path):
     assert tensors["checksums"].tolist() == list(map(zlib.crc32, parts))
     assert (tensors["tokens"].tolist(), len(parts[0]) % 64) == (TOKENS, 0)
 
-    # The first layer's values are one product away from the embeddings.
+    # The first layer's values are one matmul away from the embeddings.
     x = source.weights["model.embed_tokens.weight"][TOKENS[64:]]
     x = (
         x

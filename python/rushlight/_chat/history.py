@@ -1,4 +1,4 @@
-"""Brings tools, calls and results into the form that a model's chat template takes."""
+"""Brings messages, with their tools, calls and results, into a form that a chat template takes."""
 
 import json
 import re
@@ -21,7 +21,7 @@ _INSTRUCTIONS = """You can call these functions:
 
 To call one, answer like this, with its arguments as a JSON object:
 {example}"""
-# A model that was never taught tools would otherwise repeat its call.
+# Follows tool results for a model that was not trained on tools, which would else repeat its call.
 _AFTER_RESULTS = "Now tell me the answer in plain words."
 # Clients know a message's thinking by any of these. Templates read one of the first two.
 _REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
@@ -42,7 +42,7 @@ class Arguments(dict[str, Any]):
 
 
 def normalize(message: object, index: int) -> dict[str, Any]:
-    """A message in the form that templates expect, with its content as one string."""
+    """Validates a message, and returns it as templates expect it, with its content one string."""
     name = f"messages[{index}]"
     if not isinstance(message, Mapping):
         raise TypeError(f"{name} must be a dict, not {type(message).__name__}")
@@ -72,7 +72,10 @@ def _part_text(part: object, name: str) -> str:
 
 
 def _with_parsed_calls(message: Mapping[str, Any], place: str) -> dict[str, Any]:
-    """Templates look for the key `tool_calls`, and want each call's arguments as a mapping."""
+    """Parses each call's arguments into a mapping, and drops an empty `tool_calls` key.
+
+    Templates test for the key, and most want the arguments as a mapping.
+    """
     parsed = {key: value for key, value in message.items() if key != "tool_calls"}
     if calls := message.get("tool_calls"):
         if not isinstance(calls, list | tuple):
@@ -89,11 +92,11 @@ def _call(call: object, place: str) -> dict[str, Any]:
     if not isinstance(function, Mapping) or not isinstance(function.get("name"), str):
         raise ValueError(f"each of the tool_calls of {place} needs a function with a name")
     arguments = function.get("arguments") or {}
-    # Those of a call that was cut short stay text.
+    # The arguments of a call that was cut short are not JSON, and stay text.
     with suppress(ValueError, RecursionError):
         parsed = json.loads(arguments) if isinstance(arguments, str) else arguments
         arguments = Arguments(parsed) if isinstance(parsed, Mapping) else arguments
-    # Some templates print this as it is, so its order matters.
+    # Some templates print this dict as it is, so the order of its keys matters.
     function = {"name": function["name"], "arguments": arguments}
     return {
         "type": "function",
@@ -104,11 +107,14 @@ def _call(call: object, place: str) -> dict[str, Any]:
 
 
 def forms(template: str, chat: Chat, tools: Sequence[Tool]) -> Iterator[dict[str, Any]]:
-    """The template's `messages` and `tools`, and then others that say the same, if it refuses."""
+    """Yields values for the template's `messages` and `tools`, the most faithful first.
+
+    Templates differ in what they accept, so the caller tries each until one renders.
+    """
     kind = detect(template)
-    is_untaught = not re.search(r"\btool_calls\b", template)
-    if kind == "generic" and (tools or is_untaught):
-        chat = _as_plain_turns(chat, is_untaught)
+    ignores_calls = not re.search(r"\btool_calls\b", template)
+    if kind == "generic" and (tools or ignores_calls):
+        chat = _as_plain_turns(chat, ignores_calls)
     elif kind == "deepseek":
         chat = [part for message in chat for part in _text_apart(message)]
     chats = [chat]
@@ -124,7 +130,11 @@ def forms(template: str, chat: Chat, tools: Sequence[Tool]) -> Iterator[dict[str
 
 
 def _null_forms(template: str, chat: Chat) -> list[Chat]:
-    """A null content is left out, as transformers does, unless the template looks for one."""
+    """Returns the ways to pass a null content: left out or null, and then as an empty string.
+
+    Null is passed only to a template that tests for it. Otherwise the key is left out, as in
+    transformers.
+    """
     if all(message["content"] is not None for message in chat):
         return [chat]
     without = [{key: value for key, value in m.items() if value is not None} for m in chat]
@@ -133,7 +143,7 @@ def _null_forms(template: str, chat: Chat) -> list[Chat]:
 
 
 def _complete(tool: Tool) -> Tool:
-    """With what OpenAI lets one leave out, and some templates don't."""
+    """Fills in a tool's description and parameters: OpenAI doesn't need them, some templates do."""
     function = tool["function"]
     schema = {"type": "object", "properties": {}, **(function.get("parameters") or {})}
     described = {**function, "description": function.get("description") or "", "parameters": schema}
@@ -141,7 +151,7 @@ def _complete(tool: Tool) -> Tool:
 
 
 def _text_apart(message: dict[str, Any]) -> Chat:
-    """DeepSeek's older templates see calls only where the content is null."""
+    """Splits a message's text from its calls: older DeepSeek templates need a null content."""
     if "tool_calls" not in message:
         return [message]
     text = {"role": message["role"], "content": message["content"]}
@@ -149,7 +159,7 @@ def _text_apart(message: dict[str, Any]) -> Chat:
 
 
 def _with_instructions(chat: Chat, text: str) -> list[Chat]:
-    """In the system message, and for templates that have none, in the first message."""
+    """Returns the chat with `text` in a system message, and as a fallback in its first message."""
     first, *rest = chat
     if first["role"] in ("system", "developer"):
         return [[first | {"content": f"{first['content']}\n\n{text}"}, *rest]]
@@ -157,15 +167,15 @@ def _with_instructions(chat: Chat, text: str) -> list[Chat]:
     return [[{"role": "system", "content": text}, *chat], [folded, *rest]]
 
 
-def _as_plain_turns(chat: Chat, is_untaught: bool) -> Chat:
-    """Calls become the assistant's text, and their results part of one turn of the user's."""
+def _as_plain_turns(chat: Chat, ignores_calls: bool) -> Chat:
+    """Rewrites calls as the assistant's text, and their results as part of a user's turn."""
     if not any("tool_calls" in message for message in chat):
         return chat
     turns: Chat = []
     for _, run in groupby(chat, lambda message: message["role"] in ("tool", "user")):
         messages = list(run)
         if any(message["role"] == "tool" for message in messages):
-            asks = is_untaught and messages[-1]["role"] == "tool"
+            asks = ignores_calls and messages[-1]["role"] == "tool"
             texts = [*map(_as_text, messages), *[_AFTER_RESULTS] * asks]
             turns.append({"role": "user", "content": "\n".join(texts)})
         else:

@@ -1,4 +1,4 @@
-"""Divides a turn's text into content and calls, piece by piece."""
+"""The streaming parser of tool calls: it divides a turn's text into content and calls."""
 
 import re
 from dataclasses import replace
@@ -18,21 +18,27 @@ def digest(text: str) -> str:
 
 
 class Reader:
-    """The text is the start of a sentence of the request's grammar, so nothing here can fail."""
+    """Parses one turn, piece by piece.
+
+    The request's grammar constrains the text, so there are no syntax errors to handle.
+    """
 
     def __init__(self, syntax: Syntax) -> None:
         self.calls: list[ToolCall] = []
-        self._syntax, self._mark = syntax, syntax.mark
+        self._syntax, self._trigger = syntax, syntax.trigger
         self._unread = ""
         self._released = 0
         """The characters of `_unread` that went out as content when a limit ended the turn."""
-        self._expected: dict[str, str] | None = None if self._mark else syntax.starts
+        self._expected: dict[str, str] | None = None if self._trigger else syntax.starts
         """The markup that may come before the next arguments. `None` while it is text."""
         self._depth = 0
         self._in_string = False
 
     def read(self, text: str, *, last: bool = False) -> tuple[str, list[ToolCallDelta]]:
-        """The content and the parts of calls that `text` makes certain."""
+        """Takes the next piece of the turn, and returns the content and call deltas now certain.
+
+        Text that might begin a call is held back, until a later piece or `last` decides.
+        """
         self._unread += text
         content, deltas = "" if self.calls else self._content(last), []
         while self._expected is not None:
@@ -54,27 +60,27 @@ class Reader:
         return content, deltas
 
     def _content(self, last: bool) -> str:
-        """Takes what can't be the start of a call, or the space before one."""
+        """Consumes and returns the unread text that can't begin a call, or be space before one."""
         text = self._unread
-        if self._mark and self._expected is None:
-            before, found, _ = text.partition(self._mark)
-            begun = text.rfind(self._mark[0])
-            if not found and begun >= 0 and self._mark.startswith(text[begun:]):
+        if self._trigger and self._expected is None:
+            before, found, _ = text.partition(self._trigger)
+            begun = text.rfind(self._trigger[0])
+            if not found and begun >= 0 and self._trigger.startswith(text[begun:]):
                 before = text[:begun]
             certain = len(before.rstrip())
             taken = len(before) if found else certain
             self._expected = self._syntax.starts if found else None
-        elif self._mark:
+        elif self._trigger:
             return ""
         elif any(text.startswith(s) or s.startswith(text) for s in self._expected or ()):
             certain = taken = 0
         else:
             certain = taken = len(text)
             self._expected = None
-        marks = self._syntax.spelling.marks
+        special_tokens = self._syntax.spelling.special_tokens
         is_call = self._syntax.forced or (
             self._expected is not None
-            and bool(self._mark or text.startswith((*marks, *self._expected)))
+            and bool(self._trigger or text.startswith((*special_tokens, *self._expected)))
         )
         end = len(text) if last and not is_call else certain
         content = text[self._released : end]
@@ -88,7 +94,7 @@ class Reader:
         self._unread = self._unread[head:]
 
     def _arguments(self) -> str:
-        """Takes the text up to the end of the JSON object, or all that there is of it."""
+        """Consumes and returns the text up to the end of the JSON object, or as far as it goes."""
         text, at = self._unread, 0
         while at < len(text):
             if self._in_string:
@@ -100,10 +106,10 @@ class Reader:
                     at = rest.start(1)
                     break
                 at = rest.end()
-            elif sign := _STRUCTURE.search(text, at):
-                self._in_string = sign[0] == '"'
-                self._depth += (sign[0] in "{[") - (sign[0] in "}]")
-                at = sign.end()
+            elif punctuation := _STRUCTURE.search(text, at):
+                self._in_string = punctuation[0] == '"'
+                self._depth += (punctuation[0] in "{[") - (punctuation[0] in "}]")
+                at = punctuation.end()
                 if not self._depth:
                     break
             else:

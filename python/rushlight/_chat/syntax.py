@@ -1,4 +1,4 @@
-"""The turns that a request allows, as a grammar."""
+"""Builds the grammar that constrains a turn with tools to text and valid calls."""
 
 import re
 from collections.abc import Callable, Iterable, Mapping
@@ -16,16 +16,21 @@ MAX_CALLS = 16
 
 @dataclass(frozen=True, slots=True)
 class Syntax:
-    """What it takes to tell a turn's calls from its text. Snapshots store it."""
+    """What the grammar and the reader need to know about one request's tool calls.
+
+    Snapshots store it, with the names of its fields as JSON keys.
+    """
 
     format: str
+    """A key of `FORMATS`."""
     names: list[str]
+    """The tools that may be called."""
     after_text: bool
     """Whether calls may follow text. Otherwise a turn has only the one or the other."""
     forced: bool
     """Whether the turn has nothing but calls."""
     key: str
-    """The calls' ids are made from this."""
+    """The seed from which the calls' ids are derived."""
 
     @property
     def spelling(self) -> Format:
@@ -33,23 +38,23 @@ class Syntax:
 
     @property
     def heads(self) -> dict[str, str]:
-        """Each way to begin a call, with the tool that it names."""
+        """Maps each text that can begin a call to the tool that it names."""
         return {h.replace("NAME", name): name for name in self.names for h in self.spelling.heads}
 
     @property
     def openings(self) -> list[str]:
-        """Without a mark, a call can't be told from an answer that is JSON too."""
+        """The format's openings, but no empty one if a call could be taken for a JSON answer."""
         return [opening for opening in self.spelling.openings if opening or self.after_text]
 
     @property
-    def mark(self) -> str | None:
-        """What ends the text and begins the calls, wherever it stands."""
-        found = [mark for mark in self.spelling.marks if self.openings[0].startswith(mark)]
+    def trigger(self) -> str | None:
+        """The special token that ends the text and begins the calls, if text may come first."""
+        found = [it for it in self.spelling.special_tokens if self.openings[0].startswith(it)]
         return found[0] if found and self.after_text else None
 
     @property
     def starts(self) -> dict[str, str]:
-        """Each way to begin the first call, with the tool that it names."""
+        """Maps each text that can begin the first call, opening included, to the tool it names."""
         return {o + head: name for o in self.openings for head, name in self.heads.items()}
 
 
@@ -61,9 +66,13 @@ def grammar(
     answer: Grammar | None,
     token_id: Callable[[str], int | None],
 ) -> Grammar:
-    """`answer` is a schema for the text, and `token_id` finds the marks that the vocabulary has."""
+    """Returns the grammar of a whole turn.
+
+    `several` allows parallel calls. `answer` is a JSON Schema for a turn without calls. `token_id`
+    looks up a special token in the vocabulary.
+    """
     spelling = syntax.spelling
-    tokens = {mark: found for mark in spelling.marks if (found := token_id(mark)) is not None}
+    tokens = {it: found for it in spelling.special_tokens if (found := token_id(it)) is not None}
 
     def either(texts: Iterable[str]) -> str:
         return "(" + " | ".join(_with_tokens(text, tokens) for text in texts) + ")"
@@ -92,8 +101,8 @@ def grammar(
         starts = [
             start.rpartition(",")[0] if choice == "none" else start for start in syntax.starts
         ]
-        rules += _text_without(syntax.mark) if syntax.mark else _text_unlike(starts)
-        or_calls = "" if choice == "none" else " calls?" if syntax.mark else " | calls"
+        rules += _text_without(syntax.trigger) if syntax.trigger else _text_unlike(starts)
+        or_calls = "" if choice == "none" else " calls?" if syntax.trigger else " | calls"
         rules.append(f"root ::= text0{or_calls}")
     try:
         return Grammar._of(("composed", ("\n".join(rules), tuple(parts))))
@@ -112,7 +121,7 @@ def _escape(text: str) -> str:
 
 
 def _with_tokens(text: str, tokens: Mapping[str, int]) -> str:
-    """A text in which each of `tokens` may be that token, or be spelled out."""
+    """Returns GBNF for `text`, in which each of `tokens` may be that token or be spelled out."""
     pieces = re.split(f"({'|'.join(map(re.escape, tokens))})", text) if tokens else [text]
     return " ".join(
         f'(<[{tokens[piece]}]> | "{_escape(piece)}")' if piece in tokens else f'"{_escape(piece)}"'
@@ -120,18 +129,22 @@ def _with_tokens(text: str, tokens: Mapping[str, int]) -> str:
     )
 
 
-def _text_without(mark: str) -> list[str]:
-    """Rule `n` follows `n` characters of the mark, whose first doesn't recur in it."""
-    first = _escape(mark[0])
+def _text_without(trigger: str) -> list[str]:
+    """Returns rules for any text that doesn't contain `trigger`.
+
+    Rule `textN` applies after N characters of the trigger, whose first character must not recur in
+    it.
+    """
+    first = _escape(trigger[0])
     rules = [f'text0 ::= [^{first}]* ("{first}" text1)?']
-    for at, character in enumerate(map(_escape, mark[1:]), 1):
-        further = f' | "{character}" text{at + 1}' * (at + 1 < len(mark))
+    for at, character in enumerate(map(_escape, trigger[1:]), 1):
+        further = f' | "{character}" text{at + 1}' * (at + 1 < len(trigger))
         rules.append(f'text{at} ::= ([^{first}{character}] text0 | "{first}" text1{further})?')
     return rules
 
 
 def _text_unlike(starts: list[str]) -> list[str]:
-    """Any text that begins with none of `starts`. A rule follows each of their prefixes."""
+    """Returns rules for any text that begins with none of `starts`: one rule for each prefix."""
     whole, onward = set(starts), dict[str, dict[str, None]]()
     for start in starts:
         for end, character in enumerate(start):

@@ -54,7 +54,7 @@ class ChatTemplates:
         return self._render(template, {**(template_args or {}), **last}, special)
 
     def _knows_developer(self, template: str) -> bool:
-        """Some templates name the role, and yet refuse or drop its messages."""
+        """Whether the template renders a developer message. Some name the role, and yet drop it."""
         if "developer" in template:
             chat = [{"role": "developer", "content": _PROBE}, {"role": "user", "content": "?"}]
             with suppress(ValueError):
@@ -65,7 +65,9 @@ class ChatTemplates:
     def _render(self, template: str, given: dict[str, Any], special: bool) -> list[int]:
         from .jinja import render  # Jinja takes a while to import.
 
-        # Digits, because they come through `tojson`, `upper` and Unicode normalization unchanged.
+        # The guard is a random string put inside each control token that the caller's text spells,
+        # so that no message can forge a turn. The tokenizer removes it once it has found the
+        # template's own. Digits come through `tojson`, `upper` and Unicode normalization unchanged.
         guard = None if special else str(10**24 + int.from_bytes(os.urandom(10)) % 10**24)
         if guard:
             given = {name: self._protect(value, guard) for name, value in given.items()}
@@ -74,6 +76,7 @@ class ChatTemplates:
         return self._core.encode(text, True, False, guard)
 
     def _protect(self, value: Any, guard: str) -> Any:
+        """Copies `value`, with `guard` inside every control token that its strings spell."""
         if isinstance(value, str):
             return self._core.protect(value, guard)
         if isinstance(value, Mapping):

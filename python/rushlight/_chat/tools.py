@@ -10,7 +10,7 @@ Tool: TypeAlias = Mapping[str, Any]
 """`{"type": "function", "function": {"name": ..., "description": ..., "parameters": schema}}`"""
 
 ToolChoice: TypeAlias = Literal["auto", "none", "required"] | Mapping[str, Any]
-"""One of those, `{"type": "function", "function": {"name": ...}}`, or `allowed_tools`."""
+"""`"auto"`, `"none"`, `"required"`, one named function, or OpenAI's `allowed_tools` object."""
 
 MAX_TOOLS = 128
 _NAME = re.compile(r"[\w.-]{1,64}", re.ASCII)
@@ -21,6 +21,7 @@ _OPEN |= {"dependencies", "dependentRequired", "dependentSchemas"}
 
 
 def check_tools(name: str, value: object) -> list[Tool]:
+    """Validates a list of tools. `name` is the argument's name, for error messages."""
     if isinstance(value, str) or not isinstance(value, Sequence):
         raise TypeError(f"{name} must be a list, not {type(value).__name__}")
     if len(value) > MAX_TOOLS:
@@ -40,6 +41,7 @@ def check_tools(name: str, value: object) -> list[Tool]:
 
 
 def check_choice(name: str, value: object) -> ToolChoice:
+    """Validates a `tool_choice`, and returns it without any keys that aren't used."""
     if value == "auto" or value == "none" or value == "required":
         return value
     if isinstance(value, str):
@@ -63,7 +65,7 @@ def check_choice(name: str, value: object) -> ToolChoice:
 
 
 def choice_mode(chosen: ToolChoice) -> ToolChoice:
-    """The choice among the tools that it leaves."""
+    """Returns the `mode` of an `allowed_tools` choice, and any other choice as it is."""
     return (
         chosen.get("allowed_tools", {}).get("mode", chosen)
         if isinstance(chosen, Mapping)
@@ -84,7 +86,7 @@ def _function_name(place: str, value: object) -> str:
 
 
 def callable_schemas(offered: Sequence[Tool], chosen: ToolChoice) -> dict[str, dict[str, Any]]:
-    """The tools that a choice leaves, each with the schema of its arguments."""
+    """Maps the name of each tool that `chosen` allows to the schema of its arguments."""
     schemas = {tool["function"]["name"]: _arguments(tool) for tool in offered}
     if isinstance(chosen, Mapping):
         named = chosen["allowed_tools"]["tools"] if "allowed_tools" in chosen else [chosen]
@@ -98,7 +100,7 @@ def callable_schemas(offered: Sequence[Tool], chosen: ToolChoice) -> dict[str, d
 
 
 def _arguments(tool: Tool) -> dict[str, Any]:
-    """A function takes no arguments but those that it lists, unless it says otherwise."""
+    """Returns the schema of a tool's arguments. By default it allows only those that it lists."""
     schema = {**(tool["function"].get("parameters") or {"properties": {}}), "type": "object"}
     listed, required = schema.get("properties"), schema.get("required", [])
     lists_all = (

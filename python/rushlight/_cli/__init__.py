@@ -54,6 +54,6 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _nobody_chose(encoding: str) -> bool:
-    """An ASCII locale is a machine that nobody set up. Windows gives a pipe an old code page."""
+    """Whether stdout's encoding is an accident: an ASCII locale, or Windows' old code page."""
     by_windows = sys.platform == "win32" and not os.environ.get("PYTHONIOENCODING")
     return by_windows or encoding.lower() in _ASCII

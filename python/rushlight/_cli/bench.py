@@ -79,7 +79,7 @@ def _prompts(model: AsyncModel, args: argparse.Namespace, seed: int) -> list[lis
 
 
 async def _measure(model: AsyncModel, args: argparse.Namespace, seed: int) -> tuple[float, float]:
-    """Tokens per second over all streams: until each has its first token, and from then on."""
+    """Returns the prefill and decode rates of one run, in tokens per second over all streams."""
     # A salt for each keeps the prefix cache out of the figures.
     streams = [
         model.stream(

@@ -46,7 +46,7 @@ def _lines() -> Iterator[str]:
 
 
 def _piped_lines() -> Iterator[str]:
-    """A file is read whole, since it may be UTF-16. A pipe may wait for each answer."""
+    """Yields stdin's lines: a file's at once, as it may be UTF-16, and a pipe's as they come."""
     source = sys.stdin.buffer
     for piece in [source.read()] if source.seekable() else source:
         yield from decode_text(piece, "stdin").split("\n")

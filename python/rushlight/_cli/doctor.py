@@ -79,7 +79,7 @@ def execute(args: argparse.Namespace) -> None:
 
 
 def _logits(path: Path, **options: Any) -> NDArray[np.float32]:
-    """Of a prompt, and then of each further token by itself, as in decoding."""
+    """Returns logits computed in large batches, as in prefill, and one by one, as in decoding."""
     import numpy as np
 
     rows = []
@@ -90,7 +90,7 @@ def _logits(path: Path, **options: Any) -> NDArray[np.float32]:
 
 
 def _divergence(expected: NDArray[np.float32], found: NDArray[np.float32]) -> float:
-    """The mean over the rows."""
+    """Returns the mean KL divergence between two sets of logits."""
     import numpy as np
 
     p, q = (x - np.logaddexp.reduce(x, 1, float, keepdims=True) for x in (expected, found))

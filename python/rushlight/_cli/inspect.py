@@ -58,5 +58,5 @@ def _table(rows: dict[str, object]) -> None:
 
 
 def _printable(text: str) -> str:
-    """A file's strings must not be able to steer the terminal."""
+    """Escapes control characters, so that a file's strings can't steer the terminal."""
     return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from .. import AsyncModel, ModelInfo, _core
 
 Totals = Mapping[str, tuple[float, float, int, int]]
-"""For each kind: seconds, those of them on one thread, bytes and multiply-adds."""
+"""For each kind of operation: seconds, the single-threaded part of them, bytes, multiply-adds."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -19,7 +19,10 @@ class Phase:
 
 
 async def measure(model: AsyncModel, prompts: list[list[int]], steps: int) -> dict[str, Phase]:
-    """Reads the prompts, and then decodes from their cache. Totals are exact between requests."""
+    """Profiles the prompts' prefill, and then decoding from their cached prefixes.
+
+    The engine's totals are exact only between requests, so each phase has requests of its own.
+    """
     phases = {}
     for name, tokens in (("prefill", 1), ("decode", steps)):
         before, start = dict(model._loaded.core.profile()), time.perf_counter()
@@ -33,7 +36,7 @@ async def measure(model: AsyncModel, prompts: list[list[int]], steps: int) -> di
 
 
 def shares(phase: Phase, info: ModelInfo, bandwidth: float) -> list[dict[str, str | float]]:
-    """A row for each kind, with its seconds, the serial part of them, and its limit."""
+    """Returns a row for each kind of operation: its seconds, their serial part, and its limit."""
     main = max(info.formats, key=info.formats.__getitem__)
     rates = {name: _core.multiply_rate(name, info.kernels, info.threads) for name in (main, "F16")}
     rows: list[dict[str, str | float]] = []

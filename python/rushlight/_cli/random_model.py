@@ -12,7 +12,7 @@ from .. import _core
 _ALIGNMENT = 32
 _BLOCK = 32
 _TYPE_NUMBERS = {"F32": 0, "Q4_0": 2, "Q8_0": 8}
-# A matrix is drawn from so many blocks, since quantizing a billion weights would take minutes.
+# Matrices are drawn from a pool of this many blocks: quantizing a billion weights takes minutes.
 _POOL = 1 << 14
 
 
@@ -75,7 +75,7 @@ def _string(text: str) -> bytes:
 
 
 def _value(value: int | str | list[str]) -> bytes:
-    """With GGUF's number for its type."""
+    """Encodes a metadata value, after GGUF's number for its type."""
     if isinstance(value, int):
         return struct.pack("<II", 4, value)
     if isinstance(value, str):

@@ -49,7 +49,10 @@ def execute(args: argparse.Namespace) -> None:
 
 
 def _cached(model: Model, prompt: Prompt, path: Path, read_only: bool) -> Snapshot:
-    """Only an empty file, or this model's snapshot of a prompt, is ever overwritten."""
+    """Returns the snapshot in the file `path`, first bringing it up to date with the prompt.
+
+    Only an empty file, or this model's snapshot of a prompt, is ever overwritten.
+    """
     if not path.parent.is_dir():
         raise ValueError(f"the folder of {path} doesn't exist")
     old = Snapshot.load(path) if read_only or (path.exists() and path.stat().st_size) else None

@@ -80,7 +80,7 @@ def execute(args: argparse.Namespace) -> None:
 
 
 def _bind(host: str, port: int) -> socket.socket:
-    """Before the model is loaded, so that a port that is taken costs no wait."""
+    """Binds the server's socket. This comes before loading, so that a taken port fails at once."""
     _checks.integer("--port", port, high=65_535)
     with ExitStack() as on_failure:
         try:

@@ -116,6 +116,7 @@ def read_input(file: str | None) -> str:
 
 
 def opening(args: argparse.Namespace) -> list[Message]:
+    """Returns the messages that a conversation starts with: the system message, if any."""
     return [] if args.system is None else [{"role": "system", "content": args.system}]
 
 
@@ -155,7 +156,7 @@ def answer(model: Model, prompt: Prompt, options: GenerateOptions) -> Reply:
         options = {**options, "keep_tokens": used}
     with model.stream(prompt, **options) as stream:
         for chunk in stream:
-            # An endless run has no end at which to say this.
+            # Said as it happens, because a run that shifts its context may never end.
             if used <= context + 1 < (used := used + len(chunk.tokens)):
                 note(f"the context of {context} is full; from here on older tokens are dropped")
             print(chunk.reasoning, end="", file=sys.stderr, flush=True)

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, Literal, TypeAlias, TypedDict
 
 from .. import _checks, _core
 from .._errors import OverloadedError
-from .._load.loader import Loaded
+from .._load.loader import LoadedModel
 from .waiting import Procedure, finite
 
 if TYPE_CHECKING:
@@ -24,17 +24,20 @@ class EmbedOptions(TypedDict, total=False):
     """The options of `embed`."""
 
     pooling: Literal["mean", "last"] | None
-    """Of the tokens' hidden states: by default as the model was trained, or else the mean."""
+    """How hidden states are pooled: by default as the model was trained, or else the mean."""
     dimensions: int | None
-    """Keeps only so many first values, for models that were trained to allow that."""
+    """Truncates each vector to this many values, for models that were trained to allow that."""
     normalize: bool
     """Whether each vector has a length of 1, which is the default."""
     timeout: float | None
-    """Seconds for all the texts, queueing included."""
+    """The limit in seconds for all the texts, queueing included."""
 
 
-def tokenize(model: Loaded, texts: Texts) -> list[list[int]]:
-    """A text gets the tokens that the model wants around it. Ids stay as they are."""
+def tokenize(model: LoadedModel, texts: Texts) -> list[list[int]]:
+    """Returns each text's ids, with the special tokens that the model wants around a text.
+
+    A text that is given as ids stays as it is.
+    """
     if isinstance(texts, bytes | Mapping) or not isinstance(texts, Iterable):
         raise TypeError(f"texts must be a string or a list, not {type(texts).__name__}")
     closing = [] if (last := model.tokenizer._core.closing()) is None else [last]
@@ -53,7 +56,7 @@ def tokenize(model: Loaded, texts: Texts) -> list[list[int]]:
     return [ids(*each) for each in enumerate([texts] if isinstance(texts, str) else texts)]
 
 
-def embed(model: Loaded, texts: Texts, options: EmbedOptions) -> Procedure[Numbers]:
+def embed(model: LoadedModel, texts: Texts, options: EmbedOptions) -> Procedure[Numbers]:
     import numpy as np
 
     _checks.known_options(options, EmbedOptions.__annotations__)
@@ -74,11 +77,11 @@ def embed(model: Loaded, texts: Texts, options: EmbedOptions) -> Procedure[Numbe
         model.core.embedding(max(waiting, key=len), False)
     vectors, running = np.empty((len(waiting), width), np.float32), deque[_core.Request]()
     for vector in vectors:
-        # However many texts there are, they take no more places than a batch has.
+        # At most `max_concurrency` texts are in the engine, so that they never fill its queue.
         while waiting and len(running) < model.info.max_concurrency:
-            order = model.core.embedding(waiting[0], pooling == "last")
+            prepared = model.core.embedding(waiting[0], pooling == "last")
             try:
-                running.append(model.core.submit(order, deadline - time.monotonic()))
+                running.append(model.core.submit(prepared, deadline - time.monotonic()))
             except OverloadedError:
                 if running:
                     break

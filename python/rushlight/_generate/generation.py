@@ -1,4 +1,4 @@
-"""One generation, from its prompt or snapshot to its reply. Both kinds of stream drive one."""
+"""Builds a generation's request, and turns the engine's output into chunks and a reply."""
 
 from __future__ import annotations
 
@@ -13,23 +13,25 @@ from .._chat import formats, syntax
 from .._chat.reader import Reader, digest
 from .._chat.tools import callable_schemas, choice_mode
 from .._grammar import Grammar
-from .._load.loader import Loaded
+from .._load.loader import LoadedModel
 from .._results import Chunk, Logprob, Reply, Timings, Usage
 from .._snapshot import Snapshot
-from .bookmark import Bookmark
-from .job import Job
 from .options import ResumeOptions, resolve_options
 from .prompts import is_chat, tokenize
+from .request import PendingRequest
+from .resume import ResumeState
 
 
-class Generation(Job):
-    # These are known once it is prepared.
-    _start: _core._Prompt
-    _mark: Bookmark
+class Generation(PendingRequest):
+    """One generation, from its prompt to its reply. `Stream` and `AsyncStream` each drive one."""
+
+    # `prepare` sets these.
+    _engine_prompt: _core._Prompt
+    _state: ResumeState
     _parse: Callable[[str], Any]
     _reader: Reader | None = None
-    _earlier = ""
-    """The text from before it was resumed."""
+    _earlier_text = ""
+    """The text that was generated before the stream was resumed."""
     _released = False
     """Whether the caller has had the text that the reader was holding back."""
 
@@ -42,14 +44,15 @@ class Generation(Job):
         if grammar is not None and not isinstance(grammar, Grammar):
             grammar = Grammar.json_schema(grammar)
         self._parse = grammar._parse if grammar else json.loads
-        self._start = self._core_prompt(tokens, None)
+        self._engine_prompt = self._core_prompt(tokens, None)
         calls, grammar = self._with_calls(tokens, grammar)
-        settled = {**options, "grammar": grammar, "negative_prompt": self._negative(tokens)}
-        self._mark = Bookmark(settled, chat, len(tokens), 0, calls)
-        return self._order()
+        negative = self._negative_prompt_ids(tokens)
+        settled = {**options, "grammar": grammar, "negative_prompt": negative}
+        self._state = ResumeState(settled, chat, len(tokens), flushed_at=0, calls=calls)
+        return self._engine_request()
 
-    def _negative(self, tokens: list[int]) -> list[int] | None:
-        """The ids that guidance steers away from, if it is on."""
+    def _negative_prompt_ids(self, tokens: list[int]) -> list[int] | None:
+        """Returns the prompt of the negative sequence, or `None` if guidance is off."""
         options = self._options
         if options["guidance_scale"] == 1:
             return None
@@ -60,7 +63,10 @@ class Generation(Job):
     def _with_calls(
         self, tokens: list[int], answer: Grammar | None
     ) -> tuple[syntax.Syntax | None, Grammar | None]:
-        """How to find the calls in a turn, if it may have any, and the grammar of such turns."""
+        """Returns the syntax of the turn's tool calls, if it may have any, and the turn's grammar.
+
+        `answer` is the grammar that the caller asked for. It becomes part of the turn's.
+        """
         options, tokenizer = self._options, self._model.tokenizer
         choice = choice_mode(options["tool_choice"])
         if not options["tools"] or (answer and choice == "none"):
@@ -71,65 +77,68 @@ class Generation(Job):
         key = digest(repr((options["seed"], tokens)))[:32]
         kind = formats.detect(tokenizer._chat.source(with_tools=True) or "")
         calls = syntax.Syntax(
-            kind,
-            list(schemas),
-            not (answer and choice == "auto"),
-            choice not in ("auto", "none"),
-            key,
+            format=kind,
+            names=list(schemas),
+            after_text=not (answer and choice == "auto"),
+            forced=choice not in ("auto", "none"),
+            key=key,
         )
         several = options["parallel_tool_calls"]
         grammar = syntax.grammar(calls, schemas, choice, several, answer, tokenizer._token_id)
         return None if choice == "none" else calls, grammar
 
     def _new_reader(self) -> Reader | None:
-        if self._mark.calls is None:
+        """Returns a parser of tool calls that has read the text from before any resumption."""
+        if self._state.calls is None:
             return None
-        reader = Reader(self._mark.calls)
-        reader.read(self._earlier, last=self._mark.released)
+        reader = Reader(self._state.calls)
+        reader.read(self._earlier_text, last=self._state.released)
         return reader
 
-    def _order(self) -> _core.Order:
-        core, options = self._model.core, self._mark.options
+    def _engine_request(self) -> _core.Order:
+        core, options = self._model.core, self._state.options
         grammar = options["grammar"]
         matcher = grammar and _core.Matcher(grammar._core, core.tokenizer().vocabulary(), True)
-        settings = {**options, "seed": options["seed"] % 2**64, "chat": self._mark.chat}
-        settings["spell_controls"] = self._mark.calls is not None
+        settings = {**options, "seed": options["seed"] % 2**64, "chat": self._state.chat}
+        settings["spell_controls"] = self._state.calls is not None
         settings["negative"] = options["negative_prompt"]
-        order, self._earlier = core.generation(self._start, settings, matcher)
-        self._reader, self._released = self._new_reader(), self._mark.released
-        return order
+        prepared, self._earlier_text = core.generation(self._engine_prompt, settings, matcher)
+        self._reader, self._released = self._new_reader(), self._state.released
+        return prepared
 
-    def bookmark(self, request: _core.Request, timeout: float | None) -> _core.Request:
-        """Asks for a snapshot at the last chunk that the caller has had."""
+    def submit_snapshot(self, request: _core.Request, timeout: float | None) -> _core.Request:
+        """Submits a request for a snapshot of the stream, up to the last chunk that was read."""
         timeout = None if timeout is None else _checks.seconds("timeout", timeout)
-        received, flushed, level = request.received()
-        mark, prompt = replace(self._mark, released=self._released), self._start.copy()
+        received, flushed, mirostat_mu = request.received()
+        state, prompt = replace(self._state, released=self._released), self._engine_prompt.copy()
         prompt["tokens"] = prompt["tokens"] + received
-        if (limit := mark.options["max_tokens"]) is not None:
-            mark = replace(mark, options={**mark.options, "max_tokens": limit - len(received)})
-        if level is not None:
-            mark = replace(mark, level=level)
+        if (limit := state.options["max_tokens"]) is not None:
+            state = replace(state, options={**state.options, "max_tokens": limit - len(received)})
+        if mirostat_mu is not None:
+            state = replace(state, mirostat_mu=mirostat_mu)
         if flushed:
-            mark = replace(mark, flushed_at=len(prompt["tokens"]))
+            state = replace(state, flushed_at=len(prompt["tokens"]))
         core = self._model.core
-        return core.submit(core.bookmark(prompt, request, mark.dump()), timeout)
+        return core.submit(core.bookmark(prompt, request, state.to_json()), timeout)
 
     def chunk(self, output: _core._Output) -> Chunk:
+        """Turns one piece of the engine's output into a `Chunk`."""
         text, reasoning, tokens, _ = output
         text, deltas = self._reader.read(text) if self._reader else (text, [])
         self._released = False
         return Chunk(text, tokens, self._logprobs(output), reasoning, deltas)
 
     def last_chunk(self) -> Chunk | None:
-        """After the engine's last: text that was held back because it might have begun a call."""
+        """Returns any text still held back as the possible start of a call when the stream ends."""
         text = self._reader.read("", last=True)[0] if self._reader else ""
         self._released = True
         return Chunk(text, [], self._logprobs(("", "", [], []))) if text else None
 
     def reply(self, end: _core._End) -> Reply:
+        """Turns the engine's whole output into a `Reply`."""
         output, reason, (cached, shifted), seconds = end
         text, reasoning, tokens, _ = output
-        options = self._mark.options
+        options = self._state.options
         limit = "max_tokens" if len(tokens) == options["max_tokens"] else "a full context"
         if reader := self._new_reader():
             text, _ = reader.read(text, last=True)
@@ -142,7 +151,7 @@ class Generation(Job):
             text,
             tokens,
             "length" if reason == "length" else ending,
-            Usage(len(self._start["tokens"]), cached, len(tokens), shifted),
+            Usage(len(self._engine_prompt["tokens"]), cached, len(tokens), shifted),
             Timings(*seconds),
             options["seed"],
             self._logprobs(output),
@@ -153,7 +162,7 @@ class Generation(Job):
         )
 
     def _logprobs(self, output: _core._Output) -> list[Logprob] | None:
-        if self._mark.options["logprobs"] is None:
+        if self._state.options["logprobs"] is None:
             return None
         tokenizer = self._model.core.tokenizer()
 
@@ -167,7 +176,11 @@ class Generation(Job):
 
 
 class Resumption(Generation):
-    def __init__(self, model: Loaded, snapshot: Snapshot, options: Mapping[str, object]) -> None:
+    """A generation that continues from a stream's snapshot."""
+
+    def __init__(
+        self, model: LoadedModel, snapshot: Snapshot, options: Mapping[str, object]
+    ) -> None:
         super().__init__(model, [], options)
         self._snapshot = snapshot
 
@@ -177,17 +190,18 @@ class Resumption(Generation):
         super().begin()
 
     def prepare(self) -> _core.Order:
-        mark = Bookmark.of(self._snapshot)
+        state = ResumeState.from_snapshot(self._snapshot)
         given = {name: value for name, value in self._given.items() if value is not None}
-        merged = {**mark.options, **given, "snapshot": self._snapshot}
+        merged = {**state.options, **given, "snapshot": self._snapshot}
         self._options = resolve_options(merged, self._model.core.recommended())
-        self._mark = replace(mark, options=self._options)
-        resumes = mark.prompt_tokens, mark.flushed_at, mark.level
-        self._start = self._core_prompt(self._snapshot.tokens, resumes)
-        order = self._order()
-        self._parse = partial(_parse_after, self._earlier)
-        return order
+        self._state = replace(state, options=self._options)
+        resumes = state.prompt_tokens, state.flushed_at, state.mirostat_mu
+        self._engine_prompt = self._core_prompt(self._snapshot.tokens, resumes)
+        prepared = self._engine_request()
+        self._parse = partial(_parse_after, self._earlier_text)
+        return prepared
 
 
 def _parse_after(earlier: str, text: str) -> Any:
+    """Parses a resumed reply, whose JSON began before the snapshot. Pickles name this function."""
     return json.loads(earlier + text)

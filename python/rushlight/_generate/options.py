@@ -20,22 +20,22 @@ class PrefillOptions(TypedDict, total=False):
     tools: Sequence[Tool] | None
     """Functions that the model may call, in OpenAI's shape. They are described in the prompt."""
     tool_choice: ToolChoice | None
-    """`"auto"` by default. It changes what may be written, and nothing in the prompt."""
+    """Which tools may be called: `"auto"` by default. It constrains the reply, not the prompt."""
     template_args: Mapping[str, Any] | None
     """Variables for the chat template."""
     snapshot: Snapshot | None
-    """Saves the work for the tokens that it and the prompt begin with."""
+    """A snapshot whose KV cache is used for the tokens that it and the prompt begin with."""
     cache_salt: str | None
     """Only requests with equal salts share cached prefixes."""
     timeout: float | None
-    """Seconds, queueing included."""
+    """The limit in seconds for the whole request, queueing included."""
 
 
 class ResumeOptions(TypedDict, total=False):
-    """The options of `resume`. The others are those that the stream had."""
+    """The options of `resume`. All other options stay as the stream had them."""
 
     max_tokens: int | None
-    """New tokens: by default, what was left of the stream's limit."""
+    """The limit on new tokens: by default, what was left of the stream's limit."""
     seed: int | None
     cache_salt: str | None
     timeout: float | None
@@ -48,32 +48,43 @@ class GenerateOptions(PrefillOptions, total=False):
     """
 
     max_tokens: int | None
-    """By default, until the end token or a full context."""
+    """The limit on new tokens. By default, generation ends at the end token or a full context."""
     temperature: float | None
-    """0 is greedy. This and the next three default to the model's own recommendation."""
+    """The sampling temperature, where 0 is greedy: by default, as the model recommends."""
     top_k: int | None
+    """Keeps this many likeliest tokens, or all for 0: by default, as the model recommends."""
     top_p: float | None
+    """Keeps the likeliest tokens that add up to this: by default, as the model recommends."""
     min_p: float | None
+    """Drops tokens below this share of the top probability: by default, as the model recommends."""
     typical_p: float | None
-    """Keeps this share of what those leave, from the tokens whose surprise is most usual."""
+    """Typical sampling: keeps this much probability, from the tokens of the most usual surprise."""
     mirostat: int | None
-    """1 or 2 steers the text's surprise toward `mirostat_tau` bits, in place of the last four."""
+    """Mirostat's version, 1 or 2. It replaces `top_k`, `top_p`, `min_p` and `typical_p`."""
     mirostat_tau: float | None
+    """The surprise in bits per token that Mirostat aims at: 5 by default."""
     mirostat_eta: float | None
+    """Mirostat's learning rate: 0.1 by default."""
     negative_prompt: "Prompt | None"
     """A prompt to steer away from. By default, the prompt's last token alone."""
     guidance_scale: float | None
-    """Above 1, makes more of what tells the prompt from `negative_prompt`."""
+    """Classifier-free guidance: above 1, steers away from `negative_prompt`."""
     repeat_penalty: float | None
     """Scales down the logits of the last `repeat_last_n` tokens, the prompt's included."""
     repeat_last_n: int | None
+    """How many of the latest tokens `repeat_penalty` looks at: 64 by default."""
     presence_penalty: float | None
+    """Subtracted once from the logit of each token that has been generated."""
     frequency_penalty: float | None
+    """Subtracted from a token's logit for each time that it has been generated."""
     logit_bias: Mapping[int, float] | Mapping[str, float] | None
     """Added to the logits of token ids. `-inf` bans a token."""
     seed: int | None
+    """The sampler's seed. By default a random one, which the reply reports."""
     stop: str | Sequence[str] | None
+    """Strings that end the reply. They are left out of its text."""
     ignore_eos: bool | None
+    """Whether to go on past the end token."""
     logprobs: int | None
     """Reports each token's log-probability, with this many of the likeliest alternatives."""
     grammar: Grammar | None
@@ -81,9 +92,9 @@ class GenerateOptions(PrefillOptions, total=False):
     parallel_tool_calls: bool | None
     """Whether a turn may have several calls, which is the default."""
     overflow: Literal["stop", "shift"] | None
-    """At a full context: end, or drop the older half of it and go on."""
+    """What a full context does: `"stop"` ends the reply, `"shift"` drops the older half."""
     keep_tokens: int | None
-    """The first tokens, which a shift never drops: 4 by default."""
+    """How many tokens at the start a shift never drops: 4 by default."""
 
 
 def _stops(name: str, value: object) -> list[str]:
@@ -113,7 +124,7 @@ def _variables(name: str, value: object) -> dict[str, Any]:
 
 
 def unwrap_response_format(name: str, value: object) -> object:
-    """Unwraps OpenAI's three forms, none of which is a schema itself."""
+    """Returns the schema inside one of OpenAI's wrappers, and any other value as it is."""
     match value:
         case {"type": "text"}:
             return None
@@ -178,7 +189,7 @@ _OPTIONS: dict[str, tuple[Callable[[str, object], object], object]] = {
 def resolve_options(
     options: Mapping[str, object], recommended: Mapping[str, float]
 ) -> dict[str, Any]:
-    """Every option, checked, with a default or a drawn seed where it wasn't given."""
+    """Checks the options, and returns all of them, with defaults and a random seed filled in."""
     _checks.known_options(options, _OPTIONS)
     resolved: dict[str, Any] = {}
     for name, (check, default) in _OPTIONS.items():

@@ -9,7 +9,7 @@ from contextlib import closing
 from typing import TYPE_CHECKING, TypedDict
 
 from .. import _checks
-from .._load.loader import Loaded
+from .._load.loader import LoadedModel
 from .._load.tokenizer import Prompt
 from .._progress import Progress
 from .._results import Divergence
@@ -19,7 +19,7 @@ from .waiting import Procedure, finite
 if TYPE_CHECKING:
     from .waiting import Numbers
 
-# Logits are fetched so many rows at a time, and the prefix cache holds a window in between.
+# Rows of logits per request, which bounds memory. The prefix cache keeps the window meanwhile.
 _ROWS = 128
 
 
@@ -29,24 +29,24 @@ class PerplexityOptions(TypedDict, total=False):
     window: int | None
     """The tokens that the model sees at once: by default, its context."""
     stride: int | None
-    """From one window's start to the next: by default, all of it. Less gives more context."""
+    """Tokens between the starts of two windows: by default `window`. Fewer give more context."""
     progress: bool | None
     """Whether to show a bar: by default, only on a terminal."""
 
 
-def perplexity(model: Loaded, text: Prompt, options: PerplexityOptions) -> Procedure[float]:
+def perplexity(model: LoadedModel, text: Prompt, options: PerplexityOptions) -> Procedure[float]:
     return (yield from divergence(model, None, text, options)).perplexity
 
 
 def divergence(
-    model: Loaded, reference: Loaded | None, text: Prompt, options: PerplexityOptions
+    model: LoadedModel, reference: LoadedModel | None, text: Prompt, options: PerplexityOptions
 ) -> Procedure[Divergence]:
-    """Without a `reference`, the model is its own."""
+    """Scores a text under both models. Without a `reference`, the model is compared with itself."""
     import numpy as np
 
     _checks.known_options(options, PerplexityOptions.__annotations__)
     models = [model] if reference is None else [model, reference]
-    tokens, *others = (tokenize(it, text, opening=False)[0] for it in models)
+    tokens, *others = (tokenize(it, text, add_generation_prompt=False)[0] for it in models)
     if others and others != [tokens]:
         raise ValueError("the two models tokenize the text differently, so they can't be compared")
     if len(tokens) < 2:
@@ -87,18 +87,26 @@ def _optional(name: str, value: object, low: int, high: int) -> int:
 def _pieces(
     tokens: list[int], bos: int | None, window: int, stride: int
 ) -> Iterator[tuple[list[int], int]]:
-    """Starts of windows, each with the index of the first token to score. None is scored twice."""
+    """Yields the tokens of each request, and the index in them of the first token to score.
+
+    Each request is a prefix of a window. Every window starts with the text's BOS token, if it has
+    one, and no token is scored twice.
+    """
     head = tokens[:1] if tokens[0] == bos else []
-    body, room, seen = tokens[len(head) :], window - len(head), 0
-    for start in range(0, len(body), min(stride, room)):
-        whole = head + body[start : start + room]
+    body, body_per_window, seen = tokens[len(head) :], window - len(head), 0
+    for start in range(0, len(body), min(stride, body_per_window)):
+        whole = head + body[start : start + body_per_window]
         for first in range(max(len(head) + seen - start, 1), len(whole), _ROWS):
             yield whole[: first + _ROWS], first
-        seen = start + room
+        seen = start + body_per_window
 
 
 def _compare(logits: Sequence[Numbers], following: list[int]) -> Numbers:
-    """For each token: its loss under the first and the last, their KL, and whether they agree."""
+    """Returns four rows, with a column for each token.
+
+    They are the model's loss, the reference's loss, their KL divergence, and whether their
+    likeliest tokens agree. `logits` has the model's and any reference's, and is overwritten.
+    """
     import numpy as np
 
     for rows in logits:

@@ -1,16 +1,16 @@
-"""The three kinds of prompt, and their token ids."""
+"""Tokenizes the three kinds of prompt: messages, text and token ids."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from .. import _checks
 from .._chat.tools import Tool
-from .._load.loader import Loaded
+from .._load.loader import LoadedModel
 from .._load.tokenizer import Prompt
 
 
 def copied(name: str, prompt: object) -> str | list[Any]:
-    """A string, or else a list of its own."""
+    """Checks a prompt's type, and copies it unless it is a string, as the caller may change it."""
     if isinstance(prompt, bytes | bytearray | Mapping) or not isinstance(prompt, Iterable):
         raise TypeError(
             f"{name} is a string, a list of messages or a list of token ids, "
@@ -24,18 +24,18 @@ def is_chat(prompt: str | list[Any]) -> bool:
 
 
 def tokenize(
-    model: Loaded,
+    model: LoadedModel,
     prompt: Prompt,
     special: bool = False,
     template_args: Mapping[str, Any] | None = None,
     tools: Sequence[Tool] | None = None,
     *,
-    opening: bool = True,
+    add_generation_prompt: bool = True,
 ) -> tuple[list[int], bool]:
-    """The prompt's ids, and whether it is a chat. A chat ends with the assistant's `opening`."""
+    """Returns the prompt's token ids, and whether it is a chat."""
     items: Any = copied("a prompt", prompt)
     if is_chat(items):
-        variables = {"add_generation_prompt": opening, **(template_args or {})}
+        variables = {"add_generation_prompt": add_generation_prompt, **(template_args or {})}
         encode = model.tokenizer.encode_chat
         return encode(items, special=special, template_args=variables, tools=tools), True
     if template_args or tools:

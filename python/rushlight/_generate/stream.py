@@ -17,18 +17,20 @@ from .waiting import block, suspend
 
 
 class _BaseStream:
-    def __init__(self, job: Generation) -> None:
-        self._job = job
+    def __init__(self, generation: Generation) -> None:
+        self._generation = generation
 
     @contextmanager
     def _reading(self) -> Iterator[None]:
-        """Like a generator, a stream is over once it has raised. A reader that is waiting when
-        someone else closes the stream sees it end."""
+        """Wraps a read, and closes the stream if that raises, as a generator would end.
+
+        If another thread or task closed the stream meanwhile, the reader sees its end and no error.
+        """
         try:
             yield
         except BaseException as error:
-            was_closed = self._job.closed
-            self._job.close()
+            was_closed = self._generation.closed
+            self._generation.close()
             if not (was_closed and isinstance(error, RushlightError)):
                 raise
 
@@ -42,7 +44,7 @@ class _BaseStream:
         value: object,
         traceback: TracebackType | None,
     ) -> NoReturn:
-        self._job.close()
+        self._generation.close()
         if isinstance(kind, BaseException):
             error = kind
         else:
@@ -55,33 +57,37 @@ class Stream(_BaseStream, Generator[Chunk, None, None], Generic[Parsed]):
 
     def start(self) -> Self:
         """Validates and queues the request. Entering or iterating the stream does that too."""
-        self._job.start()
+        self._generation.start()
         return self
 
     def result(self) -> Reply[Parsed]:
         """Runs to the end, and returns the whole reply, with the chunks already read."""
-        request = self._job.start()
-        return self._job.reply(block(request, request.poll_end))
+        request = self._generation.start()
+        return self._generation.reply(block(request, request.poll_end))
 
     def snapshot(self, *, timeout: float | None = None) -> Snapshot:
-        """All that `resume` needs to go on after the last chunk read. The stream goes on too."""
-        request = self._job.bookmark(self._job.start(), timeout)
-        return Snapshot._of(block(request, request.poll_snapshot), self._job.borrows)
+        """Returns a snapshot from which `resume` continues after the last chunk read.
+
+        The stream itself goes on too.
+        """
+        request = self._generation.submit_snapshot(self._generation.start(), timeout)
+        return Snapshot._of(block(request, request.poll_snapshot), self._generation.borrows)
 
     def close(self) -> None:
-        """Stops the work. If it reads from a borrowed buffer, waits until it has let go of that."""
-        self._job.close()
-        if self._job.borrows and (request := self._job.request):
+        """Cancels the request, and waits until the engine has let go of any borrowed buffer."""
+        self._generation.close()
+        if self._generation.borrows and (request := self._generation.request):
             block(request, request.poll_retired)
 
     def send(self, value: None, /) -> Chunk:
+        """Returns the next chunk. As for any generator, `value` must be `None`."""
         self._check_sent(value)
-        if not self._job.closed:
+        if not self._generation.closed:
             with self._reading():
-                request = self._job.start()
+                request = self._generation.start()
                 for output in block(request, request.poll_chunk):
-                    return self._job.chunk(output)
-                if chunk := self._job.last_chunk():
+                    return self._generation.chunk(output)
+                if chunk := self._generation.last_chunk():
                     return chunk
         raise StopIteration
 
@@ -92,6 +98,7 @@ class Stream(_BaseStream, Generator[Chunk, None, None], Generic[Parsed]):
         traceback: TracebackType | None = None,
         /,
     ) -> NoReturn:
+        """Cancels the request, and raises the given exception."""
         self._throw(kind, value, traceback)
 
     def __enter__(self) -> Self:
@@ -109,40 +116,46 @@ class AsyncStream(_BaseStream, AsyncGenerator[Chunk, None], Generic[Parsed]):
 
         Entering or iterating the stream does that too.
         """
-        await self._job.astart()
+        await self._generation.astart()
         return self
 
     async def result(self) -> Reply[Parsed]:
         """Runs to the end, and returns the whole reply, with the chunks already read."""
         import asyncio  # It takes a while to import, and blocking calls never need it.
 
-        request = await self._job.astart()
+        request = await self._generation.astart()
         end = await suspend(request, request.poll_end)
         # An object for each token's alternatives takes long enough to stall the loop.
         has_logprobs = bool(end[0][3])
         return (
-            await asyncio.to_thread(self._job.reply, end) if has_logprobs else self._job.reply(end)
+            await asyncio.to_thread(self._generation.reply, end)
+            if has_logprobs
+            else self._generation.reply(end)
         )
 
     async def snapshot(self, *, timeout: float | None = None) -> Snapshot:  # noqa: ASYNC109
-        """All that `resume` needs to go on after the last chunk read. The stream goes on too."""
-        request = self._job.bookmark(await self._job.astart(), timeout)
-        return Snapshot._of(await suspend(request, request.poll_snapshot), self._job.borrows)
+        """Returns a snapshot from which `resume` continues after the last chunk read.
+
+        The stream itself goes on too.
+        """
+        request = self._generation.submit_snapshot(await self._generation.astart(), timeout)
+        return Snapshot._of(await suspend(request, request.poll_snapshot), self._generation.borrows)
 
     async def aclose(self) -> None:
-        """Stops the work. If it reads from a borrowed buffer, waits until it has let go of that."""
-        self._job.close()
-        if self._job.borrows and (request := self._job.request):
+        """Cancels the request, and waits until the engine has let go of any borrowed buffer."""
+        self._generation.close()
+        if self._generation.borrows and (request := self._generation.request):
             await suspend(request, request.poll_retired)
 
     async def asend(self, value: None, /) -> Chunk:
+        """Returns the next chunk. As for any generator, `value` must be `None`."""
         self._check_sent(value)
-        if not self._job.closed:
+        if not self._generation.closed:
             with self._reading():
-                request = await self._job.astart()
+                request = await self._generation.astart()
                 for output in await suspend(request, request.poll_chunk):
-                    return self._job.chunk(output)
-                if chunk := self._job.last_chunk():
+                    return self._generation.chunk(output)
+                if chunk := self._generation.last_chunk():
                     return chunk
         raise StopAsyncIteration
 
@@ -153,6 +166,7 @@ class AsyncStream(_BaseStream, AsyncGenerator[Chunk, None], Generic[Parsed]):
         traceback: TracebackType | None = None,
         /,
     ) -> NoReturn:
+        """Cancels the request, and raises the given exception."""
         self._throw(kind, value, traceback)
 
     async def __aenter__(self) -> Self:

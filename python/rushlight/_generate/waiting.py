@@ -1,4 +1,7 @@
-"""Waits for the engine, on a thread or in an event loop. A wait that is interrupted cancels."""
+"""Waits for the engine's output, on a thread or in an event loop.
+
+A wait that is interrupted, by Ctrl-C or by a task's cancellation, cancels its request.
+"""
 
 from __future__ import annotations
 
@@ -23,14 +26,19 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 Procedure: TypeAlias = Generator[_core.Request, "Numbers", T]
-"""Work of several requests. It yields each one whose numbers it needs, and is sent them."""
-Poll = Callable[[_core.Waker], T | None]
+"""A computation over several requests, written once for both `run` and `arun`.
 
-# How long a relay may outlive its event loop, which tells nobody that it has closed.
+It is a generator that yields each request whose output it needs, and is sent that output.
+"""
+Poll = Callable[[_core.Waker], T | None]
+"""A `poll_*` method of a request. It returns a result, or `None` after registering the waker."""
+
+# How often a relay thread checks whether its event loop has closed, which no callback reports.
 _RELAY_SECONDS = 1.0
 
 
 def block(request: _core.Request, poll: Poll[T]) -> T:
+    """Blocks this thread, without the GIL, until `poll` has a result."""
     latch = _core.Latch()
     waker = latch.waker()
     try:
@@ -43,15 +51,16 @@ def block(request: _core.Request, poll: Poll[T]) -> T:
 
 
 async def suspend(request: _core.Request, poll: Poll[T]) -> T:
+    """Suspends this task until `poll` has a result."""
     import asyncio  # It takes a while to import, and blocking calls never need it.
 
     loop = asyncio.get_running_loop()
-    porter = _porters.get(loop) or _porters.setdefault(loop, _Porter(loop))
-    key = next(porter.keys)
-    waker = porter.doorbell.waker(key)
+    watcher = _watchers.get(loop) or _watchers.setdefault(loop, _LoopWatcher(loop))
+    key = next(watcher.keys)
+    waker = watcher.wakeups.waker(key)
     try:
         while (result := poll(waker)) is None:
-            await porter.wait(loop, key, request.time_left())
+            await watcher.wait(loop, key, request.time_left())
     except BaseException:
         request.cancel()
         raise
@@ -59,12 +68,14 @@ async def suspend(request: _core.Request, poll: Poll[T]) -> T:
 
 
 def finite(numbers: Numbers) -> Numbers:
+    """Returns `numbers`, or raises if any is NaN or infinite."""
     if not (math.isfinite(numbers.min()) and math.isfinite(numbers.max())):
         raise RushlightError("the model computed NaN or infinity; its weights are probably damaged")
     return numbers
 
 
 def run(procedure: Procedure[T]) -> T:
+    """Runs a procedure to its end, blocking for each request."""
     with closing(procedure):
         step = _advance(procedure, None)
         while isinstance(step, _core.Request):
@@ -73,7 +84,7 @@ def run(procedure: Procedure[T]) -> T:
 
 
 async def arun(procedure: Procedure[T]) -> T:
-    """Its own work, between the requests, is done on a thread."""
+    """Runs a procedure to its end, awaiting each request. Its own code runs on a thread."""
     import asyncio
 
     try:
@@ -83,12 +94,13 @@ async def arun(procedure: Procedure[T]) -> T:
             step = await asyncio.to_thread(_advance, procedure, numbers)
         return step
     finally:
-        # If that thread is still in it, its requests end when it is dropped.
+        # A generator that a thread is still running can't be closed. Dropping it ends its requests.
         with suppress(ValueError):
             procedure.close()
 
 
 def _advance(procedure: Procedure[T], numbers: Any) -> _core.Request | T:
+    """Runs a procedure up to its next request, and returns that or else its result."""
     try:
         return procedure.send(numbers)
     except StopIteration as end:
@@ -96,21 +108,26 @@ def _advance(procedure: Procedure[T], numbers: Any) -> _core.Request | T:
         return result
 
 
-class _Porter:
-    """Answers one event loop's doorbell, and wakes the tasks that it was rung for."""
+class _LoopWatcher:
+    """Wakes the tasks of one event loop when the engine has output for them.
+
+    The engine thread never takes the GIL. It records a waiting task's key and writes a byte to a
+    socket, which the loop watches.
+    """
 
     def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
-        self.doorbell = _core.Doorbell()
+        self.wakeups = _core.Doorbell()
         self.keys = itertools.count()
         self._waiting: dict[int, asyncio.Future[None]] = {}
         try:
-            loop.add_reader(self.doorbell.fileno(), self._answer)
+            loop.add_reader(self.wakeups.fileno(), self._on_readable)
         except NotImplementedError:
             threading.Thread(
                 target=self._relay, args=(ref(loop),), name="rushlight-relay", daemon=True
             ).start()
 
     async def wait(self, loop: asyncio.AbstractEventLoop, key: int, limit: float | None) -> None:
+        """Waits until the engine wakes `key`, or for `limit` seconds."""
         self._waiting[key] = loop.create_future()
         timer = None if limit is None else loop.call_later(limit, self._wake, key)
         try:
@@ -120,25 +137,25 @@ class _Porter:
             if timer:
                 timer.cancel()
 
-    def _answer(self) -> None:
-        for key in self.doorbell.answer():
+    def _on_readable(self) -> None:
+        for key in self.wakeups.answer():
             self._wake(key)
 
     def _relay(self, weak_loop: ref[asyncio.AbstractEventLoop]) -> None:
-        """Watches the doorbell for a loop that can't, such as the default one on Windows.
+        """Watches the socket on a thread, for a loop that can't, such as Windows' default one.
 
         A task that read the socket would be cancelled with the caller's, or be left pending.
         """
         import selectors
 
         with selectors.DefaultSelector() as selector:
-            selector.register(self.doorbell.fileno(), selectors.EVENT_READ)
+            selector.register(self.wakeups.fileno(), selectors.EVENT_READ)
             while True:
                 selector.select(_RELAY_SECONDS)
                 if (loop := weak_loop()) is None or loop.is_closed():
                     return
                 try:
-                    for key in self.doorbell.answer():
+                    for key in self.wakeups.answer():
                         loop.call_soon_threadsafe(self._wake, key)
                 except RuntimeError:  # It has closed since.
                     return
@@ -149,4 +166,4 @@ class _Porter:
             future.set_result(None)
 
 
-_porters: WeakKeyDictionary[asyncio.AbstractEventLoop, _Porter] = WeakKeyDictionary()
+_watchers: WeakKeyDictionary[asyncio.AbstractEventLoop, _LoopWatcher] = WeakKeyDictionary()

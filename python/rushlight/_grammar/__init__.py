@@ -32,17 +32,17 @@ class Grammar:
 
     @classmethod
     def gbnf(cls, text: str) -> Self:
-        """From llama.cpp's grammar format. The sentences are those of the rule `root`."""
+        """Compiles a grammar in GBNF, llama.cpp's format. It starts at the rule `root`."""
         return cls._of(("gbnf", (_checks.instance("text", text, str),)))
 
     @classmethod
     def regex(cls, pattern: str) -> Self:
-        """The texts that the whole of `pattern` matches."""
+        """Compiles a grammar of the texts that the regular expression matches in full."""
         return cls._of(("regex", (_checks.instance("pattern", pattern, str),)))
 
     @classmethod
     def choice(cls, texts: Iterable[str]) -> Self:
-        """Any one of `texts`."""
+        """Compiles a grammar that allows any one of `texts`."""
         return cls._of(("choice", (_checks.strings("texts", texts),)))
 
     @classmethod
@@ -54,11 +54,11 @@ class Grammar:
         max_whitespace: int = MAX_WHITESPACE,
         allow_unenforced: bool = False,
     ) -> Self:
-        """From a JSON Schema, as a dict or as JSON text, or from any type that Pydantic reads.
+        """Compiles a JSON Schema, given as a dict, as JSON text, or as a type that Pydantic reads.
 
-        Properties come in declared order, after those in `property_order`. At most
-        `max_whitespace` characters stand between two JSON tokens. A keyword that can't be enforced
-        raises `GrammarError`, or with `allow_unenforced` is listed in `unenforced`.
+        Properties come in declared order, after those in `property_order`. At most `max_whitespace`
+        characters stand between two JSON tokens. A keyword that can't be enforced raises
+        `GrammarError`, or with `allow_unenforced` is listed in `unenforced`.
         """
         found = read_schema(schema)
         arguments = (
@@ -71,7 +71,7 @@ class Grammar:
 
     @classmethod
     def from_file(cls, path: str | os.PathLike[str]) -> Self:
-        """From a file of GBNF, or of a JSON Schema if it starts with `{` or is named `.json`."""
+        """Compiles a file of GBNF, or of JSON Schema if it starts with `{` or is named `.json`."""
         name = os.fspath(path)
         try:
             text = read_text(name)
@@ -87,7 +87,7 @@ class Grammar:
 
     @classmethod
     def builtin(cls, name: str) -> Self:
-        """One of the shipped grammars: arithmetic, chess, csv, emoji, japanese, json, list, sql."""
+        """Returns a shipped grammar: arithmetic, chess, csv, emoji, japanese, json, list or sql."""
         sources = _core.builtin_grammars()
         if name not in sources:
             raise GrammarError(f"no grammar is named {name!r}; there are {', '.join(sources)}")
@@ -110,11 +110,11 @@ class Grammar:
         return self._core.warnings()
 
     def matches(self, text: str | bytes) -> bool:
-        """Whether the whole of `text` is a sentence."""
+        """Returns whether the grammar matches the whole of `text`."""
         return self._core.matches(_encode(text))
 
     def check(self, text: str | bytes) -> None:
-        """Raises `MismatchError`, with the place and what could come there, unless it matches."""
+        """Raises `MismatchError`, with the offset and what was expected, unless `text` matches."""
         data = _encode(text)
         if (mismatch := self._core.check(data)) is None:
             return
@@ -127,14 +127,17 @@ class Grammar:
         )
 
     def sample(self, *, seed: int | None = None, max_size: int | None = None) -> str:
-        """A random sentence of at most `max_size` characters.
+        """Returns a random text that the grammar matches, of at most `max_size` characters.
 
-        The default is 200, or 200 more than the shortest sentence if that is over 100.
+        The default size is 200, or 200 more than the shortest such text if that is over 100.
         """
         return self._core.sample(self._max_size(max_size), random.Random(seed).randrange)
 
     def matcher(self, vocabulary: Vocabulary, *, cache: bool = True) -> Matcher:
-        """A matcher at the start of a text. Without `cache` masks are the same, and far slower."""
+        """Returns a `Matcher` at the start of a text, which computes token masks for any engine.
+
+        With `cache=False` the masks are the same, and far slower.
+        """
         _checks.instance("vocabulary", vocabulary, Vocabulary)
         return Matcher(_core.Matcher(self._core, vocabulary._core, cache), len(vocabulary))
 
@@ -154,7 +157,7 @@ class Grammar:
 
 
 def _restore(kind: type[Grammar], recipe: Recipe, parse: Callable[[str], Any]) -> Grammar:
-    """cloudpickle would copy a class method, and the cache of grammars with it."""
+    """Unpickles a grammar. Were this a class method, cloudpickle would copy the cache with it."""
     return kind._of(recipe, parse)
 
 

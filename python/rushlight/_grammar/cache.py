@@ -1,4 +1,4 @@
-"""Compiles grammars, and keeps those that were used last."""
+"""Compiles grammars, and keeps the most recently used in a cache bounded by count and bytes."""
 
 import threading
 from collections import OrderedDict
@@ -9,7 +9,10 @@ from .._errors import GrammarError
 
 Kind: TypeAlias = Literal["gbnf", "regex", "choice", "json_schema", "composed"]
 Recipe: TypeAlias = tuple[Kind, tuple[Any, ...]]
-"""A constructor of `_core.Grammar` and its arguments. Snapshots store it."""
+"""A grammar's source: the name of a `_core.Grammar` constructor, and its arguments.
+
+It is the cache's key, and snapshots and pickles store it.
+"""
 
 MAX_GRAMMARS = 128
 MAX_BYTES = 256 << 20

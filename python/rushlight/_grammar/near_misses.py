@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from . import Grammar
 
 Choose = Callable[[int], int]
-"""Picks a number below its argument. Smaller is simpler."""
+"""A source of choices: given n, it returns a number below n. Smaller ones give simpler texts."""
 
 # Characters that grammars tend to treat specially, and one of each length in UTF-8.
 _CHARACTERS = "0a A\"',:.-+\\/{}[]()\n\t\0\x7fé€🦀"
@@ -14,7 +14,7 @@ _POSITIONS_TRIED = 64
 
 
 def near_miss(grammar: Grammar, max_size: int, choose: Choose) -> str | None:
-    """A text one edit away from a sentence, that doesn't match, if the sentence has one."""
+    """Samples a sentence, and returns a text one edit away that doesn't match, if there is one."""
     sentence = grammar._core.sample(max_size, choose)
     places = len(sentence) + 1
     start = choose(places)
@@ -30,7 +30,7 @@ def near_miss(grammar: Grammar, max_size: int, choose: Choose) -> str | None:
 
 
 def _edits(text: str, at: int) -> list[list[str]]:
-    """The edits at one place, by kind."""
+    """Returns the texts one edit away at `at`: rearrangements, insertions and replacements."""
     before, here, after = text[:at], text[at : at + 1], text[at + 1 :]
     characters = [*_neighbours(here), *_CHARACTERS]
     return [
@@ -41,7 +41,7 @@ def _edits(text: str, at: int) -> list[list[str]]:
 
 
 def _neighbours(character: str) -> Iterator[str]:
-    """The characters on either side, which is where a range ends."""
+    """Yields the code points next to `character`, which fall outside a range that it ends."""
     for code in (ord(character) + 1, ord(character) - 1) if character else ():
         if 0 <= code < 0xD800 or 0xE000 <= code <= 0x10FFFF:
             yield chr(code)

@@ -41,7 +41,7 @@ class Generator(GenerateJsonSchema):
         return {k: v for k, v in super().default_schema(schema).items() if k != "default"}
 
     def decimal_schema(self, schema: Any) -> JsonSchemaValue:
-        """A number, or a string of one if there are no bounds, which a string can't be held to."""
+        """Allows a number, and also a string if there are no bounds, which a string can't keep."""
         bounds = {key: float(schema[name]) for name, key in _BOUNDS.items() if name in schema}
         digits, places = schema.get("max_digits"), schema.get("decimal_places")
         forms: list[JsonSchemaValue] = []
@@ -62,5 +62,6 @@ class Generator(GenerateJsonSchema):
 
 
 def _close(schema: JsonSchemaValue) -> JsonSchemaValue:
+    """Forbids undeclared properties, unless the schema says otherwise."""
     declares = "properties" in schema or "patternProperties" in schema
     return {"additionalProperties": False, **schema} if declares else schema

@@ -21,6 +21,7 @@ class Schema:
 
 
 def read_schema(schema: object) -> Schema:
+    """Returns the JSON text of a schema in any of its forms, with a parser for its instances."""
     if isinstance(schema, str):
         return Schema(schema.removeprefix("\ufeff"))
     if isinstance(schema, bool | Mapping):

@@ -27,14 +27,14 @@ class Vocabulary:
     def __init__(
         self, tokens: Iterable[bytes], *, eos: int | Iterable[int], special: Iterable[int] = ()
     ) -> None:
-        """`eos` tokens end a text. `special` ones are never text, whatever their bytes."""
+        """Takes each token's bytes. `eos` tokens end a text; `special` ones never match as text."""
         pieces = [_checks.instance("each token", token, bytes) for token in tokens]
         ends = _checks.token_ids(_listed(eos), len(pieces))
         self._core = _core.Vocabulary(pieces, ends, _checks.token_ids(special, len(pieces)))
 
     @classmethod
     def from_tokenizer(cls, tokenizer: Any, *, eos: int | Iterable[int] | None = None) -> Self:
-        """From a tokenizer of transformers, of `tokenizers` or of Rushlight.
+        """Reads the tokens of a tokenizer from transformers, `tokenizers` or Rushlight.
 
         By default the end tokens are the tokenizer's own, and the usual ends of a turn.
         """
@@ -59,7 +59,7 @@ class Vocabulary:
 
     @classmethod
     def from_gguf(cls, path: str | os.PathLike[str]) -> Self:
-        """From a GGUF file's metadata. The weights aren't read."""
+        """Reads the tokens in a GGUF file's metadata. The weights aren't read."""
         return cls._of(_core.Tokenizer(Path(path)).vocabulary())
 
     @classmethod
@@ -74,7 +74,7 @@ class Vocabulary:
         return self._core.ends()
 
     def new_mask(self) -> NDArray[np.int32]:
-        """An array of the right size for `Matcher.fill_mask`."""
+        """Returns an array of the right size for `Matcher.fill_mask`."""
         import numpy as np
 
         return np.zeros((len(self) + 31) // 32, np.int32)
@@ -101,9 +101,9 @@ def _listed(ids: int | Iterable[int] | None) -> list[int]:
 
 
 class Matcher:
-    """One generation's place in a grammar. Get one from `Grammar.matcher`.
+    """Follows one generation through a grammar, token by token. Get one from `Grammar.matcher`.
 
-    Its text is always the start of a sentence. Only one thread may use it at a time.
+    The text accepted so far can always be completed. Only one thread may use a matcher at a time.
     """
 
     __slots__ = ("_core", "_size")
@@ -138,7 +138,7 @@ class Matcher:
         self._core.rollback(_checks.integer("tokens", tokens, high=self._core.accepted()))
 
     def copy(self) -> Matcher:
-        """A matcher at the same place, which goes its own way."""
+        """Returns an independent matcher in the same state."""
         return Matcher(self._core.copy(), self._size)
 
     __copy__ = copy

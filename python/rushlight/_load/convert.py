@@ -14,12 +14,13 @@ class ConvertOptions(TypedDict, total=False):
     """The keyword arguments of `convert`."""
 
     quantize: str | None
-    """`"f16"` by default, or another recipe of the manual."""
+    """The format of the weights: `"f16"` by default, `"q8_0"`, `"q4_k_m"` and so on."""
     tokenizer: Source | None
     """A `tokenizer.bin`, a `tokenizer.json` or another model, to use instead of the model's own."""
     revision: str | None
-    """Of a hub repository."""
+    """A branch, tag or commit of a hub repository."""
     threads: int | None
+    """Threads that quantize: by default, as many as this process may use."""
     progress: bool | None
     """Whether to show bars: by default, only on a terminal."""
 
@@ -27,7 +28,7 @@ class ConvertOptions(TypedDict, total=False):
 def convert(source: Source, target: Source, **options: Unpack[ConvertOptions]) -> dict[str, int]:
     """Writes anything that `Model.load` takes as GGUF, and returns the bytes in each format.
 
-    Whatever happens meanwhile, `target` is as it was, or is the new file, whole.
+    The write is atomic: `target` ends up as it was, or as the whole new file.
     """
     return _convert(source, target, options, Progress(options.get("progress")))
 

@@ -1,4 +1,4 @@
-"""Turns the name of a device into one that is open."""
+"""Opens the device that a name such as "cuda:1" or "auto" stands for."""
 
 from .. import _core
 from .._errors import DeviceError
@@ -6,7 +6,7 @@ from .._log import log
 
 
 def choose(name: str, needs_cpu: bool) -> tuple[str, _core.Device | None]:
-    """What `name` comes to. `None` stands for the CPU executor."""
+    """Returns the chosen device's name, and the opened device or `None` for the CPU executor."""
     if name != "auto":
         return name, None if name == "cpu" else _core.Device(name)
     reasons = ["mmap, mlock and kv_type need it"] if needs_cpu else []

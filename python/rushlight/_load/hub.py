@@ -16,6 +16,7 @@ from .._files import read_text
 from .._log import log
 
 Part: TypeAlias = Literal["model", "tokenizer", "adapter"]
+"""What is wanted from a repository, which decides the files that are downloaded."""
 
 _SETTINGS = {
     "1_Pooling/config.json",
@@ -67,7 +68,7 @@ def download(source: str, revision: str | None, *, part: Part, progress: bool) -
 
 
 def _list_files(repo: str, revision: str | None) -> tuple[list[str], Path | None]:
-    """The repository's files, or without the hub those of the cached copy, and its folder."""
+    """Lists a repository's files. If the hub fails, lists the cached copy and adds its folder."""
     try:
         return hub.list_repo_files(repo, revision=revision), None
     except (errors.HFValidationError, errors.RevisionNotFoundError):
@@ -87,7 +88,7 @@ def _list_files(repo: str, revision: str | None) -> tuple[list[str], Path | None
 
 
 def _choose(repo: str, listing: list[str], tag: str, part: Part) -> tuple[list[str], str]:
-    """The files to fetch, but for an index's shards, and the one to open, or "" for the folder."""
+    """Returns the files to download, less any shards, and the one to open ("" for the folder)."""
     safetensors = [file for file in (_WHOLE, _INDEX) if file in listing][:1]
     needed = {"model": safetensors, "tokenizer": ["tokenizer.json"], "adapter": _ADAPTER}[part]
     if not tag and needed and set(needed) <= set(listing):
@@ -105,8 +106,8 @@ def _choose(repo: str, listing: list[str], tag: str, part: Part) -> tuple[list[s
     if len(matches) == 1:
         return models[matches[0]], models[matches[0]][0]
     if not models:
-        mend = f"; leave out :{tag} and pass quantize=" if safetensors else " and no safetensors"
-        raise ModelLoadError(f"{repo} has no GGUF files{mend}")
+        fix = f"; leave out :{tag} and pass quantize=" if safetensors else " and no safetensors"
+        raise ModelLoadError(f"{repo} has no GGUF files{fix}")
     count = "several GGUF files" if matches else "no GGUF file"
     raise ModelLoadError(
         f"{repo} has {count}{f' for {tag}' if tag else ''}; after a colon, "

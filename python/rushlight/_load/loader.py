@@ -25,11 +25,11 @@ class LoadOptions(TypedDict, total=False):
     """The keyword arguments of `load`."""
 
     revision: str | None
-    """Of a hub repository."""
+    """A branch, tag or commit of a hub repository."""
     quantize: str | None
-    """`"q8_0"`, `"q4_k_m"` or another recipe of the manual. The result is cached."""
+    """Quantizes the weights, to `"q8_0"`, `"q4_k_m"` and so on. The result is cached on disk."""
     lora: Adapter | Sequence[Adapter] | None
-    """A PEFT folder, a GGUF file or a hub id, alone or with its scale; or a list of those."""
+    """LoRA adapters: a PEFT folder, GGUF file or hub id, alone or with its scale; or a list."""
     lora_scale: float | None
     """Multiplies every adapter's scale."""
     tokenizer: Source | None
@@ -41,28 +41,28 @@ class LoadOptions(TypedDict, total=False):
     context_length: int | None
     """Tokens per request: by default the model's, up to 32,768."""
     device: str
-    """`"cpu"` by default, or `"cuda[:N]"`, `"metal"`, `"auto"` or `"candle-cpu"`."""
+    """The device: `"cpu"` by default, `"cuda[:N]"`, `"metal"`, `"auto"` or `"candle-cpu"`."""
     threads: int | None
-    """By default, as many as the affinity mask and the cgroup's quota allow."""
+    """CPU threads: by default, as many as the affinity mask and the cgroup's quota allow."""
     kernels: str | None
     """An instruction set, such as `"avx2"`: by default the fastest. All give the same bits."""
     mmap: bool | None
-    """Runs from the file's own pages, which processes share: by default if they crowd memory."""
+    """Runs from the mapped file, which processes share: by default, only if memory is short."""
     mlock: bool
     """Locks the weights in memory, so that they are never paged out."""
     kv_type: str | None
-    """`"f16"`, or `"q8_0"` for a cache of half the size."""
+    """The KV cache's format: `"f16"` by default, or `"q8_0"` for half the size."""
     kv_memory: int | None
     """Bytes for requests and the prefix cache: by default an eighth of what the weights leave, or
     up to half if one context needs that."""
     max_concurrency: int
     """Requests that run together: 16 by default."""
     max_queue: int | None
-    """Requests that may wait beyond those: 256 by default, and any number for `None`."""
+    """Requests that may wait beyond `max_concurrency`: 256 by default, any number for `None`."""
     batch_tokens: int
     """Tokens in one forward pass: 256 by default. Fewer keep streams smoother during prefill."""
     drafting: bool
-    """Checks several likely tokens in one pass, which changes no answer: on by default."""
+    """Speculative decoding: verifies draft tokens in one pass. On by default; changes no answer."""
     chat_template: str | None
     """Jinja source to use instead of the model's."""
     progress: bool | None
@@ -70,13 +70,16 @@ class LoadOptions(TypedDict, total=False):
 
 
 @dataclass(frozen=True, slots=True)
-class Loaded:
+class LoadedModel:
+    """What `Model` and `AsyncModel` wrap. Several of them may share one."""
+
     core: _core.Model
     tokenizer: Tokenizer
     info: ModelInfo
 
 
-def load(source: Source, options: LoadOptions, progress: Progress) -> Loaded:
+def load(source: Source, options: LoadOptions, progress: Progress) -> LoadedModel:
+    """Downloads a model if need be, loads it, and starts its engine thread."""
     _checks.known_options(options, LoadOptions.__annotations__)
     for name in ("revision", "quantize", "kernels", "kv_type", "chat_template"):
         if (text := options.get(name)) is not None:
@@ -108,7 +111,7 @@ def load(source: Source, options: LoadOptions, progress: Progress) -> Loaded:
         log("warning", "there are no vector kernels for this CPU; the scalar ones are much slower")
     if info.context_length > info.trained_context_length:
         log("warning", f"the model was trained for only {info.trained_context_length} tokens")
-    return Loaded(core, Tokenizer(core.tokenizer(), options.get("chat_template")), info)
+    return LoadedModel(core, Tokenizer(core.tokenizer(), options.get("chat_template")), info)
 
 
 def _adapters(options: LoadOptions, progress: Progress) -> list[tuple[Path, float]]:
@@ -126,7 +129,7 @@ def _adapters(options: LoadOptions, progress: Progress) -> list[tuple[Path, floa
 
 
 def _scaled(given: object, *, listed: bool = False) -> list[tuple[Source, float]]:
-    """Each form of `lora` as a list of sources with their scales."""
+    """Turns any form of the `lora` option into a list of sources with their scales."""
     match given:
         case None if not listed:
             return []
@@ -140,6 +143,8 @@ def _scaled(given: object, *, listed: bool = False) -> list[tuple[Source, float]
 
 
 def _core_settings(options: LoadOptions) -> dict[str, object]:
+    """Checks the options that the extension reads, and fills in their defaults."""
+
     def optional(name: str, default: int | None = None) -> int | None:
         value = options.get(name, default)
         return None if value is None else _checks.integer(name, value)

@@ -1,4 +1,4 @@
-"""Tells a local path from a hub id."""
+"""Finds the file or folder for a source, which is a local path or a hub id."""
 
 import os
 import sys

@@ -34,6 +34,7 @@ class Tokenizer:
 
     @property
     def vocab_size(self) -> int:
+        """The number of tokens."""
         return self._core.size()
 
     @property
@@ -47,14 +48,15 @@ class Tokenizer:
         return self._core.ends()
 
     def encode(self, text: str, *, special: bool = False, add_bos: bool = False) -> list[int]:
-        """Tokenizes `text`. Only with `special` does the spelling of a control token mean it.
+        """Returns the token ids of `text`.
 
-        With `add_bos`, the result starts with `bos`, once, if the model has one.
+        Text that spells a control token becomes that token only with `special`. With `add_bos`, the
+        result starts with `bos`, once, if the model has one.
         """
         return self._core.encode(_checks.instance("text", text, str), special, add_bos, None)
 
     def decode(self, ids: Iterable[int], *, special: bool = True) -> str:
-        """The text of `ids`. Control tokens are spelled out, unless `special` is false."""
+        """Returns the text of `ids`, with control tokens spelled out unless `special` is false."""
         return self._core.decode(_checks.token_ids(ids, self.vocab_size), special)
 
     def encode_chat(
@@ -65,14 +67,14 @@ class Tokenizer:
         tools: Sequence[Tool] | None = None,
         template_args: Mapping[str, Any] | None = None,
     ) -> list[int]:
-        """Renders the chat template, up to the assistant's opening, and tokenizes the result.
+        """Renders the chat template, up to the start of the assistant's turn, and tokenizes it.
 
-        The template's control tokens are control tokens. Text in `messages`, `tools` and
+        The template's own control tokens become control tokens. Text in `messages`, `tools` and
         `template_args` stays text, unless `special` is set.
         """
         return self._chat.encode(messages, special, tools, template_args)
 
-    def _token_id(self, mark: str) -> int | None:
-        """The token that is spelled so, if there is one."""
-        ids = self._core.encode(mark, True, False, None)
-        return next((token for token in ids if self._core.piece(token) == mark.encode()), None)
+    def _token_id(self, spelling: str) -> int | None:
+        """Returns the id of the token with exactly this spelling, if there is one."""
+        ids = self._core.encode(spelling, True, False, None)
+        return next((token for token in ids if self._core.piece(token) == spelling.encode()), None)

@@ -78,6 +78,7 @@ class _Extractor:
 
 
 def _outcome(stream: Stream | Exception) -> tuple[str | None, str | None]:
+    """Waits for a row's stream, and returns its text or its error message. The other is `None`."""
     if isinstance(stream, Exception):
         return None, str(stream)
     try:

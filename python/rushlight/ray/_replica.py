@@ -1,4 +1,4 @@
-"""One model in one actor. Each method's first argument is for the router."""
+"""The Ray Serve actor that holds one copy of the model."""
 
 import asyncio
 import logging
@@ -16,6 +16,8 @@ _log = logging.getLogger("rushlight")
 
 
 class Replica:
+    """Serves one copy of the model. Each method's first argument is the key for `PrefixRouter`."""
+
     def __init__(
         self,
         source: str,
@@ -50,7 +52,7 @@ class Replica:
         yield self._model.stats()
 
     async def http(self, _: str | None, scope: Scope, body: bytes) -> AsyncIterator[Message]:
-        """What the server's app sends in answer to a request."""
+        """Passes an HTTP request to the server's app, and yields the ASGI messages it sends."""
         incoming, outgoing = asyncio.Queue[Message](), asyncio.Queue[Message](16)
         incoming.put_nowait({"type": "http.request", "body": body})
         answering = asyncio.ensure_future(self._app(scope, incoming.get, outgoing.put))

@@ -11,7 +11,7 @@ PREFIX_TOKENS = 64
 
 
 def prefix(prompt: object) -> str | None:
-    """What decides a prompt's replica. For a chat, the first message, which later turns keep."""
+    """Returns a prompt's routing key: its start, or for a chat that of its first message."""
     match prompt:
         case str():
             return prompt[:PREFIX_CHARACTERS]
@@ -25,7 +25,7 @@ def prefix(prompt: object) -> str | None:
 
 
 def prefix_of_body(body: bytes) -> str | None:
-    """The replica is the one to say what is wrong with a body."""
+    """Returns the routing key of an HTTP body, or `None` for a bad one, which a replica refuses."""
     try:
         match json.loads(body):
             case {"messages": prompt} | {"prompt": prompt}:

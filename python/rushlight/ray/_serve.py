@@ -1,4 +1,4 @@
-"""The Serve application: a front that takes requests, and the replicas that it routes them to."""
+"""The Ray Serve application: an ingress that takes requests, and the replicas it routes them to."""
 
 import os
 from collections.abc import AsyncGenerator, AsyncIterator, Mapping
@@ -16,9 +16,9 @@ from starlette.responses import Response, StreamingResponse
 from .. import Chunk, LoadOptions, OverloadedError, Prompt, Reply, Snapshot, Stats, _checks
 from .._load.loader import MAX_CONCURRENCY, MAX_QUEUE
 from ..server import Limits
-from ..server._errors import Refusal, refusal
-from ..server._gate import authorize, read_body
-from ..server._responses import as_event, as_json, refused
+from ..server._errors import HttpError, to_http_error
+from ..server._middleware import authorize, read_body
+from ..server._responses import as_event, as_json, error_response
 from ..server._service import name_of
 from ._replica import Replica
 from ._routing import PrefixRouter, prefix, prefix_of_body
@@ -52,7 +52,7 @@ def deployment(
     limits: Limits | None = None,
     **options: Unpack[LoadOptions],
 ) -> serve.Application:
-    """An application for `serve.run`, with the server's routes and a handle that generates.
+    """Returns an application for `serve.run`: the server's routes, and a handle that generates.
 
     Each replica loads `source` with `options`, and reserves a CPU for each of its `threads`.
     """
@@ -73,7 +73,7 @@ def deployment(
         request_router_config=RequestRouterConfig(**router),
         logging_config=logs,
     )(Replica)
-    # The front has room to spare, for refusing the requests beyond its limit.
+    # The ingress takes more requests than the limit, so that it can refuse the excess itself.
     front: Any = serve.deployment(
         max_ongoing_requests=2 * limits.requests + 16,
         ray_actor_options={"num_cpus": 0},
@@ -85,28 +85,32 @@ def deployment(
 
 
 class Front:
+    """The ingress deployment, which routes HTTP requests and a handle's calls to the replicas."""
+
     def __init__(self, replicas: Any, limits: Limits, api_key: str | None) -> None:
         self._replicas, self._limits = replicas.options(stream=True), limits
         self._api_key, self._in_progress = api_key, 0
 
     async def generate(self, prompt: Prompt, **options: Any) -> Reply:
+        """Runs `AsyncModel.generate` on a replica."""
         replies: list[Reply] = [
             it async for it in self._ask("generate", prefix(prompt), prompt, options)
         ]
         return replies[0]
 
     async def stream(self, prompt: Prompt, **options: Any) -> AsyncIterator[Chunk]:
+        """Runs `AsyncModel.stream` on a replica, and yields its chunks."""
         async with aclosing(self._ask("stream", prefix(prompt), prompt, options)) as chunks:
             async for chunk in chunks:
                 yield chunk
 
     async def stats(self, prompt: Prompt) -> Stats:
-        """Of the replica that this prompt would go to."""
+        """Returns the statistics of the replica that this prompt would go to."""
         found: list[Stats] = [it async for it in self._ask("stats", prefix(prompt))]
         return found[0]
 
     async def __call__(self, request: Request) -> Response:
-        # A busy replica would keep this waiting, and so look dead.
+        # Answered here: a busy replica would keep a health check waiting, and so look dead.
         if request.url.path.endswith("/health"):
             return as_json({"status": "ok"})
         try:
@@ -117,7 +121,7 @@ class Front:
             messages = self._ask("http", prefix_of_body(body), scope, body)
             start = await anext(messages)
         except Exception as error:
-            return refused(refusal(error))
+            return error_response(to_http_error(error))
         headers = {name.decode(): value.decode() for name, value in start["headers"]}
 
         async def relay() -> AsyncIterator[bytes]:
@@ -128,12 +132,13 @@ class Front:
                 except ray.exceptions.RayActorError:
                     if "content-length" in headers:
                         raise
-                    lost = Refusal(503, "the replica was lost; send the request again")
+                    lost = HttpError(503, "the replica was lost; send the request again")
                     yield as_event(lost.body)
 
         return StreamingResponse(relay(), start["status"], headers)
 
     async def _ask(self, method: str, *arguments: object) -> AsyncGenerator[Any, None]:
+        """Yields a replica's answers, unless the limit on requests in progress has been reached."""
         if self._in_progress >= (limit := self._limits.requests):
             raise OverloadedError(f"{limit} requests are already in progress; retry later")
         self._in_progress += 1
@@ -145,7 +150,7 @@ class Front:
             self._in_progress -= 1
 
     async def _ask_a_replica(self, method: str, *arguments: object) -> AsyncGenerator[Any, None]:
-        """If a replica dies before it has answered anything, another takes over."""
+        """Yields a replica's answers. If it dies before the first, another replica takes over."""
         has_answered = False
         for attempts_left in reversed(range(_ATTEMPTS)):
             answers = getattr(self._replicas, method).remote(*arguments)

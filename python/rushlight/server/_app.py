@@ -1,4 +1,4 @@
-"""Puts the routes together."""
+"""The table of routes, and the ASGI app that serves them."""
 
 import os
 from collections.abc import AsyncIterator, Iterable
@@ -14,9 +14,9 @@ from starlette.routing import Route
 from .. import LoadOptions, Snapshot, _checks
 from . import _embeddings, _llama_cpp, _openai, _playground
 from ._call import Call
-from ._errors import Refusal
-from ._gate import Endpoint, Gate, Handler
-from ._responses import as_json, refused
+from ._errors import HttpError
+from ._middleware import Admission, Endpoint, Handler
+from ._responses import as_json, error_response
 from ._service import Limits, Service, Source
 
 
@@ -53,7 +53,7 @@ def create_app(
     limits: Limits | None = None,
     **options: Unpack[LoadOptions],
 ) -> Starlette:
-    """An ASGI app, to run by itself or to mount in another.
+    """Returns an ASGI app that serves a model, to run by itself or to mount in another.
 
     A source is loaded with `options` at start-up, or in a mounted app by the first request. Each
     request starts from the one of `snapshots` that shares the most with its prompt.
@@ -61,7 +61,7 @@ def create_app(
     if api_key is not None and not _checks.instance("api_key", api_key, str).strip():
         raise ValueError("api_key is empty; give one, or None for a server without")
     service = Service(model_or_source, name, snapshots, options)
-    gate = Gate(service, limits or Limits(), api_key)
+    admission = Admission(service, limits or Limits(), api_key)
 
     @asynccontextmanager
     async def lifespan(app: Starlette) -> AsyncIterator[None]:
@@ -72,7 +72,9 @@ def create_app(
             await service.stop()
 
     routes = [
-        Route(path, Endpoint(gate, path, handler, is_open=handler is _health), methods=[method])
+        Route(
+            path, Endpoint(admission, path, handler, is_open=handler is _health), methods=[method]
+        )
         for method, path, handler in _ROUTES
     ]
     return Starlette(
@@ -84,8 +86,8 @@ def create_app(
 
 async def _no_route(request: Request, error: Exception) -> Response:
     assert isinstance(error, HTTPException)
-    response = refused(
-        Refusal(error.status_code, f"{error.detail}: {request.method} {request.url.path}")
+    response = error_response(
+        HttpError(error.status_code, f"{error.detail}: {request.method} {request.url.path}")
     )
     response.headers.update(error.headers or {})
     return response

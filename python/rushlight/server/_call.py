@@ -1,4 +1,4 @@
-"""A request's parameters on their way to streams. What nobody takes is refused."""
+"""Reads an HTTP request's parameters, and starts its streams."""
 
 import asyncio
 import json
@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 
 from .. import AsyncModel, AsyncStream, Grammar, Prompt, _checks
 from .._generate.options import unwrap_response_format
-from ._errors import Refusal
+from ._errors import HttpError
 from ._service import Limits, Service
 
 T = TypeVar("T")
@@ -25,13 +25,14 @@ _SAMPLING = ["temperature", "top_k", "top_p", "min_p", "repeat_penalty", "repeat
 _SAMPLING += ["presence_penalty", "frequency_penalty", "logit_bias", "seed", "stop", "ignore_eos"]
 _SAMPLING += ["typical_p", "mirostat", "mirostat_tau", "mirostat_eta", "cache_salt"]
 _SAMPLING += ["negative_prompt", "guidance_scale"]
-# These say who asks, or hint at what happens anyway. There is one model, whatever its name.
-_REMARKS = ["model", "user", "metadata", "safety_identifier", "prompt_cache_key"]
-_REMARKS += ["prompt_cache_retention", "prompt_cache_options", "prediction"]
+# Accepted and ignored: these identify the caller, or hint at what happens anyway. There is one
+# model, whatever name a request gives.
+_IGNORED = ["model", "user", "metadata", "safety_identifier", "prompt_cache_key"]
+_IGNORED += ["prompt_cache_retention", "prompt_cache_options", "prediction"]
 # These only tune features that the next table keeps switched off.
-_REMARKS += ["dynatemp_exponent", "xtc_threshold", "dry_base"]
-_REMARKS += ["dry_allowed_length", "dry_penalty_last_n", "dry_sequence_breakers"]
-# Features that are missing, with the values that don't ask for them.
+_IGNORED += ["dynatemp_exponent", "xtc_threshold", "dry_base"]
+_IGNORED += ["dry_allowed_length", "dry_penalty_last_n", "dry_sequence_breakers"]
+# Unsupported parameters, each with the values that leave it switched off and so are accepted.
 _NEUTRAL: Mapping[str, Sequence[object]] = {
     "best_of": [1],
     "dry_multiplier": [0],
@@ -54,6 +55,12 @@ _NEUTRAL: Mapping[str, Sequence[object]] = {
 
 
 class Call:
+    """One call of the HTTP API, as its route's handler sees it.
+
+    The handler takes the parameters that it knows out of the body. `finish` refuses any that are
+    left, so that none is ignored by accident.
+    """
+
     def __init__(
         self, body: Mapping[str, Any], service: Service, limits: Limits, model: AsyncModel
     ) -> None:
@@ -64,15 +71,18 @@ class Call:
         self._grammar_bytes = 0
 
     def take(self, name: str, kind: type[T], default: T) -> T:
+        """Removes a parameter from the body and checks its type."""
         return _checks.instance(name, self._left.pop(name, default), kind)
 
     def take_any(self, name: str) -> Any:
-        """For what is checked further on."""
+        """Removes a parameter that later code checks. It is `None` if absent."""
         return self._left.pop(name, None)
 
     def require(self, name: str) -> Any:
         if name not in self._left:
-            raise Refusal(400, f"{name} is missing", param=name, code="missing_required_parameter")
+            raise HttpError(
+                400, f"{name} is missing", param=name, code="missing_required_parameter"
+            )
         return self._left.pop(name)
 
     def take_count(self, name: str, low: int, high: int) -> int | None:
@@ -80,21 +90,22 @@ class Call:
         return None if value is None else _checks.integer(name, value, low, high)
 
     def take_limit(self, *names: str, default: int | None = None) -> int | None:
-        """The first that is given of several names for `max_tokens`. llama.cpp's -1 is none."""
+        """Takes the token limit under the first of `names` that is given. -1 means no limit."""
         given = [self.take_count(name, -1, 2**31) for name in names]
         limit = next((limit for limit in given if limit is not None), default)
         return None if limit == -1 else limit
 
     def take_grammar_source(self, name: str) -> Any:
-        """For a parameter that will be compiled."""
+        """Takes a parameter that will be compiled, and counts it against `Limits.grammar_bytes`."""
         if (value := self.take_any(name)) is not None:
             self._grammar_bytes += len(value if isinstance(value, str) else json.dumps(value))
             if self._grammar_bytes > (limit := self.limits.grammar_bytes):
                 message = f"{name} is beyond the limit of {limit} bytes for grammars and tools"
-                raise Refusal(400, message, param=name, code="invalid_grammar")
+                raise HttpError(400, message, param=name, code="invalid_grammar")
         return value
 
     async def take_grammar(self) -> Grammar | None:
+        """Compiles whichever of `grammar`, `json_schema` and `response_format` is given."""
         names = ("grammar", "json_schema", "response_format")
         gbnf, schema, wrapped = map(self.take_grammar_source, names)
         order = _checks.strings("property_order", self.take_grammar_source("property_order") or ())
@@ -111,7 +122,7 @@ class Call:
         return await asyncio.to_thread(Grammar.gbnf, _checks.instance("grammar", gbnf, str))
 
     async def take_options(self) -> dict[str, Any]:
-        """Those that every route has, with llama.cpp's ways to switch them off."""
+        """Takes the generation options that all routes share, in llama.cpp's spellings too."""
         options = {name: self.take_any(name) for name in _SAMPLING}
         for name, meaning in (("seed", None), ("top_k", 0), ("repeat_last_n", 2**31)):
             options[name] = meaning if options[name] == -1 else options[name]
@@ -129,14 +140,14 @@ class Call:
         return options | {"grammar": await self.take_grammar(), "timeout": self.limits.seconds}
 
     def finish(self) -> None:
-        """Refuses the parameters that are left."""
+        """Refuses any parameter that no one has taken, unless it asks for nothing."""
         for name, value in self._left.items():
-            if name not in _REMARKS and value not in _NEUTRAL.get(name, ()):
+            if name not in _IGNORED and value not in _NEUTRAL.get(name, ()):
                 other = (
                     f", other than as {json.dumps(_NEUTRAL[name][0])}" if name in _NEUTRAL else ""
                 )
                 message = f"the parameter {name[:80]!r} is not supported{other}"
-                raise Refusal(400, message, param=name[:80], code="unsupported_parameter")
+                raise HttpError(400, message, param=name[:80], code="unsupported_parameter")
 
     async def start(
         self, prompts: Sequence[Prompt], n: int, options: dict[str, Any]

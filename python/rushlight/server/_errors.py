@@ -1,4 +1,4 @@
-"""Exceptions as statuses, with bodies in OpenAI's shape."""
+"""Turns exceptions into HTTP statuses, with bodies in OpenAI's shape."""
 
 import logging
 from typing import Any
@@ -9,7 +9,9 @@ _log = logging.getLogger("rushlight")
 _TYPES = {401: "authentication_error", 429: "rate_limit_error"}
 
 
-class Refusal(Exception):
+class HttpError(Exception):
+    """An error response: its status and its JSON body."""
+
     def __init__(
         self,
         status: int,
@@ -27,33 +29,34 @@ class Refusal(Exception):
         }
 
 
-def refusal(error: Exception) -> Refusal:
+def to_http_error(error: Exception) -> HttpError:
+    """Returns the response for an exception. An unexpected one is logged, and not disclosed."""
     text = str(error)
     match error:
-        case Refusal():
+        case HttpError():
             return error
         case ExceptionGroup():
-            return refusal(error.exceptions[0])
+            return to_http_error(error.exceptions[0])
         case ContextLengthError(prompt_tokens=prompt, context_length=context):
             counts: dict[str, Any] = {"n_prompt_tokens": prompt, "n_ctx": context}
-            return Refusal(400, text, code="context_length_exceeded", **counts)
+            return HttpError(400, text, code="context_length_exceeded", **counts)
         case GrammarError():
             place: dict[str, Any] = {
                 "line": error.line,
                 "column": error.column,
                 "pointer": error.pointer,
             }
-            return Refusal(400, text, code="invalid_grammar", **place)
+            return HttpError(400, text, code="invalid_grammar", **place)
         case RecursionError():
-            return Refusal(400, "the request is nested too deeply")
+            return HttpError(400, "the request is nested too deeply")
         case ValueError() | TypeError() | OverflowError():
-            return Refusal(400, text)
+            return HttpError(400, text)
         case OverloadedError():
-            return Refusal(429, text, code="rate_limit_exceeded")
+            return HttpError(429, text, code="rate_limit_exceeded")
         case TimeoutError():
-            return Refusal(504, text, code="timeout")
+            return HttpError(504, text, code="timeout")
         case RushlightError():
             _log.error("a request failed: %s", text)
-            return Refusal(500, text)
+            return HttpError(500, text)
     _log.error("a request failed", exc_info=error)
-    return Refusal(500, "the server failed; its log has the cause")
+    return HttpError(500, "the server failed; its log has the cause")

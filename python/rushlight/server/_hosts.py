@@ -5,13 +5,16 @@ from dataclasses import dataclass
 from starlette.requests import Request
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from ._errors import Refusal
-from ._responses import refused
+from ._errors import HttpError
+from ._responses import error_response
 
 
 @dataclass(frozen=True)
 class LocalNamesOnly:
-    """A site can point its own name at 127.0.0.1, but its requests then carry that name."""
+    """Middleware against DNS rebinding: it refuses any `Host` but localhost or an address.
+
+    A site can point its own name at 127.0.0.1, but its requests then carry that name.
+    """
 
     app: ASGIApp
 
@@ -23,5 +26,5 @@ class LocalNamesOnly:
             is_address = host.startswith("[") or name.replace(".", "").isdecimal()
             if not (is_address or name == "localhost" or name.endswith(".localhost")):
                 message = "without --api-key this server answers only to localhost and addresses"
-                app = refused(Refusal(403, message))
+                app = error_response(HttpError(403, message))
         await app(scope, receive, send)

@@ -7,7 +7,7 @@ from starlette.responses import Response
 
 from .. import Chunk, Reply
 from ._call import MAX_ALTERNATIVES, Call, plain_prompt
-from ._responses import Emit, Events, Json, as_json, describe, thought, timings
+from ._responses import Emit, Events, Json, as_json, describe, reasoning_fields, timings
 
 
 async def completion(call: Call) -> Response:
@@ -21,10 +21,10 @@ async def completion(call: Call) -> Response:
     }
     [stream] = await call.start([prompt], 1, options)
 
-    def said(output: Chunk | Reply) -> Json:
+    def fields(output: Chunk | Reply) -> Json:
         tokens = output.tokens if streamed or with_tokens else []
         found = {"index": 0, "content": output.text, "tokens": tokens, "stop": False}
-        found |= thought(output.reasoning)
+        found |= reasoning_fields(output.reasoning)
         if output.logprobs is not None:
             found["completion_probabilities"] = [
                 {"id": entry.id, **describe(entry)}
@@ -50,13 +50,13 @@ async def completion(call: Call) -> Response:
 
     async def produce(emit: Emit) -> None:
         async for chunk in stream:
-            await emit(said(chunk))
+            await emit(fields(chunk))
         await emit({"index": 0, "content": "", "tokens": []} | summary(await stream.result()))
 
     if streamed:
         return Events(produce, done=False)
     reply = await stream.result()
-    return as_json(said(reply) | summary(reply))
+    return as_json(fields(reply) | summary(reply))
 
 
 async def tokenize(call: Call) -> Response:

@@ -1,4 +1,4 @@
-"""What Prometheus scrapes."""
+"""The Prometheus metrics of `/metrics`."""
 
 from collections.abc import Iterable, Iterator
 
@@ -18,10 +18,10 @@ _GAUGES = {
 }
 _COUNTERS = {
     "prompt_tokens": "Tokens in prompts.",
-    "cached_tokens": "Those of them that didn't have to be computed.",
+    "cached_tokens": "Prompt tokens that didn't have to be computed.",
     "generated_tokens": "Tokens generated.",
-    "drafted_tokens": "Guesses that were checked.",
-    "accepted_tokens": "Those of them that were right.",
+    "drafted_tokens": "Draft tokens that were verified.",
+    "accepted_tokens": "Draft tokens that were accepted.",
     "prefill_seconds": "Time spent on prompts.",
     "decode_seconds": "Time spent decoding.",
 }

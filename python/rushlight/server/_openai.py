@@ -12,7 +12,7 @@ from starlette.responses import Response
 
 from .. import AsyncStream, Chunk, Logprob, Prompt, Reply, ToolCallDelta
 from ._call import MAX_ALTERNATIVES, Call, plain_prompt
-from ._responses import Emit, Events, Json, as_json, describe, thought, timings, together
+from ._responses import Emit, Events, Json, as_json, describe, reasoning_fields, run_all, timings
 
 _STARTED = int(time.time())
 
@@ -22,7 +22,7 @@ async def models(call: Call) -> Response:
 
 
 async def model(call: Call) -> Response:
-    """Every name means the one model."""
+    """Describes the served model, whatever name is asked for."""
     return as_json(_card(call))
 
 
@@ -57,19 +57,19 @@ async def chat(call: Call) -> Response:
     }
 
     def whole(_: int, reply: Reply) -> Json:
-        message = reply.message | {"refusal": None} | thought(reply.reasoning)
+        message = reply.message | {"refusal": None} | reasoning_fields(reply.reasoning)
         return {"message": message, "logprobs": _chat_logprobs(reply.logprobs)}
 
     def part(_: int, chunk: Chunk) -> Json | None:
-        delta = thought(chunk.reasoning)
+        delta = reasoning_fields(chunk.reasoning)
         if chunk.text:
             delta["content"] = chunk.text
         if chunk.tool_calls:
             delta["tool_calls"] = list(map(_call_delta, chunk.tool_calls))
-        said = delta or chunk.logprobs
-        return {"delta": delta, "logprobs": _chat_logprobs(chunk.logprobs)} if said else None
+        is_empty = not (delta or chunk.logprobs)
+        return None if is_empty else {"delta": delta, "logprobs": _chat_logprobs(chunk.logprobs)}
 
-    shape = _Shape(
+    shape = _ChoiceFormat(
         "chatcmpl",
         ("chat.completion", "chat.completion.chunk"),
         whole,
@@ -98,9 +98,9 @@ async def completions(call: Call) -> Response:
         return prompt if isinstance(prompt, str) else call.model.detokenize(prompt)
 
     def piece(index: int, output: Chunk | Reply) -> Json:
-        said = {"text": output.text, **thought(output.reasoning)}
+        fields = {"text": output.text, **reasoning_fields(output.reasoning)}
         if output.logprobs is None:
-            return said | {"logprobs": None}
+            return fields | {"logprobs": None}
         tokens = [entry.token for entry in output.logprobs]
         *starts, offsets[index] = accumulate(map(len, tokens), initial=offsets.get(index, 0))
         report = {
@@ -111,9 +111,9 @@ async def completions(call: Call) -> Response:
             ],
             "text_offset": starts,
         }
-        return said | {"logprobs": report}
+        return fields | {"logprobs": report}
 
-    shape = _Shape(
+    shape = _ChoiceFormat(
         "cmpl",
         ("text_completion", "text_completion"),
         lambda index, reply: piece(index, reply) | {"text": echoed(index) + reply.text},
@@ -125,12 +125,13 @@ async def completions(call: Call) -> Response:
 
 
 @dataclass(frozen=True, slots=True)
-class _Shape:
-    """How a route words a choice, given its index."""
+class _ChoiceFormat:
+    """How a route writes a choice as JSON. Each function's first argument is the choice's index."""
 
     prefix: str
+    """The start of a response's `id`."""
     objects: tuple[str, str]
-    """Of a whole answer, and of an event."""
+    """The `object` field of a whole response, and of a streamed event."""
     whole: Callable[[int, Reply], Json]
     first: Callable[[int], Json | None]
     part: Callable[[int, Chunk], Json | None]
@@ -142,8 +143,9 @@ def _count(call: Call) -> int:
 
 
 async def _answer(
-    call: Call, prompts: Sequence[Prompt], n: int, options: Json, shape: _Shape
+    call: Call, prompts: Sequence[Prompt], n: int, options: Json, shape: _ChoiceFormat
 ) -> Response:
+    """Generates `n` choices for each prompt, and responds with JSON or with server-sent events."""
     streamed, extras = call.take("stream", bool, False), call.take("stream_options", dict, {})
     with_usage = extras.pop("include_usage", None) is True
     extras.pop("include_obfuscation", None)
@@ -157,7 +159,7 @@ async def _answer(
         "model": call.service.name,
     }
     if not streamed:
-        replies = await together(stream.result() for stream in streams)
+        replies = await run_all(stream.result() for stream in streams)
         figures = {"usage": _usage(call, replies, n), "timings": timings(replies[0])}
 
         def whole() -> Response:
@@ -186,7 +188,7 @@ async def _answer(
             await say(index, shape.last, reply.finish_reason, timings=timings(reply))
             return reply
 
-        usage = _usage(call, await together(relay(*each) for each in enumerate(streams)), n)
+        usage = _usage(call, await run_all(relay(*each) for each in enumerate(streams)), n)
         if with_usage:
             await emit(head | {"choices": [], "usage": usage})
 
@@ -196,7 +198,7 @@ async def _answer(
 
 
 def _usage(call: Call, replies: Sequence[Reply], n: int) -> Json:
-    """A prompt counts once, however many choices it has."""
+    """Records the replies in the metrics, and returns `usage`. A prompt counts once for any `n`."""
     call.service.metrics.observe(replies)
     groups = [[reply.usage for reply in replies[at : at + n]] for at in range(0, len(replies), n)]
     prompt = sum(group[0].prompt_tokens for group in groups)
@@ -218,7 +220,7 @@ def _call_delta(delta: ToolCallDelta) -> Json:
 
 
 def _spelled(entry: Logprob) -> str:
-    """Parts of characters would otherwise all be the same key."""
+    """Returns a token's key in `top_logprobs`: its text, or its bytes if that isn't UTF-8."""
     is_whole = entry.token.encode() == entry.bytes
     return entry.token if is_whole else "bytes:" + "".join(f"\\x{byte:02x}" for byte in entry.bytes)
 

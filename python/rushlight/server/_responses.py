@@ -1,4 +1,4 @@
-"""JSON and server-sent events, and the parts of them that both protocols have."""
+"""JSON and server-sent events, and the fields that OpenAI's and llama.cpp's routes share."""
 
 import asyncio
 import json
@@ -9,7 +9,7 @@ from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from .. import Logprob, Reply
-from ._errors import Refusal, refusal
+from ._errors import HttpError, to_http_error
 
 T = TypeVar("T")
 Json = dict[str, Any]
@@ -28,12 +28,12 @@ def as_event(content: object) -> bytes:
     return f"data: {_dump(content)}\n\n".encode()
 
 
-def refused(error: Refusal) -> Response:
+def error_response(error: HttpError) -> Response:
     return as_json(error.body, error.status)
 
 
 class Events(Response):
-    """Sends what `produce` emits. A failure on the way becomes the last event."""
+    """A response of server-sent events, which `produce` emits. A failure becomes the last event."""
 
     def __init__(self, produce: Callable[[Emit], Awaitable[None]], *, done: bool) -> None:
         self.status_code, self._produce, self._done = 200, produce, done
@@ -53,19 +53,19 @@ class Events(Response):
         try:
             await self._produce(emit)
         except Exception as error:
-            end = as_event(refusal(error).body)
+            end = as_event(to_http_error(error).body)
         await send({"type": "http.response.body", "body": end})
 
 
-async def together(work: Iterable[Coroutine[Any, Any, T]]) -> list[T]:
-    """If one fails, the others are cancelled."""
+async def run_all(work: Iterable[Coroutine[Any, Any, T]]) -> list[T]:
+    """Runs coroutines concurrently and returns their results. A failure cancels the rest."""
     async with asyncio.TaskGroup() as group:
         tasks = [group.create_task(each) for each in work]
     return [task.result() for task in tasks]
 
 
 def timings(reply: Reply) -> dict[str, float]:
-    """In llama.cpp's shape. The first token comes with the prompt."""
+    """Returns llama.cpp's `timings` object. The first token's time counts toward the prompt."""
     usage, seconds = reply.usage, reply.timings
     figures: dict[str, float] = {"cache_n": usage.cached_tokens}
     read = usage.prompt_tokens - usage.cached_tokens
@@ -82,10 +82,11 @@ def timings(reply: Reply) -> dict[str, float]:
     return figures
 
 
-def thought(text: str | None) -> Json:
-    """Clients know it by either name."""
+def reasoning_fields(text: str | None) -> Json:
+    """Returns a reply's reasoning under both of the names that clients know."""
     return {"reasoning": text, "reasoning_content": text} if text else {}
 
 
 def describe(entry: Logprob) -> Json:
+    """Returns a token's log-probability as JSON."""
     return {"token": entry.token, "logprob": entry.logprob, "bytes": list(entry.bytes)}

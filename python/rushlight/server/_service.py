@@ -10,7 +10,7 @@ from operator import eq
 from pathlib import Path
 
 from .. import AsyncModel, LoadOptions, Model, RushlightError, Snapshot, _checks
-from ._errors import Refusal
+from ._errors import HttpError
 from ._metrics import Metrics
 
 _log = logging.getLogger("rushlight")
@@ -23,14 +23,15 @@ class Limits:
     """What one request, and all of them together, may ask of the server."""
 
     body_bytes: int = 4 << 20
+    """The largest body of a request."""
     grammar_bytes: int = 256 << 10
-    """Of a request's grammar, schema and tools together."""
+    """The most bytes in a request's grammar, schema and tools together."""
     choices: int = 16
-    """`n` times the number of prompts."""
+    """The most choices in a request: `n` times the number of prompts."""
     requests: int = 512
-    """In progress, those that are still being read or tokenized included."""
+    """The most requests in progress, those that are still being read or tokenized included."""
     seconds: float = 3600
-    """For a generation, queueing included."""
+    """The timeout of a generation, queueing included."""
 
     def __post_init__(self) -> None:
         for name in (field.name for field in fields(self)):
@@ -39,6 +40,8 @@ class Limits:
 
 
 class Service:
+    """Owns an app's model, snapshots and metrics, from start-up to shutdown."""
+
     def __init__(
         self,
         source: Source,
@@ -67,16 +70,16 @@ class Service:
         )
 
     async def model(self) -> AsyncModel:
-        """A mounted app gets no lifespan, so the first request may have to load it."""
+        """Returns the model. A mounted app gets no lifespan, so the first request may load it."""
         try:
             return await self.start()
         except (RushlightError, ValueError, TypeError) as error:
             _log.error("the model can't be loaded: %s", error)
             self._loading = None
-            raise Refusal(503, "the model can't be loaded; the log has the cause") from None
+            raise HttpError(503, "the model can't be loaded; the log has the cause") from None
 
     async def stop(self) -> None:
-        """A model that was handed in stays open."""
+        """Closes the model, unless the app was given one that was already loaded."""
         model, self._loading = await self.start(), None
         if not isinstance(self._source, Model | AsyncModel):
             await model.aclose()
@@ -95,7 +98,7 @@ class Service:
         return model
 
     async def snapshot_for(self, tokenize: Callable[[], list[int]]) -> Snapshot | None:
-        """The one that spares a prompt the most work."""
+        """Returns the snapshot that shares the longest prefix with a prompt, if there are any."""
 
         def best() -> Snapshot:
             prompt = tokenize()
@@ -111,10 +114,11 @@ def _common(first: list[int], second: list[int]) -> int:
 
 
 def check_snapshots(model: Model, snapshots: Iterable[Snapshot]) -> None:
-    """Another model's snapshot fails here, at start-up, and not in every request."""
+    """Raises if a snapshot is another model's, so that start-up fails and not every request."""
     for snapshot in snapshots:
         model.prefill(snapshot.tokens[:1], snapshot=snapshot)
 
 
 def name_of(source: str | os.PathLike[str]) -> str:
+    """Returns the name under which a source is served by default."""
     return Path(source).name.removesuffix(".gguf") or "model"

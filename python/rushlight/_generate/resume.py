@@ -1,4 +1,4 @@
-"""What a stream's snapshot records besides its tokens. docs/snapshots.md specifies the JSON."""
+"""The state that a stream's snapshot holds besides its tokens. docs/snapshots.md has the JSON."""
 
 import json
 import math
@@ -15,36 +15,43 @@ from .._grammar.cache import Kind
 from .._snapshot import Snapshot
 from .options import resolve_options
 
-# These belong to one call. A salt may be a secret, and the others have done their work.
+# Options that are not stored. A salt may be a secret, a timeout is for one call, and the rest are
+# already part of the tokens or of the grammar.
 _LEFT_OUT = {"cache_salt", "timeout", "snapshot", "template_args", "response_format"}
 _LEFT_OUT |= {"tools", "tool_choice", "parallel_tool_calls"}
 
 
 @dataclass(frozen=True, slots=True)
-class Bookmark:
-    options: Mapping[str, Any]
-    """As `generate` takes them, with any schema as `grammar`, and a negative prompt as ids."""
-    chat: bool
-    prompt_tokens: int
-    flushed_at: int
-    """The number of tokens when the stream last ended, and so released the text that it held."""
-    calls: Syntax | None = None
-    released: bool = False
-    """Whether the text that might have begun a call has been released too."""
-    level: float | None = None
-    """Mirostat's."""
+class ResumeState:
+    """What it takes to continue a stream, given its tokens."""
 
-    def dump(self) -> str:
+    options: Mapping[str, Any]
+    """The stream's options, with any schema as `grammar`, and a negative prompt as token ids."""
+    chat: bool
+    """Whether the prompt was a list of messages."""
+    prompt_tokens: int
+    """How many of the snapshot's tokens are the prompt's."""
+    flushed_at: int
+    """The token count when the stream last ended, and so released any held-back text."""
+    calls: Syntax | None = None
+    """How to parse tool calls, if the turn may have any."""
+    released: bool = False
+    """Whether the caller has had the text that was held back as the possible start of a call."""
+    mirostat_mu: float | None = None
+    """Mirostat's running threshold, which can't be recomputed from the tokens."""
+
+    def to_json(self) -> str:
         options = {name: value for name, value in self.options.items() if name not in _LEFT_OUT}
         options["logit_bias"] = {t: None if b == -math.inf else b for t, b in options["logit_bias"]}
         options["grammar"] = options["grammar"] and options["grammar"]._recipe
-        place = {"chat": self.chat, "prompt_tokens": self.prompt_tokens}
+        position = {"chat": self.chat, "prompt_tokens": self.prompt_tokens}
         calls = {"calls": asdict(self.calls), "released": self.released} if self.calls else {}
-        more = calls | ({} if self.level is None else {"level": self.level})
-        return json.dumps({"options": options, **place, "flushed_at": self.flushed_at, **more})
+        more = calls | ({} if self.mirostat_mu is None else {"level": self.mirostat_mu})
+        return json.dumps({"options": options, **position, "flushed_at": self.flushed_at, **more})
 
     @classmethod
-    def of(cls, snapshot: Snapshot) -> Self:
+    def from_snapshot(cls, snapshot: Snapshot) -> Self:
+        """Reads and validates the state in a snapshot, which may be damaged or forged."""
         if (text := snapshot._core.generation()) is None:
             raise SnapshotError(
                 "this snapshot is of a prompt, not of a stream, so there is nothing to resume; "
@@ -79,6 +86,7 @@ def _grammar(kind: Kind, arguments: list[Any]) -> Grammar:
 
 
 def _frozen(value: Any) -> Any:
+    """Turns JSON's lists back into tuples, so that a recipe can be a key of the grammar cache."""
     return tuple(map(_frozen, value)) if isinstance(value, list) else value
 
 

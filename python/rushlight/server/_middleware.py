@@ -1,4 +1,4 @@
-"""What every request goes through: its key, its limits, and the watch for a disconnect."""
+"""What every API request passes through: authentication, limits, and the watch for a disconnect."""
 
 import asyncio
 import json
@@ -12,19 +12,21 @@ from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from ._call import Call
-from ._errors import Refusal, refusal
-from ._responses import refused
+from ._errors import HttpError, to_http_error
+from ._responses import error_response
 from ._service import Limits, Service
 
 Handler = Callable[[Call], Awaitable[Response]]
 
-# As nginx counts a client that left.
-_GONE = 499
+# The status that metrics record for a client that disconnected, as nginx does.
+_CLIENT_CLOSED = 499
 _BODY_SECONDS = 60
 
 
 @dataclass
-class Gate:
+class Admission:
+    """Admission control for one app: checks the API key, and limits the requests in progress."""
+
     service: Service
     limits: Limits
     api_key: str | None
@@ -34,45 +36,49 @@ class Gate:
         authorize(request, self.api_key)
         if self.in_progress >= self.limits.requests:
             message = f"{self.limits.requests} requests are already in progress; retry later"
-            raise Refusal(429, message, code="rate_limit_exceeded")
+            raise HttpError(429, message, code="rate_limit_exceeded")
 
 
 @dataclass(frozen=True)
 class Endpoint:
-    """An ASGI app for one route."""
+    """The ASGI app for one route. It admits a request, runs the handler, and counts the status."""
 
-    gate: Gate
+    admission: Admission
     route: str
     handler: Handler
     is_open: bool = False
-    """Whether it needs no key, and answers even when the server is full."""
+    """Whether the route needs no key, and answers even when the server is full."""
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        request, status = Request(scope, receive), _GONE
+        request, status = Request(scope, receive), _CLIENT_CLOSED
         try:
             if not self.is_open:
-                self.gate.admit(request)
-            self.gate.in_progress += 1
+                self.admission.admit(request)
+            self.admission.in_progress += 1
             try:
                 status = await self._serve(request, send)
             finally:
-                self.gate.in_progress -= 1
+                self.admission.in_progress -= 1
         except (ClientDisconnect, ConnectionError):
             pass
         except Exception as error:
-            response = refused(refusal(error))
+            response = error_response(to_http_error(error))
             status = response.status_code
             await response(scope, receive, send)
         finally:
-            self.gate.service.metrics.answers.labels(self.route, status).inc()
+            self.admission.service.metrics.answers.labels(self.route, status).inc()
 
     async def _serve(self, request: Request, send: Send) -> int:
-        """Returns the status. A client that leaves cancels the work, even before any token."""
-        gate = self.gate
+        """Answers, and returns the status. A disconnect cancels the work, even before any token."""
+        admission = self.admission
         body = (
-            await read_body(request, gate.limits.body_bytes) if request.method == "POST" else b"{}"
+            await read_body(request, admission.limits.body_bytes)
+            if request.method == "POST"
+            else b"{}"
         )
-        call = Call(_parse(body), gate.service, gate.limits, await gate.service.model())
+        call = Call(
+            _parse(body), admission.service, admission.limits, await admission.service.model()
+        )
 
         async def answer() -> int:
             async with call.streams:
@@ -87,7 +93,7 @@ class Endpoint:
         work, watcher = asyncio.create_task(answer()), asyncio.create_task(watch())
         try:
             await asyncio.wait([work, watcher], return_when=asyncio.FIRST_COMPLETED)
-            return work.result() if work.done() else _GONE
+            return work.result() if work.done() else _CLIENT_CLOSED
         finally:
             work.cancel()
             watcher.cancel()
@@ -95,21 +101,23 @@ class Endpoint:
 
 
 def authorize(request: Request, api_key: str | None) -> None:
+    """Raises unless the request has a valid key, and isn't a form that another site posted."""
     scheme, _, key = request.headers.get("authorization", "").partition(" ")
     given = key.strip().encode("latin-1") if scheme.lower() == "bearer" else b""
     # A file of keys has one on each line.
     keys = [line.strip().encode() for line in (api_key or "").splitlines() if line.strip()]
     if api_key is not None and not any(secrets.compare_digest(given, known) for known in keys):
         message = "the API key is missing or wrong; send it as `Authorization: Bearer KEY`"
-        raise Refusal(401, message, code="invalid_api_key")
+        raise HttpError(401, message, code="invalid_api_key")
     # A page of any site may post a form or plain text here. For JSON, its browser asks first.
     kind = request.headers.get("content-type", "").partition(";")[0].strip().lower()
     if request.method == "POST" and "origin" in request.headers and kind != "application/json":
-        raise Refusal(415, "a browser must send its request as application/json")
+        raise HttpError(415, "a browser must send its request as application/json")
 
 
 async def read_body(request: Request, limit: int) -> bytes:
-    too_large = Refusal(
+    """Reads a request's body, unless it is over `limit` bytes or too slow to arrive."""
+    too_large = HttpError(
         413, f"the body is beyond the limit of {limit} bytes", code="body_too_large"
     )
     stated, body = request.headers.get("content-length", ""), bytearray()
@@ -122,7 +130,7 @@ async def read_body(request: Request, limit: int) -> bytes:
                 if len(body) > limit:
                     raise too_large
     except TimeoutError:
-        raise Refusal(408, f"the body did not arrive within {_BODY_SECONDS} seconds") from None
+        raise HttpError(408, f"the body did not arrive within {_BODY_SECONDS} seconds") from None
     return bytes(body)
 
 

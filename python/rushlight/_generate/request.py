@@ -1,4 +1,4 @@
-"""A request on its way from a call's arguments to the engine's queue, blocking or awaited."""
+"""Takes a request from a call's arguments to the engine's queue, blocking or awaited."""
 
 from __future__ import annotations
 
@@ -11,16 +11,20 @@ from typing import Any
 
 from .. import _checks, _core
 from .._errors import RushlightError
-from .._load.loader import Loaded
+from .._load.loader import LoadedModel
 from .._load.tokenizer import Prompt
 from .options import PrefillOptions, resolve_options
 from .prompts import tokenize
 
 
-class Job(ABC):
-    """A request in three steps, of which only `prepare` may take a while."""
+class PendingRequest(ABC):
+    """A request that a caller has described, and its handle in the engine once it is submitted.
 
-    def __init__(self, model: Loaded, prompt: Prompt, options: Mapping[str, object]) -> None:
+    Starting it takes three steps: `begin`, `prepare` and `submit`. Only `prepare` can be slow, so
+    asynchronous callers run that one on a thread.
+    """
+
+    def __init__(self, model: LoadedModel, prompt: Prompt, options: Mapping[str, object]) -> None:
         self._model = model
         # Callers append to their history while a stream of it waits to be started.
         self._prompt = prompt.copy() if isinstance(prompt, list) else prompt
@@ -32,7 +36,7 @@ class Job(ABC):
         self.closed = False
 
     def begin(self) -> None:
-        """Starts the clock, and checks the options."""
+        """Starts the clock for the timeout, and checks the options."""
         self._begun = self._begun or time.monotonic()
         self._options = self._options or resolve_options(
             self._given, self._model.core.recommended()
@@ -42,22 +46,24 @@ class Job(ABC):
     def prepare(self) -> _core.Order:
         """Tokenizes the prompt, compiles the grammar and checks the snapshot."""
 
-    def submit(self, order: _core.Order) -> _core.Request:
-        """Queues the request, once."""
+    def submit(self, prepared: _core.Order) -> _core.Request:
+        """Puts the request in the engine's queue, unless it is there already."""
         with self._lock:
             if self.closed:
                 raise RushlightError("the stream was closed before it started")
             if self.request is None:
-                self.request = self._model.core.submit(order, self._time_left())
+                self.request = self._model.core.submit(prepared, self._time_left())
             return self.request
 
     def start(self) -> _core.Request:
+        """Submits the request if that hasn't been done, and returns its handle."""
         if self.request:
             return self.request
         self.begin()
         return self.submit(self.prepare())
 
     async def astart(self) -> _core.Request:
+        """Like `start`, without blocking the event loop."""
         if self.request:
             return self.request
         import asyncio  # It takes a while to import, and blocking calls never need it.
@@ -66,12 +72,13 @@ class Job(ABC):
         # Only this task submits, so a cancellation during the preparation leaves no work behind.
         try:
             async with asyncio.timeout(self._time_left()):
-                order = await asyncio.to_thread(self.prepare)
+                prepared = await asyncio.to_thread(self.prepare)
         except TimeoutError:
             raise TimeoutError("the request was not prepared within its timeout") from None
-        return self.submit(order)
+        return self.submit(prepared)
 
     def close(self) -> None:
+        """Cancels the request, or keeps it from being submitted."""
         with self._lock:
             self.closed = True
         if self.request:
@@ -79,7 +86,7 @@ class Job(ABC):
 
     @property
     def borrows(self) -> bool:
-        """Whether it reads from a caller's buffer."""
+        """Whether the request's snapshot reads from a caller's buffer."""
         snapshot = self._options.get("snapshot")
         return bool(snapshot and snapshot._borrows)
 
@@ -98,12 +105,16 @@ class Job(ABC):
         }
 
 
-class Prefill(Job):
+class Prefill(PendingRequest):
+    """A request that computes a prompt's KV cache and returns it as a snapshot."""
+
     def begin(self) -> None:
         _checks.known_options(self._given, PrefillOptions.__annotations__)
         super().begin()
 
     def prepare(self) -> _core.Order:
         variables, tools = self._options["template_args"], self._options["tools"]
-        tokens, _ = tokenize(self._model, self._prompt, False, variables, tools, opening=False)
+        tokens, _ = tokenize(
+            self._model, self._prompt, False, variables, tools, add_generation_prompt=False
+        )
         return self._model.core.prefill(self._core_prompt(tokens, None))
