@@ -9,7 +9,7 @@ use std::time::Instant;
 
 use rushlight_kernels::{
     Attention, Buffer, Cpu, Format, Heads, History, Isa, Layer, Linear, Matrix, PAGE_TOKENS,
-    Packer, Pool, Room, Shape, Write, f16,
+    Packer, Pool, ScratchSize, Shape, Write, f16,
 };
 
 const SIDE: usize = 2048;
@@ -23,7 +23,7 @@ fn main() -> std::io::Result<()> {
     for isa in Isa::available().filter(|isa| isa.name() != "scalar") {
         let mut cpu = Cpu { isa, pool: Pool::new(threads)? };
         for &format in Format::ALL.iter().filter(|format| is_wanted(format.name())) {
-            products(&mut cpu, format)?;
+            matmuls(&mut cpu, format)?;
         }
         if !is_wanted("attention") {
             continue;
@@ -51,7 +51,7 @@ fn noise(len: usize) -> Vec<f32> {
     (0..len).map(|_| fastrand::f32() - 0.5).collect()
 }
 
-fn products(cpu: &mut Cpu, format: Format) -> std::io::Result<()> {
+fn matmuls(cpu: &mut Cpu, format: Format) -> std::io::Result<()> {
     let shape = Shape { format, rows: SIDE, columns: SIDE };
     // In every format, such bytes make scales that are neither huge nor subnormal.
     let bytes: Vec<_> = (0..shape.bytes()).map(|_| fastrand::u8(0x28..0x3c)).collect();
@@ -62,7 +62,7 @@ fn products(cpu: &mut Cpu, format: Format) -> std::io::Result<()> {
 
     let mapped: Vec<_> =
         (0..count).map(|_| Matrix::borrowed(shape, Arc::new(bytes.clone()))).collect();
-    let mut linear = Linear::new(Room::default().and(256, &mapped), cpu.pool.threads())?;
+    let mut linear = Linear::new(ScratchSize::default().and(256, &mapped), cpu.pool.threads())?;
     let (x, mut out) = (noise(256 * SIDE), Buffer::zeroed(256 * SIDE)?);
     let mut run = |tokens: usize, matrices: &[Matrix]| {
         let (x, out) = (&x[..tokens * SIDE], &mut out[..tokens * SIDE]);

@@ -1,13 +1,14 @@
-//! Activations in 8 bits, as every quantized weight format multiplies them.
+//! Activations quantized to 8 bits: the input of every matmul with quantized weights.
 
 use std::hint::black_box;
 
 use bytemuck::{Pod, Zeroable};
 
-use crate::math::ROUNDER;
+use crate::math::ROUNDING_BIAS;
 use crate::simd::Simd;
 
-/// Columns that share an activation scale.
+/// The length of a run: consecutive columns that share an activation scale. It is the smallest
+/// block of any quantized format, and divides all the others.
 pub(crate) const RUN: usize = 32;
 
 /// One token's activations for one run of columns: `x[i]` is about `scale * codes[i]`.
@@ -18,18 +19,18 @@ pub(crate) struct Activations {
     pub scale: f32,
     /// `scale * sum(codes)`, for formats that add an offset to their weights.
     pub total: f32,
-    /// The same for the first and the second 16 codes.
+    /// `total` for the first and for the second 16 codes.
     pub half_totals: [f32; 2],
     /// `-128 * sum(codes)`: shifted right, it cancels the zero point of unsigned weights.
     pub bias: i32,
-    /// The same for the first 16 codes.
+    /// `bias` for the first 16 codes.
     pub first_half_bias: i32,
 }
 
 impl Activations {
     #[inline(always)]
     pub fn new<S: Simd>(simd: S, x: &[f32; RUN]) -> Self {
-        // Magnitudes order as their bits do, and this way a NaN wins and reaches the output.
+        // Comparing bits orders magnitudes correctly, and lets a NaN win and reach the output.
         let mut largest = 0;
         for x in x {
             largest = largest.max(x.abs().to_bits());
@@ -37,10 +38,11 @@ impl Activations {
         let scale = f32::from_bits(largest) / 127.0;
         let inverse = if scale.is_normal() { 1.0 / scale } else { 0.0 };
 
-        // Left to itself, the compiler makes a tangle of shuffles of this.
+        // Explicit vectors and `black_box` keep the compiler from turning this into many shuffles.
         let mut rounded = [0.0; RUN];
         for at in (0..RUN).step_by(S::LANES) {
-            let sum = simd.mul_add(simd.load(&x[at..]), simd.splat(inverse), simd.splat(ROUNDER));
+            let sum =
+                simd.mul_add(simd.load(&x[at..]), simd.splat(inverse), simd.splat(ROUNDING_BIAS));
             simd.store(sum, &mut rounded[at..]);
         }
         let (rounded, mut codes) = (black_box(&rounded), [0; RUN]);

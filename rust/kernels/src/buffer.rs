@@ -29,7 +29,7 @@ impl<T: Pod> Buffer<T> {
         Ok(buffer)
     }
 
-    /// Keeps it in memory, and out of swap, until it is dropped.
+    /// Keeps the buffer in memory, and out of swap, until it is dropped.
     pub fn lock(&self) -> io::Result<()> {
         #[cfg(unix)]
         return self.memory.lock();

@@ -1,22 +1,22 @@
-//! The product of floating-point weights with floating-point inputs. Attention uses it too, with
-//! keys or values as the weights.
+//! Matmul of floating-point weights with floating-point inputs. Attention uses it too, with keys or
+//! values as the weights.
 //!
-//! A lane is one output, and its terms are added in order, so the tile shapes below affect only
-//! speed.
+//! Each SIMD lane holds one output, whose terms are added in order, so the tile shapes below affect
+//! only speed.
 
-use crate::format::Block;
+use crate::block::Block;
 use crate::simd::{Isa, Simd, dispatch, prefetch};
 
-/// A format that stores each weight by itself.
+/// An unquantized format, whose block is a single floating-point weight.
 pub(crate) trait Dense: Block {
     fn load<S: Simd>(simd: S, from: &[u8]) -> S::F;
 }
 
 /// `sums[t][lane] += x[t][k] * weights[k][lane]`, for each `k` in order.
-pub(crate) struct Product<'a> {
+pub(crate) struct DenseMatmul<'a> {
     /// `[depth][weights_stride]`
     pub weights: &'a [u8],
-    /// A multiple of 16.
+    /// Outputs per token. A multiple of 16, the lanes of the widest vector.
     pub lanes: usize,
     pub weights_stride: usize,
     /// `[tokens][x_stride]`
@@ -26,11 +26,11 @@ pub(crate) struct Product<'a> {
     pub sums: &'a mut [f32],
     pub sums_stride: usize,
     pub tokens: usize,
-    /// Memory to prefetch, as many bytes as `weights` has, while this product runs.
-    pub upcoming: *const u8,
+    /// The start of the memory to prefetch while this matmul runs, as many bytes as `weights` has.
+    pub prefetch_from: *const u8,
 }
 
-impl Product<'_> {
+impl DenseMatmul<'_> {
     pub fn run<D: Dense>(self, isa: Isa) {
         dispatch!(isa, |simd| self.tiles::<_, D>(simd));
     }
@@ -41,7 +41,7 @@ impl Product<'_> {
         while token < self.tokens {
             // Two vectors for each of 8 tokens take 16 of 32 registers; for 6 tokens, 12 of 16.
             token += match self.tokens - token {
-                8.. if S::ROOMY => self.rows::<S, D, 8>(simd, token),
+                8.. if S::HAS_32_REGISTERS => self.rows::<S, D, 8>(simd, token),
                 6.. => self.rows::<S, D, 6>(simd, token),
                 4.. => self.rows::<S, D, 4>(simd, token),
                 3 => self.rows::<S, D, 3>(simd, token),
@@ -54,7 +54,8 @@ impl Product<'_> {
     #[inline(always)]
     fn rows<S: Simd, D: Dense, const TOKENS: usize>(&mut self, simd: S, token: usize) -> usize {
         let mut lane = 0;
-        // Few tokens need more vectors for enough sums to hide the latency of adding to one.
+        // A tile of few tokens is made wider, so that it has enough independent sums to hide the
+        // latency of a multiply-add.
         while TOKENS <= 3 && lane + 4 * S::LANES <= self.lanes {
             self.tile::<S, D, TOKENS, 4>(simd, token, lane);
             lane += 4 * S::LANES;
@@ -97,9 +98,9 @@ impl Product<'_> {
                 &row[columns.start..][..VECTORS * S::LANES * D::BYTES],
             );
             for line in 0..row.len().div_ceil(64) {
-                prefetch(self.upcoming.wrapping_add(at + 64 * line));
+                prefetch(self.prefetch_from.wrapping_add(at + 64 * line));
             }
-            // Whichever are fewer stay in registers while the others go by.
+            // Of inputs and weights, whichever take fewer registers are loaded first and held.
             if TOKENS < VECTORS {
                 let mut xs = [simd.splat(0.0); TOKENS];
                 for t in 0..TOKENS {

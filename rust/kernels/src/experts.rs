@@ -3,7 +3,7 @@
 
 use std::io;
 
-use crate::linear::{Finish, Group, Products};
+use crate::linear::{Epilogue, Group, GroupedMatmul};
 use crate::math::{exp, max, sum};
 use crate::simd::dispatch;
 use crate::{Activation, Buffer, Cpu, Linear, Matrix, Write};
@@ -13,7 +13,7 @@ use crate::{Activation, Buffer, Cpu, Linear, Matrix, Write};
 pub struct Routing {
     /// All experts.
     pub experts: usize,
-    /// Those that a token chooses.
+    /// The experts that each token is routed to: the k of top-k.
     pub used: usize,
     /// Whether scores are sigmoids, and not a softmax.
     pub sigmoid: bool,
@@ -32,7 +32,7 @@ pub struct Routing {
 struct Choice {
     expert: usize,
     weight: f32,
-    /// Its row, once all choices are in order of their experts.
+    /// The choice's row in the experts' input, where choices are sorted by expert.
     row: usize,
 }
 
@@ -40,7 +40,7 @@ struct Choice {
 pub struct Experts {
     /// `[token][used]`
     choices: Vec<Choice>,
-    /// For one token: the scores that choose, and each group's.
+    /// One token's selection scores: for each expert, and below for each group of experts.
     ranks: Vec<f32>,
     group_ranks: Vec<f32>,
     /// Where each expert's rows end.
@@ -52,7 +52,8 @@ pub struct Experts {
 }
 
 impl Experts {
-    /// Makes room for batches of `tokens`, whose experts take `hidden` values through `inner`.
+    /// Reserves scratch for batches of `tokens`, with experts of these hidden and intermediate
+    /// sizes.
     pub fn new(routing: &Routing, tokens: usize, hidden: usize, inner: usize) -> io::Result<Self> {
         let rows = tokens * routing.used;
         Ok(Self {
@@ -95,7 +96,7 @@ impl Experts {
         }
     }
 
-    /// The experts that at least one token chose.
+    /// The number of experts that at least one token chose.
     pub fn chosen(&self) -> usize {
         self.ends.chunk_by(|a, b| a == b).filter(|ends| ends[0] > 0).count()
     }
@@ -129,8 +130,8 @@ impl Experts {
         chosen.iter_mut().for_each(|choice| choice.weight = choice.weight / total * routing.scale);
     }
 
-    /// Adds to `out` what the experts [chosen](Self::route) make of `x`. `matrices` has each
-    /// expert's gate, up and down projection.
+    /// Adds to `out` the weighted outputs of the experts [chosen](Self::route) for each row of `x`.
+    /// `matrices` has each expert's gate, up and down projection.
     pub fn apply(
         &mut self,
         cpu: &mut Cpu,
@@ -148,7 +149,7 @@ impl Experts {
                 .for_each(|choice| rows[choice.row * hidden..][..hidden].copy_from_slice(x));
         }
         let mut multiply =
-            |first: usize, x: &[f32], strides: [usize; 2], finish, out: &mut [f32]| {
+            |first: usize, x: &[f32], strides: [usize; 2], epilogue, out: &mut [f32]| {
                 let groups = (0..ends.len()).map(|expert| {
                     let start = expert.checked_sub(1).map_or(0, |before| ends[before]);
                     Group {
@@ -157,13 +158,14 @@ impl Experts {
                         starts: strides.map(|stride| start * stride),
                     }
                 });
-                let parts = if matches!(finish, Finish::Gate(_)) { 2 } else { 1 };
-                let products = Products { x, strides, matrices: &matrices[first..], parts, finish };
+                let parts = if matches!(epilogue, Epilogue::Gate(_)) { 2 } else { 1 };
+                let matmul =
+                    GroupedMatmul { x, strides, matrices: &matrices[first..], parts, epilogue };
                 // SAFETY: the experts' rows follow one another, and `run` keeps each within its stride.
-                unsafe { linear.run(cpu, &products, groups, out) };
+                unsafe { linear.run(cpu, &matmul, groups, out) };
             };
-        multiply(0, rows, [hidden, inner], Finish::Gate(Activation::Silu), gated);
-        multiply(2, gated, [inner, hidden], Finish::Store(Write::Replace), rows);
+        multiply(0, rows, [hidden, inner], Epilogue::Gate(Activation::Silu), gated);
+        multiply(2, gated, [inner, hidden], Epilogue::Store(Write::Replace), rows);
 
         let isa = cpu.isa;
         cpu.for_rows(out, hidden, |token, out| {
@@ -176,10 +178,10 @@ impl Experts {
     }
 }
 
-/// The rank of what can't be chosen, or not again.
+/// The selection score of an expert or group that is already chosen, or is ruled out.
 const TAKEN: f32 = f32::NEG_INFINITY;
 
-/// The first of the greatest.
+/// The index of the greatest score, or of the first if several tie.
 fn best(ranks: &[f32]) -> usize {
     (1..ranks.len()).fold(0, |best, index| if ranks[index] > ranks[best] { index } else { best })
 }

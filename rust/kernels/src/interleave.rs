@@ -1,23 +1,24 @@
 //! Transposes rows as a file stores them into a panel, and reads a row back.
 //!
-//! In a panel, each unit of a row is followed by the same unit of the other 31 rows. A unit is a
-//! 4-byte word, or one of a format's [smaller numbers](Block::SMALL).
+//! In a panel, each element of a row is followed by the same element of the other 31 rows. An
+//! element is a 4-byte word, or one of a format's [narrow fields](Block::NARROW_FIELDS).
 
 use std::array::from_fn;
 use std::ops::Range;
 
-use crate::format::Block;
-use crate::matrix::PANEL;
+use crate::block::Block;
+use crate::panel::PANEL;
 use crate::simd::{Simd, prefetch, unroll};
 
-/// What a row gives to one vector transposition.
+/// The bytes of each row that one [`Simd::transpose_words`] moves: four words.
 const QUAD: usize = 16;
 
-/// Calls `visit` with the bytes of each small number, and of each stretch of words between them.
+/// Calls `visit(bytes, element_size)` for each narrow field of a block, and for each stretch of
+/// words between them.
 #[inline(always)]
 fn for_fields<B: Block>(mut visit: impl FnMut(Range<usize>, usize)) {
     let mut offset = 0;
-    unroll!(|index| if let Some(&(at, size)) = B::SMALL.get(index) {
+    unroll!(|index| if let Some(&(at, size)) = B::NARROW_FIELDS.get(index) {
         visit(offset..at, 4);
         visit(at..at + size, size);
         offset = at + size;
@@ -36,11 +37,11 @@ pub(crate) fn interleave<S: Simd, B: Block>(simd: S, rows: &[u8], panel: &mut [u
     for first in (0..PANEL).step_by(S::LANES) {
         let strip: [&[u8]; 16] =
             from_fn(|lane| &rows[last.min(first + lane % S::LANES) * row_bytes..][..row_bytes]);
-        let upcoming = rows.as_ptr().wrapping_add((first + S::LANES) * row_bytes);
+        let prefetch_from = rows.as_ptr().wrapping_add((first + S::LANES) * row_bytes);
         for (index, out) in panel.chunks_exact_mut(step * PANEL).enumerate() {
             let start = index * step;
             for line in 0..(step * S::LANES).div_ceil(64) {
-                prefetch(upcoming.wrapping_add(start * S::LANES + 64 * line));
+                prefetch(prefetch_from.wrapping_add(start * S::LANES + 64 * line));
             }
             let blocks: [&[u8]; 16] = from_fn(|lane| &strip[lane % S::LANES][start..start + step]);
             if B::WEIGHTS == 1 {
@@ -48,7 +49,7 @@ pub(crate) fn interleave<S: Simd, B: Block>(simd: S, rows: &[u8], panel: &mut [u
             } else {
                 for_fields::<B>(
                     #[inline(always)]
-                    |field, unit| transpose(simd, &blocks, field, unit, first, out),
+                    |field, element| transpose(simd, &blocks, field, element, first, out),
                 );
             }
         }
@@ -56,36 +57,37 @@ pub(crate) fn interleave<S: Simd, B: Block>(simd: S, rows: &[u8], panel: &mut [u
     }
 }
 
-/// Moves the units in `field` of a vector of rows, of which the first is row `first` of the panel.
+/// Interleaves the bytes `field` of one vector of rows, the first of which is row `first` of the
+/// panel. `element` is the size of an element in bytes.
 #[inline(always)]
 fn transpose<S: Simd>(
     simd: S,
     rows: &[&[u8]; 16],
     field: Range<usize>,
-    unit: usize,
+    element: usize,
     first: usize,
     out: &mut [u8],
 ) {
     if field.len() < QUAD {
-        for index in 0..field.len() / unit {
-            let at = field.start + index * unit;
-            let out = &mut out[at * PANEL + first * unit..][..S::LANES * unit];
+        for index in 0..field.len() / element {
+            let at = field.start + index * element;
+            let out = &mut out[at * PANEL + first * element..][..S::LANES * element];
             for lane in 0..S::LANES {
-                out[lane * unit..][..unit].copy_from_slice(&rows[lane][at..at + unit]);
+                out[lane * element..][..element].copy_from_slice(&rows[lane][at..at + element]);
             }
         }
         return;
     }
     for index in 0..field.len().div_ceil(QUAD) {
-        // The last may overlap the one before it.
+        // The last quad may overlap the one before it.
         let start = (field.start + index * QUAD).min(field.end - QUAD);
-        let words = simd.quads(
+        let words = simd.transpose_words(
             #[inline(always)]
             |lane| &rows[lane][start..start + QUAD],
         );
         for (index, word) in words.into_iter().enumerate() {
-            let out = &mut out[(start + 4 * index) * PANEL + first * unit..];
-            if unit == 4 {
+            let out = &mut out[(start + 4 * index) * PANEL + first * element..];
+            if element == 4 {
                 simd.store_int(word, out);
             } else {
                 simd.store_u16(simd.field(word, 0, 0xffff), out);
@@ -98,9 +100,10 @@ fn transpose<S: Simd>(
 /// Reads one row back out of some blocks of a panel.
 pub(crate) fn gather<B: Block>(panel: &[u8], row: usize, out: &mut [u8]) {
     for (blocks, out) in panel.chunks_exact(B::BYTES * PANEL).zip(out.chunks_exact_mut(B::BYTES)) {
-        for_fields::<B>(|field, unit| {
-            for at in field.step_by(unit) {
-                out[at..][..unit].copy_from_slice(&blocks[at * PANEL + row * unit..][..unit]);
+        for_fields::<B>(|field, element| {
+            for at in field.step_by(element) {
+                out[at..][..element]
+                    .copy_from_slice(&blocks[at * PANEL + row * element..][..element]);
             }
         });
     }

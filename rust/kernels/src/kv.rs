@@ -15,16 +15,16 @@ use crate::{Cpu, Format, Pairing};
 pub const PAGE_TOKENS: usize = 32;
 
 const F16_BYTES: usize = size_of::<f16>();
-/// Values that are encoded together.
+/// Values that are encoded together: the size of a Q8_0 block.
 pub(crate) const BLOCK: usize = 32;
 
 /// How the cache stores its values.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum KvType {
-    /// A cell each.
+    /// One F16 cell for each value.
     #[default]
     F16,
-    /// A block of Q8_0, which is 17 cells, for each 32. A head's size must be a multiple of that.
+    /// A Q8_0 block of 17 cells for each 32 values. A head's size must be a multiple of 32.
     Q8_0,
 }
 
@@ -36,21 +36,21 @@ impl KvType {
         }
     }
 
-    /// Writes `values` to every `step`th of `cells`.
-    fn write(self, values: &[f32], cells: &mut [f16], step: usize) {
-        let mut cells = cells.iter_mut().step_by(step);
+    /// Encodes `values` into cells that are `stride` apart.
+    fn write(self, values: &[f32], cells: &mut [f16], stride: usize) {
+        let mut cells = cells.iter_mut().step_by(stride);
         for block in values.chunks(BLOCK) {
             let encoded = &mut [f16::ZERO; BLOCK][..self.cells(block.len())];
             match self {
-                Self::F16 => narrow(block, encoded),
+                Self::F16 => to_f16_saturating(block, encoded),
                 Self::Q8_0 => Format::Q8_0.quantize(block, bytemuck::cast_slice_mut(encoded)),
             }
             encoded.iter().zip(&mut cells).for_each(|(encoded, cell)| *cell = *encoded);
         }
     }
 
-    fn read(self, cells: &[f16], step: usize, values: &mut [f32]) {
-        let mut cells = cells.iter().step_by(step);
+    fn read(self, cells: &[f16], stride: usize, values: &mut [f32]) {
+        let mut cells = cells.iter().step_by(stride);
         for block in values.chunks_mut(BLOCK) {
             let encoded = &mut [f16::ZERO; BLOCK][..self.cells(block.len())];
             encoded.iter_mut().zip(&mut cells).for_each(|(encoded, cell)| *encoded = *cell);
@@ -71,9 +71,10 @@ pub struct Heads {
     pub kv: usize,
     /// Values in a query or a key.
     pub dim: usize,
-    /// In latent attention, the first so many of a key are also its value, and the rest rotate.
+    /// For latent attention (MLA), the number of values at the start of a key that also serve as
+    /// its value. RoPE applies to the rest.
     pub latent: Option<usize>,
-    /// How the cache stores them.
+    /// How the cache stores keys and values.
     pub storage: KvType,
 }
 
@@ -112,23 +113,23 @@ impl Heads {
     /// Stores one token's keys and values at `slot` of one layer of a page.
     pub fn store(self, kv: &[f32], layer: &mut [f16], slot: usize) {
         for (part, values) in kv.chunks_exact(self.dim).enumerate() {
-            let (start, step) = self.cells(part, slot);
-            self.storage.write(values, &mut layer[start..], step);
+            let (start, stride) = self.cells(part, slot);
+            self.storage.write(values, &mut layer[start..], stride);
         }
     }
 
-    /// Where the `part`th [`Self::dim`] values of what [`Self::store`] takes start in a layer, and
-    /// the step from one of their cells to the next.
+    /// Locates the `part`th head of a token's keys and values, in the order of [`Self::store`].
+    /// Returns its first cell in a layer, and the stride from one of its cells to the next.
     pub fn cells(self, part: usize, slot: usize) -> (usize, usize) {
         let PageLayout { key_size, value_size, .. } = self.layout(1);
-        let (start, step) = match part < self.kv {
+        let (start, stride) = match part < self.kv {
             true => self.key_cells(slot),
             false => (key_size * PAGE_TOKENS + slot * value_size, 1),
         };
-        (part % self.kv * self.head_len() + start, step)
+        (part % self.kv * self.head_len() + start, stride)
     }
 
-    /// Where a key starts in its head, and the step from one of its cells to the next.
+    /// The first cell of a key in its head, and the stride from one of its cells to the next.
     fn key_cells(self, slot: usize) -> (usize, usize) {
         if self.latent.is_some() {
             (slot * self.layout(1).value_size, 1)
@@ -137,14 +138,14 @@ impl Heads {
         }
     }
 
-    /// One head's keys and rows in one layer of a page.
+    /// One head's transposed keys and its value rows, in one layer of a page.
     pub(crate) fn head(self, page: &[u8], layer: usize, head: usize) -> (&[u8], &[u8]) {
         let bytes = self.head_len() * F16_BYTES;
         page[(layer * self.kv + head) * bytes..][..bytes]
             .split_at(self.layout(1).key_size * PAGE_TOKENS * F16_BYTES)
     }
 
-    /// The values of a result, with their padding.
+    /// [`Self::value_dim`], padded to whole vectors of the widest instruction set.
     pub(crate) fn lanes(self) -> usize {
         self.value_dim().next_multiple_of(16)
     }
@@ -204,28 +205,28 @@ impl PageLayout {
 }
 
 impl Cpu {
-    /// Rotates the keys at some slots of a page. `turns(layer)` has the cosines of a layer's
-    /// angles and then their sines.
+    /// Applies RoPE to the keys at some slots of a page. `cos_sin(layer)` gives the cosines of a
+    /// layer's angles followed by their sines, and the layer's pairing.
     pub fn rotate_keys<'a>(
         &mut self,
         page: &mut [f16],
         heads: Heads,
         slots: Range<usize>,
-        turns: impl Fn(usize) -> (&'a [f32], Pairing) + Sync,
+        cos_sin: impl Fn(usize) -> (&'a [f32], Pairing) + Sync,
     ) {
         self.pool.for_chunks(page, heads.head_len(), |index, head| {
-            let ((turns, pairing), mut key) = (turns(index / heads.kv), vec![0.0; heads.dim]);
-            for (start, step) in slots.clone().map(|slot| heads.key_cells(slot)) {
-                heads.storage.read(&head[start..], step, &mut key);
-                pairing.rotate(&mut key[heads.latent.unwrap_or(0)..], turns);
-                heads.storage.write(&key, &mut head[start..], step);
+            let ((cos_sin, pairing), mut key) = (cos_sin(index / heads.kv), vec![0.0; heads.dim]);
+            for (start, stride) in slots.clone().map(|slot| heads.key_cells(slot)) {
+                heads.storage.read(&head[start..], stride, &mut key);
+                pairing.rotate(&mut key[heads.latent.unwrap_or(0)..], cos_sin);
+                heads.storage.write(&key, &mut head[start..], stride);
             }
         });
     }
 }
 
 /// Rounds to F16, saturating: a masked position is multiplied by zero, and must give zero.
-fn narrow(from: &[f32], to: &mut [f16]) {
+fn to_f16_saturating(from: &[f32], to: &mut [f16]) {
     to.convert_from_f32_slice(from);
     for x in to {
         *x = f16::from_bits(x.to_bits() - u16::from(x.is_infinite()));

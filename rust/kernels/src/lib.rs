@@ -1,12 +1,13 @@
-//! The CPU arithmetic of a language model: block formats, matrix products, attention, and the
-//! threads that run them.
+//! The CPU arithmetic of a language model: block formats, matmul, attention, and the threads that
+//! run them.
 //!
 //! Every floating-point sum has one fixed order. Vector width, batch size and thread count only
-//! decide how many sums run side by side, so none of them changes a bit of any result.
-//! No kernel of a forward pass allocates.
+//! decide how many sums run side by side, so none of them changes a bit of any result. No kernel of
+//! a forward pass allocates.
 
 mod activations;
 mod attention;
+mod block;
 mod buffer;
 mod dense;
 mod experts;
@@ -17,6 +18,7 @@ mod limits;
 mod linear;
 mod math;
 mod matrix;
+mod panel;
 mod pool;
 mod quantized;
 mod rows;
@@ -28,7 +30,7 @@ pub use experts::{Experts, Routing};
 pub use format::Format;
 pub use half::f16;
 pub use kv::{Heads, KvType, PAGE_TOKENS, PageLayout};
-pub use linear::{Activation, Linear, Room, Write};
+pub use linear::{Activation, Linear, ScratchSize, Write};
 pub use matrix::{Matrix, Packer, Shape, Shared};
 pub use pool::Pool;
 pub use rows::{Pairing, Rotated};

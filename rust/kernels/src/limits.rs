@@ -4,25 +4,26 @@ use std::hint::black_box;
 use std::io;
 use std::time::Instant;
 
-use crate::matrix::PREFETCH_BYTES;
+use crate::panel::PREFETCH_BYTES;
 use crate::simd::{dispatch, prefetch};
-use crate::{Buffer, Cpu, Format, Linear, Packer, Room, Shape, Write};
+use crate::{Buffer, Cpu, Format, Linear, Packer, ScratchSize, Shape, Write};
 
-/// Larger than any cache.
+/// The size of the bandwidth test's buffer: larger than any cache.
 const BYTES: usize = 512 << 20;
 const LINES_PER_TASK: usize = 4096;
-/// Enough to outlast a busy moment on a shared machine.
+/// Timed passes: enough to outlast a busy moment on a shared machine.
 const PASSES: usize = 40;
 
 type Line = [u64; 8];
 
 impl Cpu {
-    /// Multiply-adds per second, in the best of many products that stay in the caches.
+    /// Multiply-adds per second, in the best of many matmuls that stay in the caches.
     pub fn multiply_rate(&mut self, format: Format) -> io::Result<f64> {
         const TOKENS: usize = 64;
         let shape = Shape { format, rows: 256 * self.pool.threads(), columns: 1024 };
         let matrix = Packer::new([shape])?.finish();
-        let mut linear = Linear::new(Room::default().and(TOKENS, &matrix), self.pool.threads())?;
+        let mut linear =
+            Linear::new(ScratchSize::default().and(TOKENS, &matrix), self.pool.threads())?;
         let (x, mut out) =
             (vec![1.0; TOKENS * shape.columns], Buffer::zeroed(TOKENS * shape.rows)?);
         let rate = |_| {

@@ -4,12 +4,13 @@
 
 use crate::simd::{Isa, dispatch};
 
+/// Partial results in a reduction: one for each lane of the widest vector.
 const PARTIALS: usize = 16;
 
 /// Adding this to a small float rounds it to an integer, which lands in the low mantissa bits.
-pub(crate) const ROUNDER: f32 = 12_582_912.0;
+pub(crate) const ROUNDING_BIAS: f32 = 12_582_912.0;
 
-/// `e^x` within 2 ulp. It is 0 below -64, so that no subnormal slows a later product, and
+/// `e^x` within 2 ulp. It is 0 below -64, so that no subnormal slows a later multiplication, and
 /// saturates at `e^88`.
 #[inline(always)]
 pub(crate) fn exp(x: f32) -> f32 {
@@ -18,8 +19,8 @@ pub(crate) fn exp(x: f32) -> f32 {
     const TAYLOR: [f32; 7] = [1.0 / 720.0, 1.0 / 120.0, 1.0 / 24.0, 1.0 / 6.0, 0.5, 1.0, 1.0];
 
     let capped = if x > 88.0 { 88.0 } else { x };
-    let shifted = capped.mul_add(std::f32::consts::LOG2_E, ROUNDER);
-    let n = shifted - ROUNDER;
+    let shifted = capped.mul_add(std::f32::consts::LOG2_E, ROUNDING_BIAS);
+    let n = shifted - ROUNDING_BIAS;
     let r = n.mul_add(-LN_2_LOW, n.mul_add(-LN_2_HIGH, capped));
     let mut series = 1.0 / 5040.0_f32;
     for term in TAYLOR {

@@ -8,12 +8,8 @@ use std::io;
 use std::ops::Range;
 use std::sync::Arc;
 
+use crate::panel::PANEL;
 use crate::{Buffer, Cpu, Format, Isa};
-
-/// Rows in a panel.
-pub(crate) const PANEL: usize = 32;
-/// How far ahead of a product its weights are prefetched.
-pub(crate) const PREFETCH_BYTES: usize = 4096;
 
 /// The format and size of a matrix that maps `columns` inputs to `rows` outputs.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -54,29 +50,30 @@ pub struct Matrix {
     bias: Option<Arc<[f32]>>,
 }
 
-/// Memory that belongs to someone else, such as a mapped file.
+/// Bytes that the matrix doesn't own, such as a mapped file.
 pub type Shared = Arc<dyn AsRef<[u8]> + Send + Sync>;
 
 #[derive(Clone)]
 enum Storage {
-    /// From this offset of an arena on.
+    /// Interleaved panels, which start at this offset of a [`Packer`]'s arena.
     Panels(Arc<Buffer<u8>>, usize),
+    /// Rows in the file's own layout, interleaved each time a panel is used.
     Rows(Shared),
 }
 
 impl Matrix {
-    /// One that reads `rows` where they lie, as a file stores them.
+    /// Makes a matrix that reads `rows` in place, in the file's own layout.
     pub fn borrowed(shape: Shape, rows: Shared) -> Self {
         assert_eq!((*rows).as_ref().len(), shape.bytes());
         Self { shape, storage: Storage::Rows(rows), bias: None }
     }
 
-    /// Its format and size.
+    /// The matrix's format and size.
     pub fn shape(&self) -> Shape {
         self.shape
     }
 
-    /// The same weights, with `bias` added to every product.
+    /// Returns the same weights, with `bias` added to every output row.
     pub fn with_bias(self, bias: &[f32]) -> Self {
         assert_eq!(bias.len(), self.shape.rows);
         let mut padded = bias.to_vec();
@@ -138,7 +135,7 @@ impl Matrix {
 pub struct Packer {
     arena: Buffer<u8>,
     slots: Vec<(Shape, Range<usize>)>,
-    /// The bytes of the arena that the system has provided.
+    /// The bytes at the start of the arena that have been faulted in.
     touched: usize,
 }
 
@@ -146,7 +143,7 @@ impl Packer {
     /// [`Packer::write`] takes rows in multiples of this.
     pub const ROWS: usize = PANEL;
 
-    /// Reserves room for matrices of these shapes.
+    /// Reserves memory for matrices of these shapes.
     pub fn new(shapes: impl IntoIterator<Item = Shape>) -> io::Result<Self> {
         let mut end = 0;
         let place = |shape: Shape| {
@@ -188,8 +185,8 @@ impl Packer {
         );
     }
 
-    /// Gets the arena's memory up to `end`, a huge page to each thread. Threads that meet in a new
-    /// one would each have the system clear it, which is most of the time of a load.
+    /// Faults in the arena up to `end`, each huge page from a single thread. Threads that fault on
+    /// the same huge page would each have the system zero it, which is most of a load's time.
     fn touch(&mut self, cpu: &mut Cpu, end: usize) {
         const HUGE_PAGE: usize = 2 << 20;
         if end > self.touched {

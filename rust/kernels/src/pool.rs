@@ -18,7 +18,7 @@ use std::{hint, io, ptr, slice};
 /// Polls before a waiting thread starts offering its core to others.
 const SPINS: u32 = 256;
 /// Idle time before a worker sleeps: longer than the gap between two decode steps.
-const PATIENCE: Duration = Duration::from_millis(1);
+const IDLE_BEFORE_PARK: Duration = Duration::from_millis(1);
 
 /// Worker threads that share jobs with the thread that calls them.
 pub struct Pool {
@@ -128,7 +128,7 @@ impl Shared {
             self.drain(thread);
             let idle = Instant::now();
             while !spin_until(|| self.unclaimed.0.load(Relaxed) > 0 || self.closed.load(Relaxed)) {
-                if idle.elapsed() < PATIENCE { thread::yield_now() } else { thread::park() }
+                if idle.elapsed() < IDLE_BEFORE_PARK { thread::yield_now() } else { thread::park() }
             }
         }
     }

@@ -1,20 +1,21 @@
-//! The product of a panel of quantized weights with a tile of tokens.
+//! Matmul of a panel of quantized weights with a tile of tokens.
 //!
-//! A lane is a row. One run of weights is unpacked into registers and stays there while the
-//! tokens go by, so unpacking is paid once per tile, and one token gets the same sums as many.
+//! Each SIMD lane holds one row of weights. A run (32 consecutive weights) is unpacked into
+//! registers once and multiplied by every token of the tile. A token's sums are the same whether it
+//! is alone or in a batch.
 
 use std::sync::atomic::{Ordering, compiler_fence};
 
 use crate::activations::{Activations, RUN};
-use crate::format::Block;
-use crate::matrix::{PANEL, PREFETCH_BYTES};
+use crate::block::Block;
+use crate::panel::{PANEL, PREFETCH_BYTES};
 use crate::simd::{Simd, prefetch, unroll};
 
 /// A block format whose weights are `scale * (code - ZERO) + offset`.
 pub(crate) trait Quantized: Block {
     /// Codes are below `1 << BITS`.
     const BITS: usize;
-    /// 0 or a power of two. It must be 128 for 8-bit codes.
+    /// The zero point: 0 or a power of two. It must be 128 for 8-bit codes.
     const ZERO: u32;
     /// Whether each half of a run has its own scale and offset.
     const SPLIT: bool = false;
@@ -30,7 +31,7 @@ pub(crate) trait Quantized: Block {
 pub(crate) struct Run<S: Simd> {
     /// Four codes to a lane.
     pub codes: [S::I; RUN / 4],
-    /// For the first and second 16 weights.
+    /// The scales of the first and the second 16 weights.
     pub scales: [S::F; 2],
     pub offsets: [S::F; 2],
 }
@@ -69,9 +70,10 @@ impl<S: Simd> Lanes<'_, S> {
         self.simd.load_u8(&self.interleaved[offset * PANEL + self.first_row..])
     }
 
-    /// The `i`th four of 32 codes in the 16 bytes at `offset`, whose low nibbles come first.
+    /// Codes `4 * i..4 * i + 4` of the 32 in the 16 bytes at `offset`. The low nibbles are codes 0
+    /// to 15, and the high nibbles the rest.
     #[inline(always)]
-    pub fn halved(self, offset: usize, i: usize) -> S::I {
+    pub fn split_nibbles(self, offset: usize, i: usize) -> S::I {
         self.nibbles(offset + i % 4 * 4, i / 4)
     }
 
@@ -91,14 +93,20 @@ pub(crate) fn multiply<S: Simd, Q: Quantized>(
     sums: &mut [[f32; PANEL]],
 ) {
     match sums {
-        [sums] => one::<S, Q>(simd, panel, x, sums),
-        _ => many::<S, Q>(simd, panel, x, sums),
+        [sums] => single_token::<S, Q>(simd, panel, x, sums),
+        _ => multi_token::<S, Q>(simd, panel, x, sums),
     }
 }
 
-/// For one token, unpacking is most of the work, and the runs of a block share some of it.
+/// The kernel for one token. Unpacking is most of its work, so it takes all runs of a block for one
+/// vector of rows before the next, which lets the runs share their loads.
 #[inline(always)]
-fn one<S: Simd, Q: Quantized>(simd: S, panel: &[u8], x: &[Activations], sums: &mut [f32; PANEL]) {
+fn single_token<S: Simd, Q: Quantized>(
+    simd: S,
+    panel: &[u8],
+    x: &[Activations],
+    sums: &mut [f32; PANEL],
+) {
     let runs = Q::WEIGHTS / RUN;
     for (interleaved, x) in panel.chunks_exact(Q::BYTES * PANEL).zip(x.chunks_exact(runs)) {
         for strip in 0..PANEL / S::LANES {
@@ -118,14 +126,16 @@ fn one<S: Simd, Q: Quantized>(simd: S, panel: &[u8], x: &[Activations], sums: &m
     }
 }
 
+/// The kernel for several tokens. With 32 registers it keeps two vectors of rows unpacked, 8
+/// registers of codes each, so that one load of a token's activations serves both.
 #[inline(always)]
-fn many<S: Simd, Q: Quantized>(
+fn multi_token<S: Simd, Q: Quantized>(
     simd: S,
     panel: &[u8],
     x: &[Activations],
     sums: &mut [[f32; PANEL]],
 ) {
-    let (runs, vectors) = (Q::WEIGHTS / RUN, if S::ROOMY { 2 } else { 1 });
+    let (runs, vectors) = (Q::WEIGHTS / RUN, if S::HAS_32_REGISTERS { 2 } else { 1 });
     for (interleaved, x) in
         panel.chunks_exact(Q::BYTES * PANEL).zip(x.chunks_exact(runs * sums.len()))
     {
@@ -140,7 +150,7 @@ fn many<S: Simd, Q: Quantized>(
                 for (x, sums) in x.iter().zip(sums.iter_mut()) {
                     let sum = accumulate::<S, Q>(simd, &first, x, simd.load(&sums[first_row..]));
                     simd.store(sum, &mut sums[first_row..]);
-                    if S::ROOMY {
+                    if S::HAS_32_REGISTERS {
                         let sum = accumulate::<S, Q>(simd, &next, x, simd.load(&sums[next_row..]));
                         simd.store(sum, &mut sums[next_row..]);
                     }

@@ -7,7 +7,7 @@ use crate::math::{sum_of_squares, tanh};
 use crate::simd::dispatch;
 use crate::{Activation, Cpu, Write};
 
-/// Values worth handing to another thread.
+/// Values that one task takes: enough work to be worth handing to another thread.
 const VALUES_PER_TASK: usize = 8192;
 
 /// Which two values of a head rotate together.
@@ -29,22 +29,23 @@ pub struct Rotated {
 }
 
 impl Pairing {
-    /// Rotates the start of `x`. `turns` holds the cosines of the angles, and then their sines.
+    /// Applies RoPE to the start of `x`. `cos_sin` holds the angles' cosines, and then their sines.
     #[inline(always)]
-    pub(crate) fn rotate(self, x: &mut [f32], turns: &[f32]) {
-        let pairs = turns.len() / 2;
-        let (cos, sin, x) = (&turns[..pairs], &turns[pairs..][..pairs], &mut x[..2 * pairs]);
-        let turn = |i: usize, a: f32, b: f32| (a * cos[i] - b * sin[i], a * sin[i] + b * cos[i]);
+    pub(crate) fn rotate(self, x: &mut [f32], cos_sin: &[f32]) {
+        let pairs = cos_sin.len() / 2;
+        let (cos, sin, x) = (&cos_sin[..pairs], &cos_sin[pairs..][..pairs], &mut x[..2 * pairs]);
+        let rotate_pair =
+            |i: usize, a: f32, b: f32| (a * cos[i] - b * sin[i], a * sin[i] + b * cos[i]);
         match self {
             Self::Adjacent => {
                 for (i, [a, b]) in x.as_chunks_mut().0[..pairs].iter_mut().enumerate() {
-                    (*a, *b) = turn(i, *a, *b);
+                    (*a, *b) = rotate_pair(i, *a, *b);
                 }
             }
             Self::Halves => {
                 let (first, second) = x.split_at_mut(pairs);
                 for (i, (a, b)) in first.iter_mut().zip(second).enumerate() {
-                    (*a, *b) = turn(i, *a, *b);
+                    (*a, *b) = rotate_pair(i, *a, *b);
                 }
             }
         }
@@ -83,7 +84,8 @@ impl Cpu {
         });
     }
 
-    /// The same in place, for each `weight.len()` values among these `columns` of rows of `width`.
+    /// Applies RMS norm in place to each head of `weight.len()` values, within `columns` of each
+    /// row of `width` values.
     pub fn norm_heads(
         &mut self,
         x: &mut [f32],
@@ -103,22 +105,22 @@ impl Cpu {
         });
     }
 
-    /// Rotates the same parts of every row of `x`, each by its row of `turns`: the cosines of its
-    /// angles, then their sines.
+    /// Applies RoPE to the same parts of every row of `x`. The table `cos_sin` has a row for each:
+    /// the cosines of its angles, then their sines.
     pub fn rotate(
         &mut self,
         x: &mut [f32],
         width: usize,
         parts: Rotated,
-        turns: &[f32],
+        cos_sin: &[f32],
         pairing: Pairing,
     ) {
-        let (isa, len) = (self.isa, turns.len() * width / x.len());
+        let (isa, len) = (self.isa, cos_sin.len() * width / x.len());
         self.for_rows(x, width, |row, x| {
             dispatch!(isa, |_| for part in 0..parts.count {
                 pairing.rotate(
                     &mut x[parts.start + part * parts.stride..],
-                    &turns[row * len..][..len],
+                    &cos_sin[row * len..][..len],
                 );
             });
         });
@@ -134,7 +136,7 @@ impl Cpu {
         });
     }
 
-    /// Squeezes every value smoothly into the range from `-cap` to `cap`.
+    /// Replaces each value with `cap * tanh(value / cap)`.
     pub fn soft_cap(&mut self, x: &mut [f32], cap: f32) {
         let isa = self.isa;
         self.pool.for_chunks(x, VALUES_PER_TASK, |_, x| {
@@ -144,7 +146,7 @@ impl Cpu {
         });
     }
 
-    /// Calls `work(index, row)` for each row of `x`, on as many threads as that is worth.
+    /// Calls `work(index, row)` for each row of `x`, in tasks of about [`VALUES_PER_TASK`] values.
     pub(crate) fn for_rows(
         &mut self,
         x: &mut [f32],

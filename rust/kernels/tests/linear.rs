@@ -1,10 +1,10 @@
-//! What surrounds a bare product: fused parts, biases, residuals and gating. The Python tests
-//! check the products themselves against the `gguf` package.
+//! What surrounds a bare matmul: fused parts, biases, residuals and gating. The Python tests check
+//! the matmuls themselves against the `gguf` package.
 
 use std::sync::Arc;
 
 use rushlight_kernels::{
-    Activation, Cpu, Format, Isa, Linear, Matrix, Packer, Pool, Room, Shape, Write,
+    Activation, Cpu, Format, Isa, Linear, Matrix, Packer, Pool, ScratchSize, Shape, Write,
 };
 
 const COLUMNS: usize = 256;
@@ -24,8 +24,8 @@ fn matrix(rng: &mut fastrand::Rng, format: Format, rows: usize) -> Matrix {
 
 fn setup(isa: Isa, tokens: usize) -> (Cpu, Linear) {
     let shape = Shape { format: Format::F32, rows: 1, columns: COLUMNS };
-    let room = Room::default().and(tokens, &Packer::new([shape]).unwrap().finish());
-    (Cpu { isa, pool: Pool::new(3).unwrap() }, Linear::new(room, 3).unwrap())
+    let size = ScratchSize::default().and(tokens, &Packer::new([shape]).unwrap().finish());
+    (Cpu { isa, pool: Pool::new(3).unwrap() }, Linear::new(size, 3).unwrap())
 }
 
 /// One matrix, one token.
@@ -46,8 +46,8 @@ fn fused_parts_add_to_the_output_what_each_gives_alone() {
         .map(|(&format, rows)| matrix(rng, format, rows))
         .collect();
     let x = noise(rng, 131 * COLUMNS);
-    let products = x.chunks(COLUMNS).flat_map(|x| parts.iter().flat_map(|part| alone(part, x)));
-    let expected: Vec<_> = products.map(|product| 1.0 + product).collect();
+    let outputs = x.chunks(COLUMNS).flat_map(|x| parts.iter().flat_map(|part| alone(part, x)));
+    let expected: Vec<_> = outputs.map(|output| 1.0 + output).collect();
     for isa in Isa::available() {
         let (mut cpu, mut linear) = setup(isa, 131);
         let mut out = vec![1.0; expected.len()];
@@ -100,23 +100,20 @@ fn every_format_gives_the_scalar_kernels_bits_packed_or_borrowed() {
         }
         for tokens in [1, 2, 3, 9] {
             let x = noise(rng, tokens * shape.columns);
-            let mut products = Vec::new();
+            let mut outputs = Vec::new();
             for isa in Isa::available() {
                 let (mut cpu, mut packer) = (setup(isa, 1).0, Packer::new([shape]).unwrap());
                 packer.write(&mut cpu, 0, 0, &bytes);
                 let both =
                     [packer.finish().remove(0), Matrix::borrowed(shape, Arc::new(bytes.clone()))];
-                let mut linear = Linear::new(Room::default().and(tokens, &both), 3).unwrap();
+                let mut linear = Linear::new(ScratchSize::default().and(tokens, &both), 3).unwrap();
                 for matrix in both.chunks(1) {
                     let mut out = vec![f32::NAN; tokens * shape.rows];
                     linear.apply(&mut cpu, &x, matrix, &mut out, Write::Replace);
-                    products.push(out);
+                    outputs.push(out);
                 }
             }
-            assert!(
-                products.windows(2).all(|pair| pair[0] == pair[1]),
-                "{format}, {tokens} tokens"
-            );
+            assert!(outputs.windows(2).all(|pair| pair[0] == pair[1]), "{format}, {tokens} tokens");
         }
     }
 }

@@ -2,19 +2,21 @@
 
 use std::ops::Range;
 
-use super::page::Reader;
-use super::{Layer, SPAN, band, tokens_per_unit};
-use crate::dense::Product;
+use super::layer::Layer;
+use super::page::PageReader;
+use super::tiling::{SPAN, heads_per_tile, tokens_per_tile};
+use crate::dense::DenseMatmul;
 use crate::math::{exp, greater, max, sum};
 use crate::simd::{Isa, dispatch};
 use crate::{Heads, PAGE_TOKENS};
 
-/// A record is one query's weighted sum of values, then padding that keeps records aligned, and
-/// last the greatest score and the sum of the weights.
+/// The length of a record, which is one query's online softmax state: its weighted sum of values,
+/// padding that keeps records aligned, and last the greatest score and the sum of the weights.
 pub(super) fn record_len(heads: Heads) -> usize {
     heads.lanes() + 16
 }
 
+/// Merges the record `partial` into `total`, rescaling both to the greater of their maxima.
 #[inline(always)]
 pub(super) fn merge(total: &mut [f32], partial: &[f32]) {
     let values = total.len() - 16;
@@ -37,14 +39,14 @@ pub(super) fn normalize(record: &[f32], out: &mut [f32]) {
 /// One head's keys and rows in the page of a given index.
 type Pages<'a> = dyn Fn(usize) -> (&'a [u8], &'a [u8]) + 'a;
 
-/// A query is a token of one unit and a head of one band.
+/// One task's scratch. A query is one head of one token, and queries are ordered `[token][head]`.
 pub(super) struct Workspace<'a> {
     isa: Isa,
     heads: Heads,
     layer: Layer,
-    band: usize,
+    heads_per_tile: usize,
     positions: Range<usize>,
-    reader: Reader<'a>,
+    reader: PageReader<'a>,
     /// `[query][SPAN]`
     scores: &'a mut [f32],
     /// `[query][record]`, of the last span
@@ -58,7 +60,7 @@ pub(super) struct Workspace<'a> {
 impl<'a> Workspace<'a> {
     pub fn len(heads: Heads) -> usize {
         let each = SPAN + 2 * record_len(heads) + heads.dim.next_multiple_of(16);
-        Reader::len(heads) + tokens_per_unit(heads) * band(heads) * each
+        PageReader::len(heads) + tokens_per_tile(heads) * heads_per_tile(heads) * each
     }
 
     pub fn new(
@@ -68,24 +70,39 @@ impl<'a> Workspace<'a> {
         positions: Range<usize>,
         memory: &'a mut [f32],
     ) -> Self {
-        let band = band(heads);
-        let count = positions.len() * band;
-        let (scratch, memory) = memory.split_at_mut(Reader::len(heads));
+        let heads_per_tile = heads_per_tile(heads);
+        let count = positions.len() * heads_per_tile;
+        let (scratch, memory) = memory.split_at_mut(PageReader::len(heads));
         let (scores, memory) = memory.split_at_mut(count * SPAN);
         let (partial, memory) = memory.split_at_mut(count * record_len(heads));
         let (total, memory) = memory.split_at_mut(count * record_len(heads));
-        let (reader, queries) = (Reader { isa, heads, scratch }, &mut memory[..count * heads.dim]);
-        Self { isa, heads, layer, band, positions, reader, scores, partial, total, queries }
+        let (reader, queries) =
+            (PageReader { isa, heads, scratch }, &mut memory[..count * heads.dim]);
+        Self {
+            isa,
+            heads,
+            layer,
+            heads_per_tile,
+            positions,
+            reader,
+            scores,
+            partial,
+            total,
+            queries,
+        }
     }
 
-    /// A record for each query. `rows` begin with each token's queries.
+    /// Attends over `spans`, and returns a record for each query. Each of `rows` starts with one
+    /// token's queries.
     pub fn attend<'r>(
         &mut self,
         rows: impl Iterator<Item = &'r [f32]>,
         spans: Range<usize>,
         page: &Pages<'_>,
     ) -> &[f32] {
-        for (queries, row) in self.queries.chunks_exact_mut(self.band * self.heads.dim).zip(rows) {
+        for (queries, row) in
+            self.queries.chunks_exact_mut(self.heads_per_tile * self.heads.dim).zip(rows)
+        {
             queries.iter_mut().zip(row).for_each(|(query, x)| *query = x * self.layer.scale);
         }
         let record = record_len(self.heads);
@@ -94,8 +111,11 @@ impl<'a> Workspace<'a> {
             let records =
                 self.total.chunks_exact_mut(record).zip(self.partial.chunks_exact(record));
             dispatch!(self.isa, |_| for (query, (total, partial)) in records.enumerate() {
-                // A span before a query's window leaves no trace, whatever others make of it.
-                let first = self.layer.first_seen(self.positions.start + query / self.band) / SPAN;
+                // Spans before a query's window are overwritten, not merged, so that its result
+                // doesn't depend on the other queries in the tile.
+                let first =
+                    self.layer.first_seen(self.positions.start + query / self.heads_per_tile)
+                        / SPAN;
                 if span <= first.max(spans.start) {
                     total.copy_from_slice(partial)
                 } else {
@@ -114,12 +134,11 @@ impl<'a> Workspace<'a> {
         let pages = hidden / PAGE_TOKENS..seen.div_ceil(PAGE_TOKENS);
         let (first_page, last_page) = (start / PAGE_TOKENS, (self.positions.end - 1) / PAGE_TOKENS);
 
-        // While keys are scored their values are fetched, and while those are summed, the next
-        // span's keys.
+        // Scoring keys prefetches their values, and summing those prefetches the next span's keys.
         self.scores.fill(0.0);
         for index in pages.clone() {
             let (keys, rows) = page(first_page + index);
-            let product = Product {
+            let matmul = DenseMatmul {
                 weights: keys,
                 lanes: PAGE_TOKENS,
                 weights_stride: PAGE_TOKENS,
@@ -128,15 +147,15 @@ impl<'a> Workspace<'a> {
                 sums: &mut self.scores[index * PAGE_TOKENS..],
                 sums_stride: SPAN,
                 tokens,
-                upcoming: rows.as_ptr(),
+                prefetch_from: rows.as_ptr(),
             };
-            self.reader.score(product, rows);
+            self.reader.score(matmul, rows);
         }
 
         self.partial.fill(0.0);
         let queries = self.scores.chunks_exact_mut(SPAN).zip(self.partial.chunks_exact_mut(record));
         dispatch!(self.isa, |_| for (query, (scores, partial)) in queries.enumerate() {
-            let position = self.positions.start + query / self.band;
+            let position = self.positions.start + query / self.heads_per_tile;
             // Masked positions get a weight of exactly zero, which changes no sum.
             let scores = &mut scores[..pages.end * PAGE_TOKENS];
             scores[..seen.min(self.layer.first_seen(position).saturating_sub(start))]
@@ -153,7 +172,7 @@ impl<'a> Workspace<'a> {
             let (rows, (keys, next)) =
                 (page(first_page + index).1, page(last_page.min(first_page + pages.end + index)));
             let filled = PAGE_TOKENS.min(seen - index * PAGE_TOKENS);
-            let product = Product {
+            let matmul = DenseMatmul {
                 weights: &rows[..rows.len() / PAGE_TOKENS * filled],
                 lanes: heads.lanes(),
                 weights_stride: heads.row_len(),
@@ -162,9 +181,9 @@ impl<'a> Workspace<'a> {
                 sums: self.partial,
                 sums_stride: record,
                 tokens,
-                upcoming: if keys.is_empty() { next } else { keys }.as_ptr(),
+                prefetch_from: if keys.is_empty() { next } else { keys }.as_ptr(),
             };
-            self.reader.weigh(product);
+            self.reader.sum_values(matmul);
         }
     }
 }

@@ -2,7 +2,8 @@
 
 use half::bf16;
 
-use super::{Block, Encode, read_half, write_half};
+use super::bytes::{read_half, write_half};
+use crate::block::{Block, Encode};
 use crate::dense::Dense;
 use crate::simd::Simd;
 
@@ -13,7 +14,7 @@ pub(crate) struct Bf16;
 impl Block for F32 {
     const WEIGHTS: usize = 1;
     const BYTES: usize = 4;
-    const SMALL: &[(usize, usize)] = &[];
+    const NARROW_FIELDS: &[(usize, usize)] = &[];
 
     fn decode(block: &[u8], weights: &mut [f32]) {
         weights[0] = f32::from_le_bytes(block.as_chunks().0[0]);
@@ -34,7 +35,7 @@ impl Dense for F32 {
 impl Block for F16 {
     const WEIGHTS: usize = 1;
     const BYTES: usize = 2;
-    const SMALL: &[(usize, usize)] = &[(0, 2)];
+    const NARROW_FIELDS: &[(usize, usize)] = &[(0, 2)];
 
     fn decode(block: &[u8], weights: &mut [f32]) {
         weights[0] = read_half(block);
@@ -55,7 +56,7 @@ impl Dense for F16 {
 impl Block for Bf16 {
     const WEIGHTS: usize = 1;
     const BYTES: usize = 2;
-    const SMALL: &[(usize, usize)] = &[(0, 2)];
+    const NARROW_FIELDS: &[(usize, usize)] = &[(0, 2)];
 
     fn decode(block: &[u8], weights: &mut [f32]) {
         weights[0] = f32::from_le_bytes([0, 0, block[0], block[1]]);

@@ -1,16 +1,18 @@
-//! IQ4_NL and IQ4_XS: nibbles as in Q4_0, which stand for levels that are not evenly spaced.
+//! IQ4_NL and IQ4_XS: nibbles as in Q4_0, which index a table of unevenly spaced levels.
 //!
-//! IQ4_NL has an F16 scale before each 32. IQ4_XS has one before each 256, and a 6-bit step with
-//! zero at 32 for each 32: two bytes of their high bits, and four of their low nibbles.
+//! IQ4_NL has an F16 scale before each 32 weights. IQ4_XS has one before each 256, and a 6-bit
+//! sub-scale with zero at 32 for each 32: two bytes of their high bits, and four of their low
+//! nibbles.
 
-use super::{Block, nibble, read_half};
+use super::bytes::{nibble, read_half};
+use crate::block::Block;
 use crate::quantized::{Lanes, Quantized, Run};
 use crate::simd::Simd;
 
 pub(crate) struct Iq4Nl;
 pub(crate) struct Iq4Xs;
 
-/// With zero at 128.
+/// The level that each nibble stands for, plus 128 to make it unsigned.
 const LEVELS: [u8; 16] = [1, 24, 45, 63, 79, 93, 106, 118, 129, 141, 153, 166, 181, 197, 217, 241];
 
 fn level(nibbles: &[u8], i: usize) -> f32 {
@@ -23,14 +25,14 @@ fn run_at<S: Simd>(block: Lanes<'_, S>, at: usize, scale: S::F) -> Run<S> {
         block.simd,
         scale,
         #[inline(always)]
-        |i| block.simd.lookup(&LEVELS, block.halved(at, i)),
+        |i| block.simd.lookup(&LEVELS, block.split_nibbles(at, i)),
     )
 }
 
 impl Block for Iq4Nl {
     const WEIGHTS: usize = 32;
     const BYTES: usize = 18;
-    const SMALL: &[(usize, usize)] = &[(0, 2)];
+    const NARROW_FIELDS: &[(usize, usize)] = &[(0, 2)];
 
     fn decode(block: &[u8], weights: &mut [f32]) {
         for (i, weight) in weights.iter_mut().enumerate() {
@@ -52,15 +54,16 @@ impl Quantized for Iq4Nl {
 impl Block for Iq4Xs {
     const WEIGHTS: usize = 256;
     const BYTES: usize = 136;
-    const SMALL: &[(usize, usize)] = &[(0, 2), (2, 1), (3, 1)];
+    const NARROW_FIELDS: &[(usize, usize)] = &[(0, 2), (2, 1), (3, 1)];
 
     fn decode(block: &[u8], weights: &mut [f32]) {
         for (i, weight) in weights.iter_mut().enumerate() {
             let run = i / 32;
             let high = block[2 + run / 4] >> (run % 4 * 2) & 3;
-            let step = high << 4 | block[4 + run / 2] >> (run % 2 * 4) & 15;
-            *weight =
-                read_half(block) * (f32::from(step) - 32.0) * level(&block[8 + 16 * run..], i % 32);
+            let sub_scale = high << 4 | block[4 + run / 2] >> (run % 2 * 4) & 15;
+            *weight = read_half(block)
+                * (f32::from(sub_scale) - 32.0)
+                * level(&block[8 + 16 * run..], i % 32);
         }
     }
 }
@@ -73,8 +76,8 @@ impl Quantized for Iq4Xs {
     fn unpack<S: Simd>(block: Lanes<'_, S>, run: usize) -> Run<S> {
         let simd = block.simd;
         let high = simd.shl(simd.field(block.byte(2 + run / 4), run % 4 * 2, 3), 4);
-        let step = simd.xor(simd.field(block.word(4), 4 * run, 15), high);
-        let step = simd.to_float(simd.sub_int(step, simd.splat_int(32)));
-        run_at(block, 8 + 16 * run, simd.mul(block.half(0), step))
+        let sub_scale = simd.xor(simd.field(block.word(4), 4 * run, 15), high);
+        let sub_scale = simd.to_float(simd.sub_int(sub_scale, simd.splat_int(32)));
+        run_at(block, 8 + 16 * run, simd.mul(block.half(0), sub_scale))
     }
 }

@@ -1,5 +1,6 @@
 //! Weight formats, byte for byte as GGUF stores them. A new one is a file and a line in the table.
 
+mod bytes;
 mod fit;
 mod float;
 mod iq4;
@@ -17,30 +18,14 @@ mod q8_0;
 
 use std::fmt;
 
-use half::f16;
-
 pub(crate) use self::float::{F16, F32};
 use crate::activations::Activations;
-use crate::dense::{Dense, Product};
+use crate::block::{Block, Encode};
+use crate::dense::{Dense, DenseMatmul};
 use crate::interleave::{gather, interleave};
-use crate::matrix::{PANEL, PREFETCH_BYTES};
+use crate::panel::{PANEL, PREFETCH_BYTES};
 use crate::quantized::Quantized;
 use crate::simd::{Isa, dispatch};
-
-/// A fixed number of weights in a fixed number of bytes.
-pub(crate) trait Block {
-    const WEIGHTS: usize;
-    const BYTES: usize;
-    /// The offset and size of each number of 1 or 2 bytes. Everything else is read in words of 4.
-    const SMALL: &[(usize, usize)];
-    /// Only the formats that Rushlight quantizes to have one.
-    const ENCODE: Option<Encode> = None;
-
-    fn decode(block: &[u8], weights: &mut [f32]);
-}
-
-/// Fills a block, which starts out zeroed, from its weights.
-type Encode = fn(&[f32], &mut [u8]);
 
 macro_rules! formats {
     ($($name:ident = $id:literal: $block:ty, $multiply:ident;)*) => {
@@ -81,7 +66,7 @@ formats! {
     MXFP4 = 39: mxfp4::Mxfp4, quantized;
 }
 
-/// A tile of inputs to a product, in the form that each kind of format wants.
+/// A tile of a matmul's input: F32 for the dense formats, and 8-bit for the quantized ones.
 pub(crate) struct Input<'a> {
     /// `[rows][stride]`
     pub floats: &'a [f32],
@@ -185,7 +170,7 @@ impl Format {
         (self.entry().gather)(panel, row, out);
     }
 
-    /// Adds to `sums` the product of a panel with as many rows.
+    /// Multiplies a panel by `sums.len()` rows of `input`, and adds the results to `sums`.
     pub(crate) fn multiply(
         self,
         isa: Isa,
@@ -208,7 +193,7 @@ fn quantized<Q: Quantized>(isa: Isa, panel: &[u8], input: &Input<'_>, sums: &mut
 }
 
 fn dense<D: Dense>(isa: Isa, panel: &[u8], input: &Input<'_>, sums: &mut [[f32; PANEL]]) {
-    let product = Product {
+    let matmul = DenseMatmul {
         weights: panel,
         lanes: PANEL,
         weights_stride: PANEL,
@@ -217,23 +202,7 @@ fn dense<D: Dense>(isa: Isa, panel: &[u8], input: &Input<'_>, sums: &mut [[f32; 
         tokens: sums.len(),
         sums: sums.as_flattened_mut(),
         sums_stride: PANEL,
-        upcoming: panel.as_ptr().wrapping_add(PREFETCH_BYTES),
+        prefetch_from: panel.as_ptr().wrapping_add(PREFETCH_BYTES),
     };
-    product.run::<D>(isa);
-}
-
-/// The `i`th of 32 codes in 16 bytes, whose low nibbles come first.
-fn nibble(bytes: &[u8], i: usize) -> u8 {
-    bytes[i % 16] >> (i / 16 * 4) & 15
-}
-
-fn read_half(bytes: &[u8]) -> f32 {
-    f16::from_le_bytes([bytes[0], bytes[1]]).to_f32()
-}
-
-/// Stores `value` in half precision, and returns what was stored.
-fn write_half(value: f32, bytes: &mut [u8]) -> f32 {
-    let half = f16::from_f32(value);
-    bytes[..2].copy_from_slice(&half.to_le_bytes());
-    half.to_f32()
+    matmul.run::<D>(isa);
 }

@@ -1,6 +1,7 @@
-//! MXFP4: a byte with the exponent of the scale, then nibbles as in Q4_0 that are tiny floats.
+//! MXFP4: a byte with the exponent of the scale, then nibbles as in Q4_0 that are E2M1 floats.
 
-use super::{Block, nibble};
+use super::bytes::nibble;
+use crate::block::Block;
 use crate::quantized::{Lanes, Quantized, Run};
 use crate::simd::Simd;
 
@@ -12,7 +13,7 @@ const LEVELS: [u8; 16] = [16, 17, 18, 19, 20, 22, 24, 28, 16, 15, 14, 13, 12, 10
 impl Block for Mxfp4 {
     const WEIGHTS: usize = 32;
     const BYTES: usize = 17;
-    const SMALL: &[(usize, usize)] = &[(0, 1)];
+    const NARROW_FIELDS: &[(usize, usize)] = &[(0, 1)];
 
     fn decode(block: &[u8], weights: &mut [f32]) {
         let scale = 2_f64.powi(i32::from(block[0]) - 128) as f32;
@@ -35,7 +36,7 @@ impl Quantized for Mxfp4 {
             simd,
             scale,
             #[inline(always)]
-            |i| simd.lookup(&LEVELS, block.halved(1, i)),
+            |i| simd.lookup(&LEVELS, block.split_nibbles(1, i)),
         )
     }
 }

@@ -1,6 +1,8 @@
 //! Q4_0: an F16 scale, then 16 bytes. Their low nibbles are the first 16 codes, and zero is 8.
 
-use super::{Block, Encode, fit, nibble, read_half, write_half};
+use super::bytes::{nibble, read_half, write_half};
+use super::fit;
+use crate::block::{Block, Encode};
 use crate::quantized::{Lanes, Quantized, Run};
 use crate::simd::Simd;
 
@@ -9,7 +11,7 @@ pub(crate) struct Q4_0;
 impl Block for Q4_0 {
     const WEIGHTS: usize = 32;
     const BYTES: usize = 18;
-    const SMALL: &[(usize, usize)] = &[(0, 2)];
+    const NARROW_FIELDS: &[(usize, usize)] = &[(0, 2)];
 
     fn decode(block: &[u8], weights: &mut [f32]) {
         let scale = read_half(block);
@@ -19,9 +21,9 @@ impl Block for Q4_0 {
     }
 
     const ENCODE: Option<Encode> = Some(|weights, block| {
-        let scale = write_half(fit::centred::<32>(&weights.as_chunks().0[0], 8.0), block);
+        let scale = write_half(fit::symmetric_scale::<32>(&weights.as_chunks().0[0], 8.0), block);
         for (i, &weight) in weights.iter().enumerate() {
-            block[2 + i % 16] |= fit::centred_code(weight, scale, 8.0) << (4 * (i / 16));
+            block[2 + i % 16] |= fit::symmetric_code(weight, scale, 8.0) << (4 * (i / 16));
         }
     });
 }
@@ -36,7 +38,7 @@ impl Quantized for Q4_0 {
             block.simd,
             block.half(0),
             #[inline(always)]
-            |i| block.halved(2, i),
+            |i| block.split_nibbles(2, i),
         )
     }
 }

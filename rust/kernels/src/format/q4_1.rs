@@ -1,6 +1,7 @@
 //! Q4_1: an F16 scale, an F16 offset, then nibbles as in Q4_0.
 
-use super::{Block, read_half};
+use super::bytes::{nibble, read_half};
+use crate::block::Block;
 use crate::quantized::{Lanes, Quantized, Run};
 use crate::simd::Simd;
 
@@ -9,12 +10,12 @@ pub(crate) struct Q4_1;
 impl Block for Q4_1 {
     const WEIGHTS: usize = 32;
     const BYTES: usize = 20;
-    const SMALL: &[(usize, usize)] = &[(0, 2), (2, 2)];
+    const NARROW_FIELDS: &[(usize, usize)] = &[(0, 2), (2, 2)];
 
     fn decode(block: &[u8], weights: &mut [f32]) {
         let (scale, offset) = (read_half(block), read_half(&block[2..]));
         for (i, weight) in weights.iter_mut().enumerate() {
-            *weight = scale * f32::from(super::nibble(&block[4..], i)) + offset;
+            *weight = scale * f32::from(nibble(&block[4..], i)) + offset;
         }
     }
 }
@@ -30,7 +31,7 @@ impl Quantized for Q4_1 {
             block.simd,
             block.half(0),
             #[inline(always)]
-            |i| block.halved(4, i),
+            |i| block.split_nibbles(4, i),
         );
         Run { offsets: [block.half(2); 2], ..run }
     }

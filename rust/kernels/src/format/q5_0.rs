@@ -2,7 +2,9 @@
 //!
 //! Q4_K_M files use it for rows that aren't a multiple of 256 long.
 
-use super::{Block, Encode, fit, nibble, read_half, write_half};
+use super::bytes::{nibble, read_half, write_half};
+use super::fit;
+use crate::block::{Block, Encode};
 use crate::quantized::{Lanes, Quantized, Run};
 use crate::simd::Simd;
 
@@ -11,7 +13,7 @@ pub(crate) struct Q5_0;
 impl Block for Q5_0 {
     const WEIGHTS: usize = 32;
     const BYTES: usize = 22;
-    const SMALL: &[(usize, usize)] = &[(0, 2)];
+    const NARROW_FIELDS: &[(usize, usize)] = &[(0, 2)];
 
     fn decode(block: &[u8], weights: &mut [f32]) {
         let scale = read_half(block);
@@ -21,9 +23,9 @@ impl Block for Q5_0 {
     }
 
     const ENCODE: Option<Encode> = Some(|weights, block| {
-        let scale = write_half(fit::centred::<32>(&weights.as_chunks().0[0], 16.0), block);
+        let scale = write_half(fit::symmetric_scale::<32>(&weights.as_chunks().0[0], 16.0), block);
         for (i, &weight) in weights.iter().enumerate() {
-            put_code(&mut block[2..], i, fit::centred_code(weight, scale, 16.0));
+            put_code(&mut block[2..], i, fit::symmetric_code(weight, scale, 16.0));
         }
     });
 }
@@ -53,13 +55,13 @@ pub(super) fn put_code(bytes: &mut [u8], i: usize, code: u8) {
     bytes[4 + i % 16] |= (code & 15) << (4 * (i / 16));
 }
 
-/// The `i`th four such codes, if the word is at `at`.
+/// The `i`th four 5-bit codes, in a block whose word of fifth bits is at byte `at`.
 #[inline(always)]
 pub(super) fn codes<S: Simd>(block: Lanes<'_, S>, at: usize, i: usize) -> S::I {
     /// Four bits, each moved to bit 4 of a byte. Every byte of a word looks up one of them.
     const SET: [u8; 16] = [0, 16, 16, 0, 16, 0, 0, 0, 16, 0, 0, 0, 0, 0, 0, 0];
     let simd = block.simd;
-    let byte = simd.spread(block.word(at), i / 2);
+    let byte = simd.broadcast_byte(block.word(at), i / 2);
     let bits = simd.field(byte, i % 2 * 4, 0x0804_0201);
-    simd.xor(block.halved(at + 4, i), simd.lookup(&SET, bits))
+    simd.xor(block.split_nibbles(at + 4, i), simd.lookup(&SET, bits))
 }

@@ -2,7 +2,9 @@
 //!
 //! Q5_K_M files use it for rows that aren't a multiple of 256 long.
 
-use super::{Block, Encode, fit, q5_0, read_half, write_half};
+use super::bytes::{read_half, write_half};
+use super::{fit, q5_0};
+use crate::block::{Block, Encode};
 use crate::quantized::{Lanes, Quantized, Run};
 use crate::simd::Simd;
 
@@ -11,7 +13,7 @@ pub(crate) struct Q5_1;
 impl Block for Q5_1 {
     const WEIGHTS: usize = 32;
     const BYTES: usize = 24;
-    const SMALL: &[(usize, usize)] = &[(0, 2), (2, 2)];
+    const NARROW_FIELDS: &[(usize, usize)] = &[(0, 2), (2, 2)];
 
     fn decode(block: &[u8], weights: &mut [f32]) {
         let (scale, offset) = (read_half(block), read_half(&block[2..]));
@@ -21,8 +23,8 @@ impl Block for Q5_1 {
     }
 
     const ENCODE: Option<Encode> = Some(|weights, block| {
-        let (scale, drop) = fit::shifted::<32>(&weights.as_chunks().0[0], 31.0);
-        let (scale, offset) = (write_half(scale, block), write_half(-drop, &mut block[2..]));
+        let (scale, min) = fit::asymmetric_scale_min::<32>(&weights.as_chunks().0[0], 31.0);
+        let (scale, offset) = (write_half(scale, block), write_half(-min, &mut block[2..]));
         for (i, &weight) in weights.iter().enumerate() {
             let code = fit::nearest((weight - offset) * fit::inverse(scale), 0.0, 31.0);
             q5_0::put_code(&mut block[4..], i, code as u8);

@@ -1,6 +1,8 @@
 //! Q8_0: an F16 scale, then 32 signed bytes.
 
-use super::{Block, Encode, fit, read_half, write_half};
+use super::bytes::{read_half, write_half};
+use super::fit;
+use crate::block::{Block, Encode};
 use crate::quantized::{Lanes, Quantized, Run};
 use crate::simd::Simd;
 
@@ -9,7 +11,7 @@ pub(crate) struct Q8_0;
 impl Block for Q8_0 {
     const WEIGHTS: usize = 32;
     const BYTES: usize = 34;
-    const SMALL: &[(usize, usize)] = &[(0, 2)];
+    const NARROW_FIELDS: &[(usize, usize)] = &[(0, 2)];
 
     fn decode(block: &[u8], weights: &mut [f32]) {
         let scale = read_half(block);
@@ -19,9 +21,9 @@ impl Block for Q8_0 {
     }
 
     const ENCODE: Option<Encode> = Some(|weights, block| {
-        let per_step = fit::inverse(write_half(fit::extreme(weights).abs() / 127.0, block));
+        let inverse_scale = fit::inverse(write_half(fit::extreme(weights).abs() / 127.0, block));
         for (code, weight) in block[2..].iter_mut().zip(weights) {
-            *code = fit::nearest(weight * per_step, -127.0, 127.0) as i8 as u8;
+            *code = fit::nearest(weight * inverse_scale, -127.0, 127.0) as i8 as u8;
         }
     });
 }

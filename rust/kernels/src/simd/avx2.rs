@@ -2,7 +2,7 @@
 
 use std::arch::x86_64::*;
 
-use super::{FIRST_BYTES, Simd, intrinsics};
+use super::ops::{FIRST_BYTES, Simd, intrinsics};
 
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Avx2(());
@@ -34,7 +34,7 @@ impl Avx2 {
 
 impl Simd for Avx2 {
     const LANES: usize = 8;
-    const ROOMY: bool = false;
+    const HAS_32_REGISTERS: bool = false;
     type F = __m256;
     type I = __m256i;
 
@@ -66,7 +66,7 @@ impl Simd for Avx2 {
                 _mm_packus_epi32(_mm256_castsi256_si128(x), _mm256_extracti128_si256::<1>(x)))
         }
         fn lookup(table: &[u8; 16], bytes: __m256i) -> __m256i { _mm256_shuffle_epi8(bytemuck::cast([*table; 2]), bytes) }
-        fn spread(a: __m256i, byte: usize) -> __m256i {
+        fn broadcast_byte(a: __m256i, byte: usize) -> __m256i {
             _mm256_shuffle_epi8(a, _mm256_add_epi8(bytemuck::cast([FIRST_BYTES; 2]), _mm256_set1_epi8(byte as i8)))
         }
         fn and(a: __m256i, b: __m256i) -> __m256i { _mm256_and_si256(a, b) }
@@ -80,7 +80,7 @@ impl Simd for Avx2 {
     }
 
     #[inline(always)]
-    fn quads<'a>(self, row: impl Fn(usize) -> &'a [u8]) -> [__m256i; 4] {
+    fn transpose_words<'a>(self, row: impl Fn(usize) -> &'a [u8]) -> [__m256i; 4] {
         let mut rows = [self.splat_int(0); 4];
         for (i, rows) in rows.iter_mut().enumerate() {
             *rows = self.joined(row(i), row(i + 4));
@@ -105,12 +105,12 @@ impl Simd for Avx2 {
             return sum;
         }
         // 16 bits hold 8 pair sums of 4-bit codes, 4 of 5-bit codes and 2 of 6-bit codes.
-        let room = 128 >> bits;
+        let max_pair_sums = 128 >> bits;
         let (mut sum, mut pairs) = (bias, self.splat_int(0));
         for i in 0..codes.len() {
             pairs =
                 self.add_pairs(pairs, self.pairs(codes[i], self.splat_int(bytemuck::cast(x[i]))));
-            if (i + 1) % room == 0 || i + 1 == codes.len() {
+            if (i + 1) % max_pair_sums == 0 || i + 1 == codes.len() {
                 sum = self.widen_onto(sum, pairs);
                 pairs = self.splat_int(0);
             }

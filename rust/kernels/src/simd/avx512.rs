@@ -2,7 +2,7 @@
 
 use std::arch::x86_64::*;
 
-use super::{FIRST_BYTES, Simd, intrinsics};
+use super::ops::{FIRST_BYTES, Simd, intrinsics};
 
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Avx512<const VNNI: bool>(());
@@ -40,7 +40,7 @@ impl<const VNNI: bool> Avx512<VNNI> {
     fn dot_by_pairs(self, bits: usize, codes: &[__m512i], x: &[[i8; 4]], bias: __m512i) -> __m512i {
         // 16 bits hold 8 pair sums of 4-bit codes, 4 of 5-bit codes and 2 of 6-bit codes. They hold
         // none of 8-bit codes, which are therefore taken a nibble at a time.
-        let room = if bits == 8 { 8 } else { 128 >> bits };
+        let max_pair_sums = if bits == 8 { 8 } else { 128 >> bits };
         let (mut sum, [mut low, mut high]) = (bias, [self.splat_int(0); 2]);
         for (i, (&word, &x)) in codes.iter().zip(x).enumerate() {
             let x = self.splat_int(bytemuck::cast(x));
@@ -50,7 +50,7 @@ impl<const VNNI: bool> Avx512<VNNI> {
             } else {
                 low = self.add_pairs(low, word, x);
             }
-            if (i + 1) % room == 0 || i + 1 == codes.len() {
+            if (i + 1) % max_pair_sums == 0 || i + 1 == codes.len() {
                 sum = self.widen_onto(sum, low, 1);
                 low = self.splat_int(0);
             }
@@ -61,7 +61,7 @@ impl<const VNNI: bool> Avx512<VNNI> {
 
 impl<const VNNI: bool> Simd for Avx512<VNNI> {
     const LANES: usize = 16;
-    const ROOMY: bool = true;
+    const HAS_32_REGISTERS: bool = true;
     type F = __m512;
     type I = __m512i;
 
@@ -96,7 +96,7 @@ impl<const VNNI: bool> Simd for Avx512<VNNI> {
             _mm256_storeu_si256(to[..32].as_mut_ptr().cast(), _mm512_cvtepi32_epi16(x))
         }
         fn lookup(table: &[u8; 16], bytes: __m512i) -> __m512i { _mm512_shuffle_epi8(bytemuck::cast([*table; 4]), bytes) }
-        fn spread(a: __m512i, byte: usize) -> __m512i {
+        fn broadcast_byte(a: __m512i, byte: usize) -> __m512i {
             _mm512_shuffle_epi8(a, _mm512_add_epi8(bytemuck::cast([FIRST_BYTES; 4]), _mm512_set1_epi8(byte as i8)))
         }
         fn and(a: __m512i, b: __m512i) -> __m512i { _mm512_and_si512(a, b) }
@@ -110,7 +110,7 @@ impl<const VNNI: bool> Simd for Avx512<VNNI> {
     }
 
     #[inline(always)]
-    fn quads<'a>(self, row: impl Fn(usize) -> &'a [u8]) -> [__m512i; 4] {
+    fn transpose_words<'a>(self, row: impl Fn(usize) -> &'a [u8]) -> [__m512i; 4] {
         let mut rows = [self.splat_int(0); 4];
         for (i, rows) in rows.iter_mut().enumerate() {
             *rows =

@@ -3,7 +3,7 @@
 use std::arch::aarch64::*;
 use std::arch::{asm, is_aarch64_feature_detected};
 
-use super::{FIRST_BYTES, Simd, intrinsics};
+use super::ops::{FIRST_BYTES, Simd, intrinsics};
 
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Neon(());
@@ -45,7 +45,7 @@ fn add_products(mut sum: int32x4_t, codes: [int32x4_t; 4], x: int32x4_t) -> int3
 
 impl Simd for Neon {
     const LANES: usize = 4;
-    const ROOMY: bool = true;
+    const HAS_32_REGISTERS: bool = true;
     type F = float32x4_t;
     type I = int32x4_t;
 
@@ -87,7 +87,7 @@ impl Simd for Neon {
         fn lookup(table: &[u8; 16], bytes: int32x4_t) -> int32x4_t {
             vreinterpretq_s32_u8(vqtbl1q_u8(vld1q_u8(table.as_ptr()), vreinterpretq_u8_s32(bytes)))
         }
-        fn spread(a: int32x4_t, byte: usize) -> int32x4_t {
+        fn broadcast_byte(a: int32x4_t, byte: usize) -> int32x4_t {
             vreinterpretq_s32_u8(vqtbl1q_u8(
                 vreinterpretq_u8_s32(a),
                 vaddq_u8(vld1q_u8(FIRST_BYTES.as_ptr()), vdupq_n_u8(byte as u8)),
@@ -106,7 +106,7 @@ impl Simd for Neon {
     }
 
     #[inline(always)]
-    fn quads<'a>(self, row: impl Fn(usize) -> &'a [u8]) -> [int32x4_t; 4] {
+    fn transpose_words<'a>(self, row: impl Fn(usize) -> &'a [u8]) -> [int32x4_t; 4] {
         let [a, b] = self.zip_words(self.load_int(row(0)), self.load_int(row(2)));
         let [c, d] = self.zip_words(self.load_int(row(1)), self.load_int(row(3)));
         let ([first, second], [third, fourth]) = (self.zip_words(a, c), self.zip_words(b, d));

@@ -4,7 +4,7 @@ use std::array::from_fn;
 
 use half::f16;
 
-use super::Simd;
+use super::ops::Simd;
 
 const LANES: usize = 4;
 
@@ -22,7 +22,7 @@ macro_rules! lanewise {
 
 impl Simd for Scalar {
     const LANES: usize = LANES;
-    const ROOMY: bool = false;
+    const HAS_32_REGISTERS: bool = false;
     type F = [f32; LANES];
     type I = [i32; LANES];
 
@@ -44,7 +44,7 @@ impl Simd for Scalar {
         fn lookup(table: &[u8; 16], bytes: Self::I) -> Self::I {
             |i| i32::from_le_bytes(bytes[i].to_le_bytes().map(|byte| table[usize::from(byte)]))
         }
-        fn spread(a: Self::I, byte: usize) -> Self::I { |i| i32::from_le_bytes([a[i].to_le_bytes()[byte]; 4]) }
+        fn broadcast_byte(a: Self::I, byte: usize) -> Self::I { |i| i32::from_le_bytes([a[i].to_le_bytes()[byte]; 4]) }
         fn and(a: Self::I, b: Self::I) -> Self::I { |i| a[i] & b[i] }
         fn xor(a: Self::I, b: Self::I) -> Self::I { |i| a[i] ^ b[i] }
         fn shl(a: Self::I, bits: usize) -> Self::I { |i| a[i] << bits }
@@ -71,7 +71,7 @@ impl Simd for Scalar {
     }
 
     #[inline(always)]
-    fn quads<'a>(self, row: impl Fn(usize) -> &'a [u8]) -> [Self::I; 4] {
+    fn transpose_words<'a>(self, row: impl Fn(usize) -> &'a [u8]) -> [Self::I; 4] {
         from_fn(|word| from_fn(|lane| i32::from_le_bytes(row(lane).as_chunks().0[word])))
     }
 

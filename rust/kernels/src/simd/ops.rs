@@ -1,0 +1,108 @@
+//! The vector operations that the kernels are written in, and macros for writing them.
+
+/// Operations on `LANES` 32-bit lanes. Loads and stores panic on a slice that is too short.
+///
+/// Code generic over this trait must be `#[inline(always)]` all the way up to [`Simd::enable`],
+/// closures included, or it is compiled without the instruction set and runs many times slower.
+pub(crate) trait Simd: Copy {
+    /// Lanes in a vector: a divisor of 16.
+    const LANES: usize;
+    /// Whether there are 32 vector registers, enough for the matmuls' larger register tiles.
+    const HAS_32_REGISTERS: bool;
+    type F: Copy;
+    type I: Copy;
+
+    /// Runs `body` in a function compiled for this instruction set.
+    fn enable<R>(self, body: impl FnOnce() -> R) -> R;
+
+    fn splat(self, x: f32) -> Self::F;
+    fn load(self, from: &[f32]) -> Self::F;
+    fn load_f16(self, from: &[u8]) -> Self::F;
+    fn store(self, x: Self::F, to: &mut [f32]);
+    fn mul(self, a: Self::F, b: Self::F) -> Self::F;
+    /// `a * b + c`, rounded once.
+    fn mul_add(self, a: Self::F, b: Self::F, c: Self::F) -> Self::F;
+
+    fn splat_int(self, x: i32) -> Self::I;
+    fn load_int(self, from: &[u8]) -> Self::I;
+    /// Zero-extends a byte into each lane.
+    fn load_u8(self, from: &[u8]) -> Self::I;
+    /// Zero-extends two bytes into each lane.
+    fn load_u16(self, from: &[u8]) -> Self::I;
+    fn store_int(self, x: Self::I, to: &mut [u8]);
+    /// Stores two bytes from each lane, which must be below 2^16.
+    fn store_u16(self, x: Self::I, to: &mut [u8]);
+    /// Loads four words from `row(lane)` for each lane. Vector `i` of the result has every word
+    /// `i`.
+    fn transpose_words<'a>(self, row: impl Fn(usize) -> &'a [u8]) -> [Self::I; 4];
+    /// Replaces each byte, which must be below 16, with its entry in `table`.
+    fn lookup(self, table: &[u8; 16], bytes: Self::I) -> Self::I;
+    /// Fills each lane with its `byte`th byte.
+    fn broadcast_byte(self, a: Self::I, byte: usize) -> Self::I;
+    fn and(self, a: Self::I, b: Self::I) -> Self::I;
+    fn xor(self, a: Self::I, b: Self::I) -> Self::I;
+    fn shl(self, a: Self::I, bits: usize) -> Self::I;
+    fn shr(self, a: Self::I, bits: usize) -> Self::I;
+    /// Shifts right, keeping the sign.
+    fn sar(self, a: Self::I, bits: usize) -> Self::I;
+    fn sub_int(self, a: Self::I, b: Self::I) -> Self::I;
+    fn to_float(self, a: Self::I) -> Self::F;
+    fn float_from_bits(self, a: Self::I) -> Self::F;
+
+    /// In each lane, the exact `bias + sum(code * x)` over the four bytes of each of `codes`.
+    ///
+    /// Codes are unsigned and below `1 << bits`; `x` holds no -128. With 8 bits, `bias` must be
+    /// `-128 * sum(x)`, which lets an instruction set multiply signed bytes instead.
+    fn dot(self, bits: usize, codes: &[Self::I], x: &[[i8; 4]], bias: Self::I) -> Self::I;
+
+    /// `(a >> shift) & mask`
+    #[inline(always)]
+    fn field(self, a: Self::I, shift: usize, mask: i32) -> Self::I {
+        self.and(self.shr(a, shift), self.splat_int(mask))
+    }
+}
+
+/// The shuffle of 16 bytes that fills each word with its first byte.
+#[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
+pub(super) const FIRST_BYTES: [u8; 16] = [0, 0, 0, 0, 4, 4, 4, 4, 8, 8, 8, 8, 12, 12, 12, 12];
+
+/// Asks for the cache line at `address`, which need not exist.
+#[inline(always)]
+pub(crate) fn prefetch(address: *const u8) {
+    #[cfg(target_arch = "x86_64")]
+    // SAFETY: SSE is part of x86-64, and a prefetch never faults.
+    unsafe {
+        use std::arch::x86_64::{_MM_HINT_T1, _mm_prefetch};
+        _mm_prefetch::<_MM_HINT_T1>(address.cast());
+    }
+    #[cfg(target_arch = "aarch64")]
+    // SAFETY: a prefetch changes nothing, and never faults.
+    unsafe {
+        std::arch::asm!("prfm pldl2keep, [{}]", in(reg) address, options(readonly, nostack, preserves_flags));
+    }
+    #[cfg(not(any(target_arch = "x86_64", target_arch = "aarch64")))]
+    let _ = address;
+}
+
+/// Repeats an expression for each index below 8, so that what depends on the index is constant. A
+/// block has at most 8 runs.
+macro_rules! unroll {
+    (|$index:ident| $body:expr) => { unroll!(@for $index, $body, 0 1 2 3 4 5 6 7) };
+    (@for $index:ident, $body:expr, $($number:literal)*) => { $({ let $index: usize = $number; $body })* };
+}
+pub(crate) use unroll;
+
+/// Defines methods that are each one expression of intrinsics.
+#[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
+macro_rules! intrinsics {
+    ($(fn $name:ident($($arg:ident: $type:ty),*) $(-> $out:ty)? { $body:expr })*) => {$(
+        #[inline(always)]
+        fn $name(self, $($arg: $type),*) $(-> $out)? {
+            // SAFETY: `self` proves that the instructions exist, and every pointer comes from a
+            // slice just cut to the length of the access.
+            unsafe { $body }
+        }
+    )*};
+}
+#[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
+pub(super) use intrinsics;
