@@ -40,7 +40,7 @@ impl Count {
     pub const SOME: Self = Self { min: 1, max: None };
     pub const OPTIONAL: Self = Self { min: 0, max: Some(1) };
 
-    /// What remains once it has happened, if it may happen.
+    /// The count that remains after one occurrence, or `None` if none is allowed.
     pub fn after_one(self) -> Option<Self> {
         (self.max != Some(0))
             .then(|| Self { min: self.min.saturating_sub(1), max: self.max.map(|max| max - 1) })
@@ -121,7 +121,7 @@ impl Builder {
         }
     }
 
-    /// About how many bytes it takes.
+    /// The approximate size of the expressions in bytes.
     pub fn memory(&self) -> usize {
         self.nodes.len() * 2 * size_of::<Node>() + self.size * 16
     }
@@ -159,7 +159,7 @@ impl Builder {
         if let [only] = *options { only } else { self.add(Node::Alt(options), size) }
     }
 
-    /// Bounds are counters: their size costs nothing.
+    /// Repeats `body`. The bounds are kept as counters, not unrolled, so their size costs nothing.
     pub fn repeat(&mut self, body: Expr, count: Count) -> Expr {
         match (body, count.min, count.max) {
             (_, min, Some(max)) if min > max => Expr::NEVER,

@@ -7,9 +7,9 @@ pub type Result<T, E = Error> = std::result::Result<T, E>;
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 #[error("{place}{message}")]
 pub struct Error {
-    /// The cause, and where possible the mend.
+    /// The cause, and where possible the fix.
     pub message: String,
-    /// Where in the grammar's source it lies.
+    /// Where in the grammar's source the error lies.
     pub place: Place,
 }
 

@@ -1,10 +1,10 @@
-//! The text that a state leaves no choice about, but for whitespace.
+//! Forced text: the bytes that must follow a state, whitespace aside.
 
 use crate::automaton::{Automaton, REFERENCE, Term};
 use crate::bytes::ByteSet;
 use crate::limits::Exhausted;
 
-/// Appends such text to `text`, which ends with what led to `state`, up to `limit` bytes in all.
+/// Appends forced text to `text`, which ends with what led to `state`, up to `limit` bytes in all.
 pub(crate) fn extend(
     automaton: &mut Automaton,
     mut state: Term,

@@ -30,8 +30,8 @@ struct Compiled {
     idle: Mutex<Vec<Masker>>,
 }
 
-/// How far a text got.
-struct Reading {
+/// How much of a text the automaton accepted.
+struct MatchProgress {
     /// The bytes that were taken, and the state after the last whole character among them.
     taken: usize,
     boundary: Term,
@@ -80,7 +80,7 @@ impl Grammar {
         &self.0.warnings
     }
 
-    /// About how many bytes it takes.
+    /// The grammar's approximate size in bytes.
     pub fn memory(&self) -> usize {
         let terms = &self.0.program.terms;
         self.0.ast.memory() + terms.memory() + 2 * terms.tables.words.memory()
@@ -94,7 +94,7 @@ impl Grammar {
     /// `None` if `text` is a sentence, and otherwise why it isn't.
     pub fn check(&self, text: &[u8]) -> Result<Option<Mismatch>> {
         self.with_masker(|masker| {
-            let Reading { taken, boundary, matched } = self.read(masker, text)?;
+            let MatchProgress { taken, boundary, matched } = self.read(masker, text)?;
             let automaton = &mut masker.automaton;
             automaton.fuel = MAX_WORK;
             let expected = (!matched).then(|| expected(automaton, boundary)).transpose()?;
@@ -128,12 +128,12 @@ impl Grammar {
         &self.0.program
     }
 
-    pub(crate) fn borrow(&self) -> Masker {
+    pub(crate) fn take_masker(&self) -> Masker {
         let idle = lock(&self.0.idle).pop();
         idle.unwrap_or_else(|| Masker::new(Automaton::new(&self.0.program)))
     }
 
-    pub(crate) fn give_back(&self, masker: Masker) {
+    pub(crate) fn return_masker(&self, masker: Masker) {
         let base = self.0.program.terms.memory();
         let mut idle = lock(&self.0.idle);
         let held: usize = idle.iter().map(|other| base + other.growth()).sum();
@@ -143,13 +143,13 @@ impl Grammar {
     }
 
     fn with_masker<T>(&self, work: impl FnOnce(&mut Masker) -> Result<T>) -> Result<T> {
-        let mut masker = self.borrow();
+        let mut masker = self.take_masker();
         let result = work(&mut masker);
-        self.give_back(masker);
+        self.return_masker(masker);
         result
     }
 
-    fn read(&self, masker: &mut Masker, text: &[u8]) -> Result<Reading> {
+    fn read(&self, masker: &mut Masker, text: &[u8]) -> Result<MatchProgress> {
         let program = &self.0.program;
         masker.automaton.fuel = MAX_WORK + WORK_PER_BYTE * text.len() as u64;
         let (mut state, mut boundary, mut taken) = (program.start, program.start, 0);
@@ -165,7 +165,7 @@ impl Grammar {
                 Term::NEVER => break,
                 next => (state, taken) = (next, taken + 1),
             }
-            if masker.automaton.is_overgrown() {
+            if masker.automaton.needs_compaction() {
                 let (mut states, fuel) = ([state, boundary], masker.automaton.fuel);
                 *masker = masker.compacted(program, &mut states);
                 ([state, boundary], masker.automaton.fuel) = (states, fuel);
@@ -177,7 +177,7 @@ impl Grammar {
                 "whether this text matches depends on token references; use a matcher, which has a vocabulary",
             ));
         }
-        Ok(Reading { taken, boundary, matched })
+        Ok(MatchProgress { taken, boundary, matched })
     }
 }
 

@@ -48,7 +48,8 @@ pub use schema::SchemaOptions;
 /// A token's index in a vocabulary.
 pub type Token = u32;
 
-/// What the locks here guard is whole between any two statements that can panic.
+/// Locks `mutex`, ignoring poison: the data under this crate's locks is consistent wherever a panic
+/// can occur.
 fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }

@@ -8,8 +8,8 @@ use crate::Error;
 pub(crate) const MAX_WORK: u64 = 100_000_000;
 /// Further steps for each byte of a text that is matched whole.
 pub(crate) const WORK_PER_BYTE: u64 = 2_000;
-/// The steps that opening one part of a term counts for.
-pub(crate) const OPENING_COST: usize = 16;
+/// The steps that expanding one part of a term counts for.
+pub(crate) const EXPANSION_COST: usize = 16;
 
 /// Bytes of states in one automaton.
 pub(crate) const MAX_STATE_MEMORY: usize = 256 << 20;
@@ -17,12 +17,12 @@ pub(crate) const MAX_STATE_MEMORY: usize = 256 << 20;
 pub(crate) const SPARE_STATE_MEMORY: usize = if cfg!(test) { 2 << 10 } else { 32 << 20 };
 /// Bytes of finished masks in one matcher.
 pub(crate) const MASK_MEMORY: usize = if cfg!(test) { 4 << 10 } else { 32 << 20 };
-/// Bytes of mask parts that a vocabulary keeps for all grammars.
-pub(crate) const STRIDE_MEMORY: usize = if cfg!(test) { 64 << 10 } else { 128 << 20 };
+/// Bytes of loop masks that a vocabulary caches for all grammars.
+pub(crate) const LOOP_MASK_MEMORY: usize = if cfg!(test) { 64 << 10 } else { 128 << 20 };
 /// Bytes that a grammar keeps from finished matchers, for the next ones.
 pub(crate) const IDLE_MEMORY: usize = 4 << 20;
 
-/// What ran out.
+/// The limit that matching ran into.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Exhausted {
     Work,

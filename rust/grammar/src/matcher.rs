@@ -8,10 +8,11 @@ use crate::mask::{Masker, Position};
 use crate::utf8::Utf8;
 use crate::{Grammar, Result, Token, Vocabulary, forced, lock};
 
-/// A text in progress, which is always the start of a sentence. A clone goes its own way.
+/// The state of one generation, whose text is always a prefix of a sentence. Clones advance
+/// independently.
 #[derive(Clone)]
 pub struct Matcher {
-    /// Shared with clones, since their positions are states of it.
+    /// The automaton, shared with clones because their positions are its states.
     lease: Arc<Lease>,
     vocabulary: Vocabulary,
     /// The position before each token, and the current one.
@@ -19,7 +20,7 @@ pub struct Matcher {
     cache: bool,
 }
 
-/// The use of an automaton, which goes back to its grammar afterwards.
+/// An automaton taken from a grammar's idle pool, and returned to it on drop.
 struct Lease {
     grammar: Grammar,
     masker: Mutex<Option<Masker>>,
@@ -28,7 +29,7 @@ struct Lease {
 impl Drop for Lease {
     fn drop(&mut self) {
         let masker = self.masker.get_mut().unwrap_or_else(PoisonError::into_inner).take();
-        masker.into_iter().for_each(|masker| self.grammar.give_back(masker));
+        masker.into_iter().for_each(|masker| self.grammar.return_masker(masker));
     }
 }
 
@@ -41,19 +42,19 @@ impl std::fmt::Debug for Matcher {
 impl Matcher {
     /// Fails if the grammar refers to a token that the vocabulary lacks.
     pub fn new(grammar: &Grammar, vocabulary: &Vocabulary) -> Result<Self> {
-        let mut masker = grammar.borrow();
+        let mut masker = grammar.take_masker();
         masker.bind(grammar.program(), vocabulary)?;
         let history = vec![masker.position(grammar.program().start, Utf8::WHOLE)];
         let lease = Arc::new(Lease { grammar: grammar.clone(), masker: Mutex::new(Some(masker)) });
         Ok(Self { lease, vocabulary: vocabulary.clone(), history, cache: true })
     }
 
-    /// Makes it try every token for every mask. The masks are the same, and far slower.
+    /// Makes the matcher try every token for every mask. The masks are the same, and far slower.
     pub fn without_cache(self) -> Self {
         Self { cache: false, ..self }
     }
 
-    /// The vocabulary that it was made with.
+    /// The vocabulary that the matcher was made with.
     pub fn vocabulary(&self) -> &Vocabulary {
         &self.vocabulary
     }
@@ -68,7 +69,7 @@ impl Matcher {
         lock(&self.lease.masker).as_ref().is_some_and(|masker| masker.names(token))
     }
 
-    /// The number of tokens that it has accepted.
+    /// The number of tokens accepted so far.
     pub fn accepted(&self) -> usize {
         self.history.len() - 1
     }
@@ -92,7 +93,8 @@ impl Matcher {
     }
 
     /// Like [`Self::fill_mask`], but gives up with `None` after `steps` of work, each a few
-    /// nanoseconds, or if it would have to wait for a clone. Much of the work isn't lost.
+    /// nanoseconds, or if a clone is using the automaton. Much of the work stays cached for a
+    /// retry.
     pub fn try_fill_mask(&mut self, words: &mut [u32], steps: u64) -> Result<Option<()>> {
         assert!(words.len() >= self.vocabulary.words(), "the mask is too short");
         let cache = self.cache;
@@ -112,14 +114,15 @@ impl Matcher {
         Ok(next.map(|next| next.is_some()))
     }
 
-    /// A guess at what follows `text`, which is the end of what it has accepted: up to about `limit`
-    /// bytes that the grammar forces, with whitespace as `text` has it. It gives up rather than wait.
+    /// Predicts the next bytes, for use as a draft: up to about `limit` that the grammar forces,
+    /// with whitespace in the style of `text`, the end of the accepted text. Returns nothing if a
+    /// clone is using the automaton.
     pub fn forced_text(&self, text: &[u8], limit: usize) -> Vec<u8> {
         const STEPS: u64 = 20_000;
         let mut longer = text.to_vec();
         if let Ok(Some(masker)) = self.lease.masker.try_lock().as_deref_mut() {
             masker.automaton.fuel = STEPS;
-            // What it has found when the work runs out is still a good guess.
+            // The bytes found before the work runs out are still a good draft.
             _ = forced::extend(
                 &mut masker.automaton,
                 self.position().state,
@@ -139,18 +142,18 @@ impl Matcher {
         steps: u64,
         work: impl FnOnce(&mut Masker, &Vocabulary, Position) -> Result<T, Exhausted>,
     ) -> Result<Option<T>> {
-        let patient = steps >= MAX_WORK;
-        if patient {
+        let blocking = steps >= MAX_WORK;
+        if blocking {
             self.compact();
         }
-        let guard = if patient {
+        let guard = if blocking {
             Some(lock(&self.lease.masker))
         } else {
             self.lease.masker.try_lock().ok()
         };
         let Some(mut guard) = guard else { return Ok(None) };
         let masker = guard.as_mut().expect("a lease has its automaton until it is dropped");
-        if !patient && masker.automaton.is_overgrown() {
+        if !blocking && masker.automaton.needs_compaction() {
             return Ok(None);
         }
         masker.automaton.fuel = steps.min(MAX_WORK);
@@ -164,7 +167,7 @@ impl Matcher {
     /// Moves to a new automaton if this one has grown large. Clones stay with the old one.
     fn compact(&mut self) {
         let guard = lock(&self.lease.masker);
-        let Some(old) = guard.as_ref().filter(|masker| masker.automaton.is_overgrown()) else {
+        let Some(old) = guard.as_ref().filter(|masker| masker.automaton.needs_compaction()) else {
             return;
         };
         let grammar = self.lease.grammar.clone();

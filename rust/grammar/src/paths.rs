@@ -49,7 +49,8 @@ impl Paths {
         Ok(paths)
     }
 
-    /// `count` is what remains of the graph's own.
+    /// Whether `state` can reach an accepting state in `count` edges. `count` must be what remains
+    /// of the graph's own bounds.
     pub fn can_finish(&self, state: u32, count: Count) -> bool {
         let (state, min) = (state as usize, count.min as usize);
         if min == 0 {

@@ -1,6 +1,7 @@
 //! The length of each expression's shortest text, in characters.
 //!
-//! Compiling learns from it what can be empty and what can't finish, and sampling what still fits.
+//! The compiler uses it to find nullable and unproductive expressions, and the sampler to stay
+//! within its size limit.
 
 use std::cmp::Reverse;
 use std::collections::BinaryHeap;

@@ -177,7 +177,7 @@ fn samples_match_and_fit() {
 
 #[test]
 fn masks_agree_with_tokens_tried_one_by_one_and_have_no_dead_end() {
-    // One vocabulary serves every grammar, so that a wrongly shared stride would show.
+    // One vocabulary serves every grammar, so that a wrongly shared loop mask would show.
     let rng = &mut Rng::with_seed(0);
     let mut tokens: Vec<_> =
         [&b"."[..], b"a", b"b", b"c", b"d", b"\xc3", b"\xa9"].map(Vec::from).into();

@@ -1,4 +1,5 @@
-//! Follows UTF-8 a byte at a time, for the tokens that references take whatever their bytes.
+//! Incremental UTF-8 validation. A token reference accepts a token whatever its bytes, so the
+//! automaton alone doesn't keep the text valid.
 
 use crate::bytes::ByteSet;
 

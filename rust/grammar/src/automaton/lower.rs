@@ -7,8 +7,8 @@ use std::sync::Arc;
 use foldhash::HashMap;
 use regex_syntax::utf8::Utf8Sequences;
 
-use super::left;
-use super::print::{Kind, Print};
+use super::fingerprint::{Fingerprint, Kind};
+use super::left_recursion;
 use super::terms::{Graph, Term, Terms};
 use super::words::Span;
 use crate::Result;
@@ -50,7 +50,7 @@ impl Program {
         }
         let Lowering { mut terms, references, lowered, .. } = this;
         if !terms.tables.rules.is_empty() {
-            left::remove_recursion(&mut terms)?;
+            left_recursion::remove_recursion(&mut terms)?;
         }
         Ok(Self { terms, start: lowered[root.index()], references })
     }
@@ -120,8 +120,8 @@ impl Lowering<'_> {
             Node::Graph(states, count) => self.graph(expr, states, *count),
             Node::Except(label, words) => {
                 let all = self.terms.repeat(self.lowered[label.index()], Count::ANY);
-                let (span, print) = self.store(words);
-                self.terms.except(all, span, print)
+                let (span, fingerprint) = self.store(words);
+                self.terms.except(all, span, fingerprint)
             }
             Node::Token(tokens, negated) => {
                 self.references.push((tokens.clone(), *negated));
@@ -131,14 +131,15 @@ impl Lowering<'_> {
     }
 
     fn any_word(&mut self, words: &[&str]) -> Term {
-        let (span, print) = self.store(words);
-        self.terms.words(span, print)
+        let (span, fingerprint) = self.store(words);
+        self.terms.words(span, fingerprint)
     }
 
-    fn store(&mut self, words: &[impl AsRef<str>]) -> (Span, Print) {
+    fn store(&mut self, words: &[impl AsRef<str>]) -> (Span, Fingerprint) {
         let words = || words.iter().map(AsRef::as_ref);
-        let sum = Print::sum(words().map(|word| Print::hash(Kind::Text, word.as_bytes())));
-        (self.terms.tables_mut().words.add(words()), Print::of(Kind::Words, [sum]))
+        let sum =
+            Fingerprint::sum(words().map(|word| Fingerprint::hash(Kind::Text, word.as_bytes())));
+        (self.terms.tables_mut().words.add(words()), Fingerprint::of(Kind::Words, [sum]))
     }
 
     /// The UTF-8 of a class, as a trie in which equal endings are shared.
@@ -174,15 +175,15 @@ impl Lowering<'_> {
                 .collect();
             structure.push([state.accepting.into(), edges.len() as u64, 0].map(u64::to_le_bytes));
             for &(label, next) in &edges {
-                let Print([a, b]) = self.terms[label].print;
+                let Fingerprint([a, b]) = self.terms[label].fingerprint;
                 structure.push([a, b, next.into()].map(u64::to_le_bytes));
             }
             (state.accepting, edges)
         };
         let states = states.iter().map(&mut lower).collect();
-        let print = Print::hash(Kind::Graph, structure.as_flattened().as_flattened());
+        let fingerprint = Fingerprint::hash(Kind::Graph, structure.as_flattened().as_flattened());
         let graphs = &mut self.terms.tables_mut().graphs;
-        graphs.push(Graph { states, paths: Arc::clone(&self.shortest.paths[&expr]), print });
+        graphs.push(Graph { states, paths: Arc::clone(&self.shortest.paths[&expr]), fingerprint });
         let graph = graphs.len() as u32 - 1;
         self.terms.walk(graph, 0, count)
     }

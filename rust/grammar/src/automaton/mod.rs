@@ -1,27 +1,28 @@
-//! A byte automaton for a context-free grammar, built as it is used.
+//! A byte automaton for a context-free grammar, built lazily as it is used.
 //!
-//! A state is a term, and a transition is the term's derivative by a byte. To take one, the term
-//! is opened up into pairs of a part and what follows it, highest rank first, so that each part is
-//! opened once, with all its continuations merged. That makes the continuations a graph-structured
-//! stack, and the work polynomial however ambiguous the grammar is. Equal stacks are one term, so
-//! transitions can be kept in a table, and a regular grammar becomes a lazy DFA.
+//! A state is a term, and a transition is the term's Brzozowski derivative by a byte. To compute
+//! one, the term is expanded into pairs of a left corner (a part that it can begin with) and a
+//! continuation. Parts are expanded highest rank first, so each is expanded once, with all its
+//! continuations merged. That makes the continuations a graph-structured stack, and the work
+//! polynomial however ambiguous the grammar is. Equal stacks are one term, so transitions can be
+//! cached in a table, and a regular grammar becomes a lazy DFA.
 
-mod left;
+mod fingerprint;
+mod left_recursion;
 mod lower;
-mod print;
 mod terms;
 mod words;
 
 use std::collections::BinaryHeap;
 
+pub(crate) use self::fingerprint::Fingerprint;
+use self::fingerprint::Kind;
 pub(crate) use self::lower::Program;
-use self::print::Kind;
-pub(crate) use self::print::Print;
 use self::terms::Rest;
 pub(crate) use self::terms::{Node, REFERENCE, Term, Terms};
 pub(crate) use self::words::Span;
 use crate::bytes::ByteSet;
-use crate::limits::{Exhausted, MAX_STATE_MEMORY, OPENING_COST, SPARE_STATE_MEMORY};
+use crate::limits::{EXPANSION_COST, Exhausted, MAX_STATE_MEMORY, SPARE_STATE_MEMORY};
 
 /// A transition that hasn't been worked out.
 const UNKNOWN: Term = Term(u32::MAX);
@@ -30,14 +31,15 @@ pub(crate) struct Automaton {
     pub terms: Terms,
     /// The work that may still be done, in steps of about one trie node.
     pub fuel: u64,
-    /// A row for each state that has been left, from its least first byte to its greatest.
+    /// Cached transitions: a row for each state stepped from, over the range of its first bytes.
     table: Vec<Term>,
-    /// The memory of the grammar's own terms, and of all that were in use at the last compaction.
+    /// The bytes of the grammar's own terms.
     base: usize,
+    /// The further bytes that the last compaction kept.
     kept: usize,
-    /// Parts to open, each with its rank and its continuation.
-    agenda: BinaryHeap<(u32, Term, Term)>,
-    beginnings: Vec<(Term, Rest)>,
+    /// Parts to expand, each with its rank and its continuation.
+    worklist: BinaryHeap<(u32, Term, Term)>,
+    left_corners: Vec<(Term, Rest)>,
     merged: Vec<Term>,
     leaves: Vec<(Term, Term)>,
 }
@@ -50,20 +52,20 @@ impl Automaton {
             table: vec![Term::NEVER],
             base: program.terms.memory(),
             kept: 0,
-            agenda: BinaryHeap::new(),
-            beginnings: Vec::new(),
+            worklist: BinaryHeap::new(),
+            left_corners: Vec::new(),
             merged: Vec::new(),
             leaves: Vec::new(),
         }
     }
 
-    /// The bytes that it has grown by.
+    /// The bytes allocated beyond the grammar's own terms.
     pub fn growth(&self) -> usize {
         self.terms.memory() + size_of_val(&self.table[..]) - self.base
     }
 
-    /// Whether it is time to compact it.
-    pub fn is_overgrown(&self) -> bool {
+    /// Whether the automaton has grown enough that its unused states should be dropped.
+    pub fn needs_compaction(&self) -> bool {
         self.growth() > SPARE_STATE_MEMORY + self.kept + self.kept / 2
     }
 
@@ -100,13 +102,14 @@ impl Automaton {
         bytes.iter().try_fold(state, |state, &byte| self.step(state, byte))
     }
 
-    /// The state after a whole token, given which references take it.
-    pub fn step_over(
+    /// The state after a token is matched by reference. `takes(index)` says whether the reference
+    /// with that index matches the token.
+    pub fn step_reference(
         &mut self,
         state: Term,
         takes: impl Fn(u32) -> bool,
     ) -> Result<Term, Exhausted> {
-        self.open(state, |terms, part| terms[part].first.has(REFERENCE), |_, _| false)?;
+        self.expand(state, |terms, part| terms[part].first.has(REFERENCE), |_, _| false)?;
         let taken = |&(leaf, _): &(Term, Term)| matches!(self.terms[leaf].node, Node::Reference(index) if takes(index));
         self.merged.extend(self.leaves.drain(..).filter(taken).map(|(_, next)| next));
         self.merge()
@@ -118,14 +121,14 @@ impl Automaton {
         self.merge()
     }
 
-    /// Lists the loops that `state` can begin with, each with its continuation, and returns a
-    /// state for all its other beginnings.
+    /// Lists the loops that `state` can begin with, each with its continuation, and returns a state
+    /// for all its other left corners.
     pub fn split(&mut self, state: Term, loops: &mut Vec<(Term, Term)>) -> Result<Term, Exhausted> {
         // A part that can be empty would bring along its continuation's loops.
         let whole = |terms: &Terms, part: Term| {
             terms[part].is_loop || !terms[part].has_loop && !terms[part].nullable
         };
-        self.open(state, |terms, part| terms[part].first != ByteSet::NONE, whole)?;
+        self.expand(state, |terms, part| terms[part].first != ByteSet::NONE, whole)?;
         for (part, next) in self.leaves.drain(..) {
             if self.terms[part].is_loop {
                 loops.push((part, next));
@@ -138,30 +141,31 @@ impl Automaton {
 
     #[inline(never)]
     fn derive(&mut self, state: Term, byte: u8) -> Result<Term, Exhausted> {
-        // The bytes that take the same turns everywhere have the same derivative.
-        let mut alike = self.terms[state].first;
+        // Bytes that are in the same FIRST sets as `byte` have the same derivative.
+        let mut same_transition = self.terms[state].first;
         let wanted = |terms: &Terms, part: Term| {
             let first = terms[part].first;
-            alike = alike & if first.has(byte) { first } else { !first };
+            same_transition = same_transition & if first.has(byte) { first } else { !first };
             first.has(byte)
         };
-        self.open(state, wanted, |_, _| false)?;
+        self.expand(state, wanted, |_, _| false)?;
 
         let mut leaves = std::mem::take(&mut self.leaves);
         for (leaf, _) in &mut leaves {
-            let print = self.terms[*leaf].print;
-            let print = || Print::of(Kind::Words, [print, Print([byte.into(), 0])]);
+            let fingerprint = self.terms[*leaf].fingerprint;
+            let fingerprint =
+                || Fingerprint::of(Kind::Words, [fingerprint, Fingerprint([byte.into(), 0])]);
             *leaf = match self.terms[*leaf].node {
                 Node::Byte(rest) => rest,
                 Node::Words(span) => {
-                    alike = ByteSet::of(byte);
-                    self.terms.words(self.terms.tables.words.after(span, byte), print())
+                    same_transition = ByteSet::of(byte);
+                    self.terms.words(self.terms.tables.words.after(span, byte), fingerprint())
                 }
                 Node::Except(all, span) => {
-                    alike = ByteSet::of(byte);
+                    same_transition = ByteSet::of(byte);
                     // There is no other exception inside, so this recurses once.
                     let all = self.step(all, byte)?;
-                    self.terms.except(all, self.terms.tables.words.after(span, byte), print())
+                    self.terms.except(all, self.terms.tables.words.after(span, byte), fingerprint())
                 }
                 _ => Term::NEVER,
             };
@@ -176,14 +180,14 @@ impl Automaton {
             self.table.resize(self.table.len() + usize::from(high - low) + 1, UNKNOWN);
         }
         let row = &mut self.table[record.row as usize..];
-        alike.iter().for_each(|byte| row[usize::from(byte - record.low)] = next);
+        same_transition.iter().for_each(|byte| row[usize::from(byte - record.low)] = next);
         Ok(next)
     }
 
     /// Fills `leaves` with the innermost `wanted` parts that `state` can begin with, each with its
     /// continuation. A part that is to stay `whole` counts as innermost.
     #[inline]
-    fn open(
+    fn expand(
         &mut self,
         state: Term,
         mut wanted: impl FnMut(&Terms, Term) -> bool,
@@ -192,15 +196,15 @@ impl Automaton {
         if self.growth() > MAX_STATE_MEMORY {
             return Err(Exhausted::Memory);
         }
-        // Work that ran out of fuel leaves things behind.
-        self.agenda.clear();
+        // A call that ran out of fuel may have left entries in these.
+        self.worklist.clear();
         self.merged.clear();
         self.leaves.clear();
 
-        self.agenda.push((0, state, Term::EMPTY));
-        while let Some((_, term, mut next)) = self.agenda.pop() {
-            while self.agenda.peek().is_some_and(|entry| entry.1 == term) {
-                self.merged.extend(self.agenda.pop().map(|entry| entry.2));
+        self.worklist.push((0, state, Term::EMPTY));
+        while let Some((_, term, mut next)) = self.worklist.pop() {
+            while self.worklist.peek().is_some_and(|entry| entry.1 == term) {
+                self.merged.extend(self.worklist.pop().map(|entry| entry.2));
             }
             if !self.merged.is_empty() {
                 self.merged.push(next);
@@ -215,17 +219,17 @@ impl Automaton {
                 continue;
             }
             let mut seen = 0;
-            self.terms.beginnings(term, |part, rest| {
+            self.terms.left_corners(term, |part, rest| {
                 seen += 1;
                 if wanted(&self.terms, part) {
-                    self.beginnings.push((part, rest));
+                    self.left_corners.push((part, rest));
                 }
             });
-            let work = seen + OPENING_COST * self.beginnings.len();
-            for (part, rest) in self.beginnings.drain(..) {
+            let work = seen + EXPANSION_COST * self.left_corners.len();
+            for (part, rest) in self.left_corners.drain(..) {
                 let rest = self.terms.rest(rest);
                 let next = self.terms.seq(rest, next);
-                self.agenda.push((self.terms[part].rank, part, next));
+                self.worklist.push((self.terms[part].rank, part, next));
             }
             self.spend(work)?;
         }

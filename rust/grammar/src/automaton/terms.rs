@@ -8,7 +8,7 @@ use std::sync::Arc;
 
 use hashbrown::HashTable;
 
-use super::print::{Kind, Print};
+use super::fingerprint::{Fingerprint, Kind};
 use super::words::{Span, Words};
 use crate::ast::Count;
 use crate::bytes::ByteSet;
@@ -17,9 +17,10 @@ use crate::paths::Paths;
 /// Stands for a token reference among a term's first bytes. UTF-8 never has it.
 pub(crate) const REFERENCE: u8 = 0xff;
 
-/// The fewest first bytes of a loop whose tokens are worth remembering apart from its context.
+/// The smallest FIRST set of a repetition that counts as a loop, and so gets a cached loop mask.
 const WIDE_LOOP: u32 = 4;
-/// The same for a recursive rule, whose tokens no other grammar can use.
+/// The smallest FIRST set of a recursive rule that counts as a loop. It is larger because no other
+/// grammar can reuse a rule's loop mask.
 const WIDE_RULE: u32 = 24;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -32,11 +33,11 @@ impl Term {
 
 #[derive(Clone, Copy, Debug)]
 pub(crate) enum Node {
-    /// One of the term's first bytes, and then this.
+    /// One byte of the term's FIRST set, followed by this term.
     Byte(Term),
-    /// The rest of any of these words, none of which is finished.
+    /// The remaining bytes of any of these words, each of which has at least one left.
     Words(Span),
-    /// A term with no bound on its length, but for the rest of these words.
+    /// The texts of an unbounded term, except for the remaining bytes of these words.
     Except(Term, Span),
     /// A token reference, by its index in the grammar.
     Reference(u32),
@@ -44,31 +45,33 @@ pub(crate) enum Node {
     /// A range of [`Terms::options`].
     Alt(u32, u32),
     Repeat(Term, Count),
-    /// A graph, a state in it, and the edges that remain.
+    /// A path through a finite automaton: the graph's index, a state, and the edges still to take.
     Walk(u32, u32, Count),
     /// An index in [`Tables::rules`]. Only a rule can lead back to itself.
     Rule(u32),
 }
 
+/// A term's node, and the attributes derived from it.
 #[derive(Clone, Copy)]
 pub(crate) struct Record {
     pub node: Node,
-    pub print: Print,
+    pub fingerprint: Fingerprint,
     pub nullable: bool,
+    /// The FIRST set: the bytes that the term's texts can start with.
     pub first: ByteSet,
     /// Greater than the rank of each term that this one can begin with.
     pub rank: u32,
-    /// Whether many tokens fit inside it, as in a string's content.
+    /// Whether the term is a loop: one that many whole tokens fit inside, like a string's content.
     pub is_loop: bool,
-    /// Whether it can begin with such a term, or is one.
+    /// Whether the term is a loop or can begin with one.
     pub has_loop: bool,
-    /// Where its transitions start in the automaton's table, or 0 if it has none yet.
+    /// Where the term's transitions start in the automaton's table, or 0 if it has none yet.
     pub row: u32,
-    /// The byte of the first of them.
+    /// The byte of the first transition in `row`.
     pub low: u8,
 }
 
-/// What follows the part that a term begins with. Counting is put off until it is needed.
+/// The continuation of a left corner. A counted one isn't interned as a term until it is needed.
 #[derive(Clone, Copy)]
 pub(super) enum Rest {
     Term(Term),
@@ -81,7 +84,7 @@ pub(super) struct Graph {
     /// Whether each state accepts, and its edges.
     pub states: Vec<(bool, Vec<(Term, u32)>)>,
     pub paths: Arc<Paths>,
-    pub print: Print,
+    pub fingerprint: Fingerprint,
 }
 
 /// What is fixed once the grammar is compiled.
@@ -89,7 +92,7 @@ pub(super) struct Graph {
 pub(crate) struct Tables {
     pub words: Words,
     pub(super) graphs: Vec<Graph>,
-    /// The ways in which each rule can begin: a part that takes the first byte, and the rest.
+    /// Each rule's left corners: a part that takes the first byte, and its continuation.
     pub(super) rules: Vec<Vec<(Term, Term)>>,
 }
 
@@ -125,7 +128,7 @@ impl Terms {
             known: HashTable::with_capacity(capacity),
         };
         for nullable in [false, true] {
-            terms.add(Node::Alt(0, 0), Print([nullable.into(), 0]), nullable, ByteSet::NONE);
+            terms.add(Node::Alt(0, 0), Fingerprint([nullable.into(), 0]), nullable, ByteSet::NONE);
         }
         terms
     }
@@ -144,49 +147,54 @@ impl Terms {
 
     pub(super) fn byte(&mut self, bytes: ByteSet, rest: Term) -> Term {
         let [a, b, c, d] = bytes.0;
-        let print = Print::of(Kind::Byte, [Print([a, b]), Print([c, d]), self[rest].print]);
-        self.find(print).unwrap_or_else(|| self.add(Node::Byte(rest), print, false, bytes))
+        let fingerprint = Fingerprint::of(
+            Kind::Byte,
+            [Fingerprint([a, b]), Fingerprint([c, d]), self[rest].fingerprint],
+        );
+        self.find(fingerprint)
+            .unwrap_or_else(|| self.add(Node::Byte(rest), fingerprint, false, bytes))
     }
 
-    /// `print` stands for the words and for the bytes read so far.
-    pub(super) fn words(&mut self, span: Span, print: Print) -> Term {
+    /// `fingerprint` stands for the words and for the bytes read so far.
+    pub(super) fn words(&mut self, span: Span, fingerprint: Fingerprint) -> Term {
         let (finished, span) = self.tables.words.split_finished(span);
         if span.len() == 0 {
             return if finished { Term::EMPTY } else { Term::NEVER };
         }
-        let rest = self.find(print).unwrap_or_else(|| {
-            self.add(Node::Words(span), print, false, self.tables.words.next_bytes(span))
+        let rest = self.find(fingerprint).unwrap_or_else(|| {
+            self.add(Node::Words(span), fingerprint, false, self.tables.words.next_bytes(span))
         });
         if finished { self.alt(&mut vec![Term::EMPTY, rest]) } else { rest }
     }
 
-    /// `print` is as for [`Self::words`].
-    pub(super) fn except(&mut self, term: Term, span: Span, print: Print) -> Term {
+    /// `fingerprint` is as for [`Self::words`].
+    pub(super) fn except(&mut self, term: Term, span: Span, fingerprint: Fingerprint) -> Term {
         if span.len() == 0 || term == Term::NEVER {
             return term;
         }
-        let print = Print::of(Kind::Except, [self[term].print, print]);
+        let fingerprint = Fingerprint::of(Kind::Except, [self[term].fingerprint, fingerprint]);
         let nullable = self[term].nullable && !self.tables.words.split_finished(span).0;
-        self.find(print).unwrap_or_else(|| {
-            self.add(Node::Except(term, span), print, nullable, self[term].first)
+        self.find(fingerprint).unwrap_or_else(|| {
+            self.add(Node::Except(term, span), fingerprint, nullable, self[term].first)
         })
     }
 
     pub(super) fn reference(&mut self, index: u32) -> Term {
-        self.add(Node::Reference(index), Print::unique(), false, ByteSet::of(REFERENCE))
+        self.add(Node::Reference(index), Fingerprint::unique(), false, ByteSet::of(REFERENCE))
     }
 
     /// A rule that has yet to be defined.
     pub(super) fn rule(&mut self, nullable: bool) -> Term {
         let index = self.tables.rules.len() as u32;
         self.tables_mut().rules.push(Vec::new());
-        self.add(Node::Rule(index), Print::unique(), nullable, ByteSet::NONE)
+        self.add(Node::Rule(index), Fingerprint::unique(), nullable, ByteSet::NONE)
     }
 
-    /// The terms that begin with it are out of date until they are settled.
-    pub(super) fn define(&mut self, rule: Term, beginnings: Vec<(Term, Term)>) {
+    /// Defines `rule`. Terms that begin with it are stale until [`Self::update_attributes`] is
+    /// called on them.
+    pub(super) fn define(&mut self, rule: Term, left_corners: Vec<(Term, Term)>) {
         let Node::Rule(index) = self[rule].node else { unreachable!("only rules are defined") };
-        self.tables_mut().rules[index as usize] = beginnings;
+        self.tables_mut().rules[index as usize] = left_corners;
     }
 
     pub(super) fn seq(&mut self, head: Term, tail: Term) -> Term {
@@ -194,14 +202,15 @@ impl Terms {
             (Term::NEVER, _) | (_, Term::NEVER) => Term::NEVER,
             (Term::EMPTY, only) | (only, Term::EMPTY) => only,
             _ => {
-                let print = Print::of(Kind::Seq, [self[head].print, self[tail].print]);
+                let fingerprint =
+                    Fingerprint::of(Kind::Seq, [self[head].fingerprint, self[tail].fingerprint]);
                 let nullable = self[head].nullable && self[tail].nullable;
-                self.intern(Node::Seq(head, tail), print, nullable)
+                self.intern(Node::Seq(head, tail), fingerprint, nullable)
             }
         }
     }
 
-    /// Empties `options`.
+    /// The alternation of `options`, which is left empty.
     pub(super) fn alt(&mut self, options: &mut Vec<Term>) -> Term {
         options.retain(|&option| option != Term::NEVER);
         options.sort_unstable();
@@ -209,13 +218,18 @@ impl Terms {
         if options.len() < 2 {
             return options.pop().unwrap_or(Term::NEVER);
         }
-        let sum = Print::sum(options.iter().map(|&option| self[option].print));
-        let print = Print::of(Kind::Alt, [sum]);
-        let term = self.find(print).unwrap_or_else(|| {
+        let sum = Fingerprint::sum(options.iter().map(|&option| self[option].fingerprint));
+        let fingerprint = Fingerprint::of(Kind::Alt, [sum]);
+        let term = self.find(fingerprint).unwrap_or_else(|| {
             let nullable = options.iter().any(|&option| self[option].nullable);
             let start = self.options.len() as u32;
             self.options.extend_from_slice(options);
-            self.add(Node::Alt(start, self.options.len() as u32), print, nullable, ByteSet::NONE)
+            self.add(
+                Node::Alt(start, self.options.len() as u32),
+                fingerprint,
+                nullable,
+                ByteSet::NONE,
+            )
         });
         options.clear();
         term
@@ -229,18 +243,22 @@ impl Terms {
             (Term::EMPTY, ..) | (Term::NEVER, 0, _) | (_, _, Some(0)) => Term::EMPTY,
             (Term::NEVER, ..) | (_, 1, Some(1)) => body,
             _ => {
-                let print = Print::of(Kind::Repeat, [self[body].print, Print::counter(0, count)]);
-                self.intern(Node::Repeat(body, count), print, count.min == 0)
+                let fingerprint = Fingerprint::of(
+                    Kind::Repeat,
+                    [self[body].fingerprint, Fingerprint::counter(0, count)],
+                );
+                self.intern(Node::Repeat(body, count), fingerprint, count.min == 0)
             }
         }
     }
 
-    /// The state must be able to finish within `count`.
+    /// The paths through `graph` from `state`, which must be able to finish within `count` edges.
     pub(super) fn walk(&mut self, graph: u32, state: u32, count: Count) -> Term {
-        let Graph { states, print, .. } = &self.tables.graphs[graph as usize];
-        let print = Print::of(Kind::Walk, [*print, Print::counter(state, count)]);
+        let Graph { states, fingerprint, .. } = &self.tables.graphs[graph as usize];
+        let fingerprint =
+            Fingerprint::of(Kind::Walk, [*fingerprint, Fingerprint::counter(state, count)]);
         let nullable = states[state as usize].0 && count.min == 0;
-        self.intern(Node::Walk(graph, state, count), print, nullable)
+        self.intern(Node::Walk(graph, state, count), fingerprint, nullable)
     }
 
     pub(super) fn rest(&mut self, rest: Rest) -> Term {
@@ -257,10 +275,10 @@ impl Terms {
         &self.options[start as usize..end as usize]
     }
 
-    /// Visits each way in which a compound term can begin: the part that takes the first byte, and
-    /// what follows it.
+    /// Visits each left corner of a compound term: a part that can take the first byte, and its
+    /// continuation.
     #[inline]
-    pub(super) fn beginnings(&self, term: Term, mut visit: impl FnMut(Term, Rest)) {
+    pub(super) fn left_corners(&self, term: Term, mut visit: impl FnMut(Term, Rest)) {
         const NOTHING: Rest = Rest::Term(Term::EMPTY);
         match self[term].node {
             Node::Byte(_) | Node::Words(_) | Node::Except(..) | Node::Reference(_) => {}
@@ -288,10 +306,10 @@ impl Terms {
         }
     }
 
-    /// Works out what follows from the terms that this one begins with.
-    pub(super) fn settle(&mut self, term: Term) {
+    /// Computes a term's FIRST set, rank and loop flags from those of its left corners.
+    pub(super) fn update_attributes(&mut self, term: Term) {
         let (mut first, mut rank, mut has_loop) = (self[term].first, 0, false);
-        self.beginnings(term, |part, _| {
+        self.left_corners(term, |part, _| {
             first = first | self[part].first;
             rank = rank.max(self[part].rank + 1);
             has_loop |= self[part].has_loop;
@@ -306,22 +324,28 @@ impl Terms {
         self[term] = Record { first, rank, is_loop, has_loop: has_loop | is_loop, ..self[term] };
     }
 
-    /// A fingerprint that is the same for terms that no text of up to `horizon` bytes tells apart
-    /// by their counters, so that a long string's positions share their masks.
-    pub fn print_within(&self, term: Term, horizon: u32) -> Print {
+    /// A fingerprint that ignores differences in counters which no text of up to `horizon` bytes
+    /// can observe, so that the positions of a long bounded string share their masks.
+    pub fn fingerprint_within(&self, term: Term, horizon: u32) -> Fingerprint {
         match self[term].node {
             Node::Repeat(body, Count { min, max }) => {
                 let count =
                     Count { min: min.min(horizon + 1), max: max.filter(|&max| max <= horizon) };
-                Print::of(Kind::Repeat, [self[body].print, Print::counter(0, count)])
+                Fingerprint::of(
+                    Kind::Repeat,
+                    [self[body].fingerprint, Fingerprint::counter(0, count)],
+                )
             }
             Node::Walk(graph, state, Count { min, max }) => {
-                let Graph { states, print, .. } = &self.tables.graphs[graph as usize];
+                let Graph { states, fingerprint, .. } = &self.tables.graphs[graph as usize];
                 // With room for a detour through every state, the bound rules out no prefix.
                 let max = max.filter(|&max| max - min <= horizon + states.len() as u32);
-                Print::of(Kind::Walk, [*print, Print::counter(state, Count { min, max })])
+                Fingerprint::of(
+                    Kind::Walk,
+                    [*fingerprint, Fingerprint::counter(state, Count { min, max })],
+                )
             }
-            _ => self[term].print,
+            _ => self[term].fingerprint,
         }
     }
 
@@ -345,7 +369,7 @@ impl Terms {
         let mut copies: Vec<_> = (0..other.len() as u32).map(Term).collect();
         for index in (shared..other.len()).filter(|&index| needed[index]) {
             let (term, copy) = (Term(index as u32), |part: Term| copies[part.0 as usize]);
-            let Record { node, print, nullable, first, .. } = other[term];
+            let Record { node, fingerprint, nullable, first, .. } = other[term];
             let node = match node {
                 Node::Seq(head, tail) => Node::Seq(copy(head), copy(tail)),
                 Node::Except(part, span) => Node::Except(copy(part), span),
@@ -357,25 +381,32 @@ impl Terms {
                 // The parts of any other term are the grammar's own.
                 _ => node,
             };
-            copies[index] = self.add(node, print, nullable, first);
+            copies[index] = self.add(node, fingerprint, nullable, first);
         }
         roots.iter_mut().for_each(|root| *root = copies[root.0 as usize]);
     }
 
-    fn intern(&mut self, node: Node, print: Print, nullable: bool) -> Term {
-        self.find(print).unwrap_or_else(|| self.add(node, print, nullable, ByteSet::NONE))
+    fn intern(&mut self, node: Node, fingerprint: Fingerprint, nullable: bool) -> Term {
+        self.find(fingerprint)
+            .unwrap_or_else(|| self.add(node, fingerprint, nullable, ByteSet::NONE))
     }
 
-    fn find(&self, print: Print) -> Option<Term> {
-        self.known.find(print.0[0], |&term| self[term].print == print).copied()
+    fn find(&self, fingerprint: Fingerprint) -> Option<Term> {
+        self.known.find(fingerprint.0[0], |&term| self[term].fingerprint == fingerprint).copied()
     }
 
-    fn add(&mut self, node: Node, print: Print, nullable: bool, first: ByteSet) -> Term {
+    fn add(
+        &mut self,
+        node: Node,
+        fingerprint: Fingerprint,
+        nullable: bool,
+        first: ByteSet,
+    ) -> Term {
         let term = Term(self.records.len() as u32);
         let (rank, is_loop, has_loop, row, low) = (0, false, false, 0, 0);
         self.records.push(Record {
             node,
-            print,
+            fingerprint,
             nullable,
             first,
             rank,
@@ -384,8 +415,10 @@ impl Terms {
             row,
             low,
         });
-        self.known.insert_unique(print.0[0], term, |term| self.records[term.0 as usize].print.0[0]);
-        self.settle(term);
+        self.known.insert_unique(fingerprint.0[0], term, |term| {
+            self.records[term.0 as usize].fingerprint.0[0]
+        });
+        self.update_attributes(term);
         term
     }
 }

@@ -24,7 +24,7 @@ pub(crate) struct Words {
 }
 
 impl Words {
-    /// The words are sorted and distinct.
+    /// Stores `words`, which must be sorted and distinct.
     pub fn add<'a>(&mut self, words: impl IntoIterator<Item = &'a str>) -> Span {
         let start = self.bounds.len() as u32;
         for word in words {

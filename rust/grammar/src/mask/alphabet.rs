@@ -1,7 +1,7 @@
-//! Accepts whole subtrees of a trie without reading them.
+//! Accepts whole subtrees of the token trie without walking them.
 //!
-//! Below most nodes there are only letters, or only plain text. If a state takes every text of that
-//! alphabet up to the subtree's height, it takes every token there.
+//! Below most nodes there are only letters, or only plain text. If a state accepts every text of
+//! that alphabet up to the subtree's height, it accepts every token there.
 
 use std::collections::hash_map::Entry;
 use std::sync::LazyLock;
@@ -16,7 +16,7 @@ use crate::utf8::Utf8;
 /// How far ahead a state is explored. Few tokens are longer.
 const HORIZON: u16 = 20;
 
-/// Each holds those before it.
+/// Classes of bytes, each a superset of those before it.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub(super) enum Alphabet {
     #[default]
@@ -31,7 +31,7 @@ pub(super) enum Alphabet {
 }
 
 impl Alphabet {
-    /// The least that has `byte`.
+    /// The smallest alphabet that has `byte`.
     pub fn of(byte: u8) -> Self {
         match byte {
             b'a'..=b'z' => Self::Lowercase,
@@ -52,32 +52,32 @@ static ALPHABETS: LazyLock<[ByteSet; Alphabet::Any as usize]> = LazyLock::new(||
     })
 });
 
-/// A state that is to read an alphabet, from this place within a character.
-type Reader = (Term, Utf8, Alphabet);
+/// A query for [`Lookahead`]: a state, the UTF-8 state there, and the alphabet to be read.
+type Probe = (Term, Utf8, Alphabet);
 
-/// What has been found out about the states of one automaton.
+/// A cache of how many bytes of an alphabet the states of one automaton are sure to accept.
 #[derive(Default)]
 pub(super) struct Lookahead {
     /// Where one byte can lead, or `None` if there is one that is refused.
-    successors: HashMap<Reader, Option<Vec<Reader>>>,
-    depths: HashMap<Reader, u16>,
+    successors: HashMap<Probe, Option<Vec<Probe>>>,
+    depths: HashMap<Probe, u16>,
 }
 
 impl Lookahead {
-    /// About how many bytes it takes.
+    /// The cache's approximate size in bytes.
     pub fn memory(&self) -> usize {
         128 * self.successors.len() + 16 * self.depths.len()
     }
 
-    /// A number of bytes up to which `reader` takes every text.
-    pub fn depth(&mut self, automaton: &mut Automaton, reader: Reader) -> Result<u16, Exhausted> {
-        if let Some(&known) = self.depths.get(&reader) {
+    /// A length up to which the probe's state accepts every text of its alphabet.
+    pub fn depth(&mut self, automaton: &mut Automaton, probe: Probe) -> Result<u16, Exhausted> {
+        if let Some(&known) = self.depths.get(&probe) {
             return Ok(known);
         }
-        let (mut level, mut seen, mut depth) = (vec![reader], HashSet::from_iter([reader]), 0);
+        let (mut level, mut seen, mut depth) = (vec![probe], HashSet::from_iter([probe]), 0);
         'search: while depth < HORIZON {
-            for reader in std::mem::take(&mut level) {
-                let Some(next) = self.successors(automaton, reader)? else { break 'search };
+            for probe in std::mem::take(&mut level) {
+                let Some(next) = self.successors(automaton, probe)? else { break 'search };
                 automaton.spend(4 * next.len())?;
                 level.extend(next.iter().filter(|&&next| seen.insert(next)));
             }
@@ -87,17 +87,17 @@ impl Lookahead {
                 break;
             }
         }
-        self.depths.insert(reader, depth);
+        self.depths.insert(probe, depth);
         Ok(depth)
     }
 
     fn successors(
         &mut self,
         automaton: &mut Automaton,
-        reader: Reader,
-    ) -> Result<Option<&[Reader]>, Exhausted> {
-        if let Entry::Vacant(entry) = self.successors.entry(reader) {
-            let (state, utf8, alphabet) = reader;
+        probe: Probe,
+    ) -> Result<Option<&[Probe]>, Exhausted> {
+        if let Entry::Vacant(entry) = self.successors.entry(probe) {
+            let (state, utf8, alphabet) = probe;
             let bytes = ALPHABETS[alphabet as usize] & utf8.next_bytes();
             let mut next = Vec::new();
             if bytes & automaton.terms[state].first == bytes {
@@ -113,6 +113,6 @@ impl Lookahead {
             let takes_all = !next.is_empty() && next.iter().all(|next| next.0 != Term::NEVER);
             entry.insert(takes_all.then_some(next));
         }
-        Ok(self.successors[&reader].as_deref())
+        Ok(self.successors[&probe].as_deref())
     }
 }

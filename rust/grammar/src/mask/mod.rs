@@ -1,9 +1,11 @@
-//! The automaton at the level of tokens: which may come next, and where each leads.
+//! Token masks: which tokens a state of the automaton allows, and the state that each leads to.
 
 mod alphabet;
+mod loop_cache;
+mod loop_mask;
 mod references;
 mod set;
-mod stride;
+mod spellings;
 mod trie;
 mod vocabulary;
 mod walk;
@@ -17,12 +19,12 @@ use self::references::{Memo, References};
 use self::set::{TokenSet, allow, forbid};
 pub use self::vocabulary::Vocabulary;
 use self::walk::{Mask, text_mask};
-use crate::automaton::{Automaton, Print, Program, REFERENCE, Term};
+use crate::automaton::{Automaton, Fingerprint, Program, REFERENCE, Term};
 use crate::limits::{Exhausted, MASK_MEMORY};
 use crate::utf8::Utf8;
 use crate::{Result, Token};
 
-/// Where a matcher stands.
+/// A matcher's state between two tokens.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) struct Position {
     pub state: Term,
@@ -35,11 +37,11 @@ pub(crate) struct Position {
 pub(crate) struct Masker {
     pub automaton: Automaton,
     lookahead: Lookahead,
-    vocabulary: Print,
+    vocabulary: Fingerprint,
     references: Arc<References>,
     masks: HashMap<Position, Mask>,
     mask_memory: usize,
-    /// The part of that which no other mask shares.
+    /// The part of `mask_memory` that isn't shared with other masks or the vocabulary's cache.
     own_memory: usize,
 }
 
@@ -59,14 +61,14 @@ impl Masker {
         Ok(())
     }
 
-    /// A new one with only `states` in it, which it renumbers.
+    /// A new masker whose automaton has only `states`, which are renumbered.
     pub fn compacted(&self, program: &Program, states: &mut [Term]) -> Self {
         let automaton = self.automaton.compacted(program, states);
         let references = Arc::clone(&self.references);
         Self { vocabulary: self.vocabulary, references, ..Self::new(automaton) }
     }
 
-    /// The bytes that it has grown by.
+    /// The bytes allocated beyond the grammar's own terms.
     pub fn growth(&self) -> usize {
         self.automaton.growth() + self.lookahead.memory() + self.own_memory
     }
@@ -104,7 +106,8 @@ impl Masker {
         Ok((state != Term::NEVER).then(|| self.position(state, utf8)))
     }
 
-    /// Without `cache`, nothing that an earlier mask found is used.
+    /// Writes the mask of `position` to `words`. Without `cache`, no cached mask or loop mask is
+    /// used.
     pub fn fill(
         &mut self,
         vocabulary: &Vocabulary,
@@ -182,7 +185,7 @@ impl Masker {
     }
 }
 
-/// How `token` leaves the text, or `None` if it breaks a character.
+/// The UTF-8 state after `token`, or `None` if the token would make the text invalid.
 fn after(vocabulary: &Vocabulary, position: Position, token: Token) -> Option<Utf8> {
     let text = vocabulary.text(token);
     position.utf8.read(text).filter(|&utf8| !text.is_empty() || utf8 == Utf8::WHOLE)

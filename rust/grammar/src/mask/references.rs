@@ -13,12 +13,13 @@ type Ranges = Vec<(Token, Token)>;
 
 #[derive(Default)]
 pub(super) struct References {
-    /// What each one names, and whether it is negated.
+    /// Each reference's ranges of tokens, and whether it is negated.
     all: Vec<(Ranges, bool)>,
     /// The tokens that any of them names, in order. Those are never matched as text.
     pub named: Vec<Token>,
-    /// The ids at which a range starts or has ended. No reference tells apart the tokens between.
-    cuts: Vec<Token>,
+    /// The sorted ids at which a range starts or has ended. All references treat the tokens between
+    /// two neighbouring boundaries alike.
+    boundaries: Vec<Token>,
 }
 
 /// Results that the tokens of one mask share.
@@ -57,7 +58,7 @@ impl References {
             for &(low, high) in &ranges {
                 *covers.get_mut(high as usize + 1).ok_or_else(|| out_of_range(high, size))? -= 1;
                 covers[low as usize] += 1;
-                resolved.cuts.extend([low, high + 1]);
+                resolved.boundaries.extend([low, high + 1]);
             }
             let is_end = |token| vocabulary.ends().contains(&token);
             if !negated && ranges.iter().flat_map(|&(low, high)| low..=high).all(is_end) {
@@ -74,8 +75,8 @@ impl References {
             depth += covers[token as usize];
             depth > 0
         }));
-        resolved.cuts.sort_unstable();
-        resolved.cuts.dedup();
+        resolved.boundaries.sort_unstable();
+        resolved.boundaries.dedup();
         Ok(resolved)
     }
 
@@ -90,14 +91,14 @@ impl References {
         state: Term,
         (token, utf8): (Token, Utf8),
     ) -> Result<Term, Exhausted> {
-        let key = (state, self.cuts.partition_point(|&cut| cut <= token));
+        let key = (state, self.boundaries.partition_point(|&boundary| boundary <= token));
         let takes = |index: u32| {
             let (ranges, negated) = &self.all[index as usize];
             ranges.iter().any(|&(low, high)| (low..=high).contains(&token)) != *negated
         };
         let next = match memo.steps.get(&key) {
             Some(&next) => next,
-            None => *memo.steps.entry(key).or_insert(automaton.step_over(state, takes)?),
+            None => *memo.steps.entry(key).or_insert(automaton.step_reference(state, takes)?),
         };
         if next == Term::NEVER || utf8 == Utf8::WHOLE {
             return Ok(next);

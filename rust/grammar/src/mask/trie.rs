@@ -1,11 +1,11 @@
-//! A trie of tokens, or of the endings of tokens.
+//! A trie of tokens, or of the suffixes of tokens.
 
 use std::ops::Range;
 
 use super::alphabet::Alphabet;
-use super::vocabulary::Spellings;
+use super::spellings::Spellings;
 use crate::Token;
-use crate::automaton::Print;
+use crate::automaton::Fingerprint;
 use crate::utf8::Utf8;
 
 /// A token without its first `skip` bytes.
@@ -15,7 +15,7 @@ pub(super) struct Entry {
     pub skip: u16,
 }
 
-/// A node's children are neighbours, and so are the entries at and below it.
+/// A trie node. Its children are contiguous, and so are the entries at and below it.
 #[derive(Clone, Copy, Default)]
 pub(super) struct Node {
     first_child: u32,
@@ -48,14 +48,15 @@ impl Node {
 }
 
 pub(super) struct Trie {
-    pub id: Print,
+    pub id: Fingerprint,
     /// The root is the first.
     pub nodes: Vec<Node>,
     /// The byte that leads to each node.
     pub bytes: Vec<u8>,
-    /// What each node's entries go on with, and where in a character. `None` is anything.
+    /// For each node, its UTF-8 state and the smallest alphabet of the bytes below it, or `None` if
+    /// no alphabet has them all.
     pub alphabets: Vec<Option<(Utf8, Alphabet)>>,
-    /// The two halves of the entries, in order of their bytes.
+    /// The fields of each [`Entry`], as parallel arrays sorted by the entries' bytes.
     pub tokens: Vec<Token>,
     pub skips: Vec<u16>,
 }
@@ -92,7 +93,7 @@ impl Trie {
         }
         let (tokens, skips) = entries.iter().map(|(_, entry)| (entry.token, entry.skip)).unzip();
         Self {
-            id: Print::unique(),
+            id: Fingerprint::unique(),
             alphabets: alphabets(&nodes, &bytes),
             nodes,
             bytes,
@@ -111,7 +112,7 @@ impl Trie {
     }
 }
 
-/// A node comes before its children.
+/// Computes [`Trie::alphabets`]. Every node must come before its children.
 fn alphabets(nodes: &[Node], bytes: &[u8]) -> Vec<Option<(Utf8, Alphabet)>> {
     let mut found = vec![Some((Utf8::WHOLE, Alphabet::default())); nodes.len()];
     for (index, node) in nodes.iter().enumerate() {

@@ -2,26 +2,13 @@
 
 use std::sync::{Arc, Mutex};
 
-use super::stride::Strides;
+use super::loop_cache::LoopMaskCache;
+use super::spellings::Spellings;
 use super::trie::{Entry, Trie};
 use crate::{Error, Result, Token};
 
 /// Bytes of all tokens together, which keeps the trie's indexes within 32 bits.
 const MAX_BYTES: usize = 1 << 30;
-
-/// The bytes of each token.
-pub(super) struct Spellings {
-    bytes: Vec<u8>,
-    /// Where each starts, and where the last ends.
-    offsets: Vec<u32>,
-}
-
-impl Spellings {
-    pub fn of(&self, token: Token) -> &[u8] {
-        let token = token as usize;
-        &self.bytes[self.offsets[token] as usize..self.offsets[token + 1] as usize]
-    }
-}
 
 /// The tokens that a [`Matcher`](crate::Matcher) chooses among. Clones share their caches.
 #[derive(Clone)]
@@ -32,11 +19,11 @@ pub(super) struct Shared {
     pub ends: Vec<Token>,
     /// Whether each token is text. The others have no bytes, or end or control something.
     is_text: Vec<bool>,
-    /// Of the text tokens.
+    /// The trie of the text tokens.
     pub trie: Trie,
     /// The tokens that start inside a character.
     pub continuations: Vec<Token>,
-    pub strides: Mutex<Strides>,
+    pub loop_masks: Mutex<LoopMaskCache>,
 }
 
 impl Vocabulary {
@@ -69,8 +56,8 @@ impl Vocabulary {
         let text = || (0..size as Token).filter(|&token| is_text[token as usize]);
         let trie = Trie::new(&spellings, text().map(|token| Entry { token, skip: 0 }));
         let continuations = text().filter(|&token| spellings.of(token)[0] & 0xc0 == 0x80).collect();
-        let (ends, strides) = (ends.to_vec(), Mutex::default());
-        Ok(Self(Arc::new(Shared { spellings, ends, is_text, trie, continuations, strides })))
+        let (ends, loop_masks) = (ends.to_vec(), Mutex::default());
+        Ok(Self(Arc::new(Shared { spellings, ends, is_text, trie, continuations, loop_masks })))
     }
 
     /// The number of tokens.

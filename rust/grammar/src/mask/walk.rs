@@ -4,8 +4,9 @@ use std::sync::Arc;
 
 use super::Vocabulary;
 use super::alphabet::Lookahead;
+use super::loop_cache::LoopMask;
+use super::loop_mask::Origin;
 use super::set::{TokenSet, allow, forbid};
-use super::stride::{Origin, Stride};
 use super::trie::Trie;
 use crate::Token;
 use crate::automaton::{Automaton, Node, Span, Term};
@@ -14,8 +15,8 @@ use crate::limits::Exhausted;
 
 /// With fewer entries below a node, walking them is quicker than looking them up.
 const FEW_ENTRIES: usize = 48;
-/// Each loop's endings are walked apart from the others', so these two bound how often a token is
-/// tried: the loops in one state, and the loops that one token passes through.
+/// Each loop's suffixes are walked separately, so these two bound how often a token is tried: the
+/// loops in one state, and the loops that one token passes through.
 const MAX_LOOPS: usize = 6;
 const MAX_NESTING: usize = 3;
 
@@ -24,7 +25,7 @@ const MAX_NESTING: usize = 3;
 pub(super) struct Mask {
     pub sets: Vec<Arc<TokenSet>>,
     pub added: Vec<Token>,
-    /// Applies last.
+    /// Tokens to clear after `sets` and `added` are applied.
     pub removed: Vec<Token>,
 }
 
@@ -36,7 +37,7 @@ impl Mask {
         self.removed.iter().for_each(|&token| forbid(words, token));
     }
 
-    /// Its bytes, with those of the sets that `count`.
+    /// The mask's size in bytes, including only the sets for which `count` is true.
     pub fn memory(&self, count: impl Fn(&Arc<TokenSet>) -> bool) -> usize {
         let listed = size_of::<Token>() * (self.added.capacity() + self.removed.capacity());
         size_of::<Self>()
@@ -49,29 +50,33 @@ struct Walk<'a> {
     automaton: &'a mut Automaton,
     lookahead: &'a mut Lookahead,
     vocabulary: &'a Vocabulary,
-    /// Entries below a node from which on loops are looked up.
-    many: usize,
+    /// The fewest entries below a node for which loop masks are used.
+    min_loop_entries: usize,
     mask: Mask,
-    /// Tokens that may have been let through by ignoring an exception.
-    doubtful: Vec<Token>,
+    /// Tokens that may have been allowed only because a loop mask ignores a [`Node::Except`]'s
+    /// words.
+    to_recheck: Vec<Token>,
     loops: Vec<(Term, Term)>,
 }
 
-/// Without `strides`, every token is tried on the whole state.
+/// The tokens that `state` allows as text. Without `use_loop_masks`, each is tried on the whole
+/// state.
 pub(super) fn text_mask(
     automaton: &mut Automaton,
     lookahead: &mut Lookahead,
     vocabulary: &Vocabulary,
     state: Term,
-    strides: bool,
+    use_loop_masks: bool,
 ) -> Result<Mask, Exhausted> {
-    let many = if strides { FEW_ENTRIES.min(vocabulary.size() / 64) } else { usize::MAX };
-    let (mask, doubtful, loops) = Default::default();
-    let mut walk = Walk { automaton, lookahead, vocabulary, many, mask, doubtful, loops };
+    let min_loop_entries =
+        if use_loop_masks { FEW_ENTRIES.min(vocabulary.size() / 64) } else { usize::MAX };
+    let (mask, to_recheck, loops) = Default::default();
+    let mut walk =
+        Walk { automaton, lookahead, vocabulary, min_loop_entries, mask, to_recheck, loops };
     walk.trie(&vocabulary.0.trie, state, 0)?;
 
-    let Walk { mut mask, doubtful, .. } = walk;
-    for token in doubtful {
+    let Walk { mut mask, to_recheck, .. } = walk;
+    for token in to_recheck {
         automaton.spend(vocabulary.text(token).len())?;
         if automaton.read(state, vocabulary.text(token))? == Term::NEVER {
             mask.removed.push(token);
@@ -89,9 +94,9 @@ impl Walk<'_> {
     fn trie(&mut self, trie: &Trie, state: Term, nesting: usize) -> Result<(), Exhausted> {
         let mut todo = vec![(0, state, 0)];
         while let Some((node, mut state, depth)) = todo.pop() {
-            let large = trie.nodes[node].longer().len() >= self.many;
+            let large = trie.nodes[node].longer().len() >= self.min_loop_entries;
             if large && nesting < MAX_NESTING && self.automaton.terms[state].has_loop {
-                state = self.stride_over_loops(Origin { trie, node, depth }, state, nesting)?;
+                state = self.add_loop_masks(Origin { trie, node, depth }, state, nesting)?;
             }
             let (first, children) =
                 (self.automaton.terms[state].first, trie.nodes[node].children());
@@ -115,7 +120,7 @@ impl Walk<'_> {
     }
 
     /// Adds the entries that begin in a loop of `state`, and returns a state for the others.
-    fn stride_over_loops(
+    fn add_loop_masks(
         &mut self,
         origin: Origin<'_>,
         state: Term,
@@ -131,21 +136,29 @@ impl Walk<'_> {
             && let Some((mut term, next)) = self.loops.pop()
         {
             let follow = self.automaton.terms[next].first;
-            // Each object excludes different keys, but only a token that ends one can tell.
+            // Each object excludes different keys, but they only affect tokens that end a key, so
+            // the loop mask is shared and those tokens are rechecked.
             if let Node::Except(all, words) = self.automaton.terms[term].node {
-                self.doubt(origin, words, follow)?;
+                self.mark_for_recheck(origin, words, follow)?;
                 term = all;
             }
-            let stride =
-                Stride::of(self.automaton, self.lookahead, self.vocabulary, origin, term, follow)?;
-            self.mask.sets.push(Arc::clone(&stride.inside));
-            self.trie(&stride.endings, next, nesting + 1)?;
+            let loop_mask = LoopMask::of(
+                self.automaton,
+                self.lookahead,
+                self.vocabulary,
+                origin,
+                term,
+                follow,
+            )?;
+            self.mask.sets.push(Arc::clone(&loop_mask.inside));
+            self.trie(&loop_mask.suffixes, next, nesting + 1)?;
         }
         Ok(others)
     }
 
-    /// Notes the entries that go on with `follow` right after one of `words`.
-    fn doubt(
+    /// Marks for rechecking the entries that continue with a byte of `follow` right after one of
+    /// `words`.
+    fn mark_for_recheck(
         &mut self,
         Origin { trie, node, .. }: Origin<'_>,
         words: Span,
@@ -157,7 +170,7 @@ impl Walk<'_> {
                 continue;
             };
             for child in trie.nodes[end].children().filter(|&child| follow.has(trie.bytes[child])) {
-                self.doubtful.extend(&trie.tokens[trie.nodes[child].all()]);
+                self.to_recheck.extend(&trie.tokens[trie.nodes[child].all()]);
             }
         }
         Ok(())

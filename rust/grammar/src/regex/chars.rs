@@ -5,13 +5,13 @@ use std::sync::LazyLock;
 
 use regex_syntax::hir::{Class, ClassUnicode, ClassUnicodeRange, HirKind};
 
-/// Which way to lean where validators disagree, as on whether `\d` matches `٣`. Whatever is
-/// generated must hold under the narrow reading, so what it must avoid takes the wide one.
+/// How to read a pattern where validators disagree, as on whether `\d` matches `٣`. Generated text
+/// must match under the narrow reading, and a negated pattern must fail under the wide one.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) enum Reading {
-    /// What all of them accept.
+    /// The texts that every validator accepts.
     Narrow,
-    /// What any of them accepts.
+    /// The texts that at least one validator accepts.
     Wide,
 }
 

@@ -1,8 +1,8 @@
 //! Turns a parsed pattern into a [`Dfa`], by the subset construction.
 //!
-//! A lookaround is an automaton of its own. One that looks behind runs beside the whole match.
-//! One that looks ahead becomes a debt of the thread that passed it: the rest of the text must
-//! take that automaton to acceptance.
+//! A lookaround is an automaton of its own. A lookbehind runs beside the whole match. A lookahead
+//! stays pending on the NFA thread that passed it, which only matches if the rest of the text takes
+//! that automaton to acceptance.
 
 use std::ops::Range;
 
@@ -11,7 +11,8 @@ use hashbrown::{HashMap, HashSet};
 use indexmap::IndexSet;
 
 use super::chars::{Chars, Reading};
-use super::dfa::{ALL, Dfa, MAX_STATES, MAX_WORK, State, TooLarge, span};
+use super::dfa::{ALL, Dfa, MAX_STATES, MAX_WORK, TooLarge, span};
+use super::state::State;
 use super::syntax::Ast;
 
 const MAX_STEPS: usize = 5 * MAX_STATES;
@@ -54,8 +55,8 @@ pub(super) fn determinize(
         work: *work,
         nfa: &nfa,
         open_end: frame.open_end,
-        debts: [Vec::new()].into_iter().collect(),
-        pending: vec![(entry, NO_DEBTS)],
+        lookaheads: [Vec::new()].into_iter().collect(),
+        pending: vec![(entry, NO_LOOKAHEADS)],
         seen: HashSet::new(),
     };
     let start = run.close(nfa.behind.iter().map(Dfa::start).collect(), frame.from_start)?;
@@ -218,7 +219,7 @@ fn contains(class: &Spans, c: u32) -> bool {
     class.get(class.partition_point(|span| span.end <= c)).is_some_and(|span| span.contains(&c))
 }
 
-/// The characters, grouped into letters that no class tells apart.
+/// The characters, grouped into equivalence classes ("letters") that the pattern can't tell apart.
 struct Alphabet {
     /// Every character, in order, with its letter.
     spans: Vec<(Range<u32>, usize)>,
@@ -254,9 +255,9 @@ impl Alphabet {
     }
 }
 
-/// A step, and an index into [`Run::debts`].
+/// A step, and an index into [`Run::lookaheads`].
 type Thread = (u32, usize);
-const NO_DEBTS: usize = 0;
+const NO_LOOKAHEADS: usize = 0;
 
 /// A state of the deterministic automaton.
 #[derive(Clone, PartialEq, Eq, Hash)]
@@ -268,8 +269,8 @@ struct Subset {
 struct Run<'a> {
     nfa: &'a Nfa,
     open_end: bool,
-    /// Sorted lists of a lookahead and its state.
-    debts: IndexSet<Vec<(usize, u32)>, RandomState>,
+    /// Interned sets of pending lookaheads: sorted pairs of an automaton's index and its state.
+    lookaheads: IndexSet<Vec<(usize, u32)>, RandomState>,
     pending: Vec<Thread>,
     seen: HashSet<Thread>,
     work: usize,
@@ -278,20 +279,23 @@ struct Run<'a> {
 impl Run<'_> {
     fn accepts(&self, subset: &Subset) -> bool {
         let paid = |&(ahead, state): &(usize, u32)| self.nfa.ahead[ahead].accepts(state);
-        subset.threads.iter().any(|&(at, debts)| at == DONE && self.debts[debts].iter().all(paid))
+        subset
+            .threads
+            .iter()
+            .any(|&(at, lookaheads)| at == DONE && self.lookaheads[lookaheads].iter().all(paid))
     }
 
     fn step(&mut self, subset: &Subset, c: u32) -> Result<Option<Subset>, TooLarge> {
         let nfa = self.nfa;
         spend(&mut self.work, subset.threads.len().div_ceil(4))?;
-        for &(at, debts) in &subset.threads {
+        for &(at, lookaheads) in &subset.threads {
             if let Step::Chars(class, next) = nfa.steps[at as usize]
                 && contains(&nfa.alphabet[class], c)
             {
                 let step =
                     |&(ahead, at): &(usize, u32)| Some((ahead, nfa.ahead[ahead].step(at, c)?));
-                if let Some(debts) = self.debts[debts].iter().map(step).collect() {
-                    self.resume(next, debts);
+                if let Some(lookaheads) = self.lookaheads[lookaheads].iter().map(step).collect() {
+                    self.resume(next, lookaheads);
                 }
             }
         }
@@ -302,24 +306,29 @@ impl Run<'_> {
         self.close(behind.collect(), false).map(Some)
     }
 
-    fn resume(&mut self, at: u32, mut debts: Vec<(usize, u32)>) {
-        debts.retain(|&(ahead, state)| !self.nfa.ahead[ahead].accepts_all(state));
-        debts.sort_unstable();
-        debts.dedup();
-        self.work += debts.len();
-        let debts = if debts.is_empty() { NO_DEBTS } else { self.debts.insert_full(debts).0 };
-        self.pending.push((at, debts));
+    fn resume(&mut self, at: u32, mut lookaheads: Vec<(usize, u32)>) {
+        lookaheads.retain(|&(ahead, state)| !self.nfa.ahead[ahead].accepts_all(state));
+        lookaheads.sort_unstable();
+        lookaheads.dedup();
+        self.work += lookaheads.len();
+        let lookaheads = if lookaheads.is_empty() {
+            NO_LOOKAHEADS
+        } else {
+            self.lookaheads.insert_full(lookaheads).0
+        };
+        self.pending.push((at, lookaheads));
     }
 
-    /// Moves the pending threads on until each has matched or waits for a character.
+    /// The epsilon closure: advances the pending threads until each has matched or needs a
+    /// character.
     fn close(&mut self, behind: Vec<Option<u32>>, at_start: bool) -> Result<Subset, TooLarge> {
         let nfa = self.nfa;
         let mut threads = Vec::new();
         self.seen.clear();
         spend(&mut self.work, behind.len() / 2)?;
-        while let Some(thread @ (at, debts)) = self.pending.pop() {
+        while let Some(thread @ (at, lookaheads)) = self.pending.pop() {
             spend(&mut self.work, 1)?;
-            if self.open_end && thread == (DONE, NO_DEBTS) {
+            if self.open_end && thread == (DONE, NO_LOOKAHEADS) {
                 // Nothing can undo this match, so the other threads no longer matter.
                 self.pending.clear();
                 return Ok(Subset { threads: vec![thread], behind: vec![None; behind.len()] });
@@ -329,18 +338,21 @@ impl Run<'_> {
             }
             match nfa.steps[at as usize] {
                 Step::Fork(ref nexts) if at != DONE => {
-                    self.pending.extend(nexts.iter().map(|&next| (next, debts)));
+                    self.pending.extend(nexts.iter().map(|&next| (next, lookaheads)));
                 }
                 Step::Chars(..) | Step::Fork(_) => threads.push(thread),
-                Step::Start(next) => self.pending.extend(at_start.then_some((next, debts))),
+                Step::Start(next) => self.pending.extend(at_start.then_some((next, lookaheads))),
                 Step::Behind(index, next) => {
                     let holds = behind[index].is_some_and(|state| nfa.behind[index].accepts(state));
-                    self.pending.extend(holds.then_some((next, debts)));
+                    self.pending.extend(holds.then_some((next, lookaheads)));
                 }
                 Step::Ahead(index, next) => {
                     let index = index + usize::from(at_start);
                     if let Some(state) = nfa.ahead[index].start() {
-                        self.resume(next, [&self.debts[debts][..], &[(index, state)]].concat());
+                        self.resume(
+                            next,
+                            [&self.lookaheads[lookaheads][..], &[(index, state)]].concat(),
+                        );
                     }
                 }
             }

@@ -9,6 +9,7 @@ use indexmap::IndexSet;
 use regex_syntax::hir::{ClassUnicode, ClassUnicodeRange};
 
 use super::minimize::minimize;
+use super::state::State;
 use crate::ast::{self, Builder, Count, Expr};
 
 /// The most states in an automaton, before it is minimized.
@@ -32,28 +33,6 @@ pub(crate) fn span(first: char, last: char) -> Range<u32> {
      {MAX_WORK} steps"
 )]
 pub(crate) struct TooLarge;
-
-#[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
-pub(crate) struct State {
-    pub accepting: bool,
-    /// Sorted, disjoint characters, and the state that they lead to.
-    pub edges: Vec<(Range<u32>, u32)>,
-}
-
-impl State {
-    pub fn new(accepting: bool) -> Self {
-        Self { accepting, edges: Vec::new() }
-    }
-
-    /// Adds an edge on characters above those so far.
-    pub fn push(&mut self, chars: Range<u32>, target: u32) {
-        match self.edges.last_mut() {
-            Some((last, to)) if last.end == chars.start && *to == target => last.end = chars.end,
-            _ if chars.is_empty() => {}
-            _ => self.edges.push((chars, target)),
-        }
-    }
-}
 
 /// Numbers the states of an automaton as they are found.
 pub(crate) struct Found<S>(IndexSet<S, RandomState>);

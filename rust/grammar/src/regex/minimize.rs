@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use super::dfa::State;
+use super::state::State;
 
 /// An edge seen from its target: the source, and the start and end of its characters.
 type Arrival = (u32, u32, u32);
@@ -80,7 +80,7 @@ impl Partition {
         Self { blocks: std::iter::once(0..order.len()).collect(), order, position, block }
     }
 
-    /// Parts `states`, which share a block, from the rest of it.
+    /// Splits `states`, which share a block, from the rest of that block.
     fn split(&mut self, states: &[u32]) {
         let old = self.block[states[0] as usize] as usize;
         let Range { start, end } = self.blocks[old];

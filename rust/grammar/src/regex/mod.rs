@@ -1,16 +1,18 @@
-//! Regular expressions: a front end of their own, and the sets of strings that schemas name.
+//! Regular expressions, both as a grammar front end and for JSON Schema's patterns and formats.
 
 mod chars;
 mod determinize;
 mod dfa;
 mod minimize;
+mod state;
 mod syntax;
 
 pub(crate) use chars::{Reading, class};
 use determinize::{Frame, determinize};
-pub(crate) use dfa::{Dfa, State, TooLarge, span};
+pub(crate) use dfa::{Dfa, TooLarge, span};
+pub(crate) use state::State;
 use syntax::Ast;
-pub(crate) use syntax::Flaw;
+pub(crate) use syntax::PatternError;
 
 use regex_syntax::hir::ClassUnicode;
 
@@ -29,7 +31,9 @@ impl Grammar {
 /// The texts that `pattern` matches as a whole.
 pub(crate) fn build(b: &mut Builder, pattern: &str) -> Result<Expr> {
     let parsed = Pattern::parse(pattern, &mut 0);
-    let parsed = parsed.map_err(|flaw| Error::in_text(pattern, flaw.offset, flaw.message))?;
+    let parsed = parsed.map_err(|syntax_error| {
+        Error::in_text(pattern, syntax_error.offset, syntax_error.message)
+    })?;
     let expr = match translate(b, &parsed.0, Builder::class, true, true) {
         Some(expr) => expr,
         None => parsed
@@ -43,8 +47,9 @@ pub(crate) fn build(b: &mut Builder, pattern: &str) -> Result<Expr> {
 /// Gives the expression for one of a class of characters.
 type Spell = fn(&mut Builder, &ClassUnicode) -> Expr;
 
-/// The pattern piece by piece, which keeps its counts as counters, unless it has an assertion
-/// that might fail. The flags say that nothing comes before `ast`, and nothing after.
+/// Translates a pattern directly to expressions, without a DFA, so its counts stay counters.
+/// Returns `None` if it has an assertion that might fail. `first` and `last` say that nothing comes
+/// before `ast`, and nothing after.
 fn translate(b: &mut Builder, ast: &Ast, spell: Spell, first: bool, last: bool) -> Option<Expr> {
     Some(match ast {
         Ast::Chars(chars) => spell(b, &chars.read(Reading::Narrow)),
@@ -78,7 +83,7 @@ pub(crate) struct Pattern(Ast);
 
 impl Pattern {
     /// `work` counts the steps beyond reading the text, from 0.
-    pub fn parse(pattern: &str, work: &mut usize) -> Result<Self, Flaw> {
+    pub fn parse(pattern: &str, work: &mut usize) -> Result<Self, PatternError> {
         syntax::parse(pattern, work).map(Self)
     }
 
@@ -92,7 +97,7 @@ impl Pattern {
         determinize(&self.0, reading, Frame::SEARCH, work)
     }
 
-    /// The same texts piece by piece, if the only assertions are anchors at the ends.
+    /// The texts of [`Self::search`] without a DFA, if the only assertions are anchors at the ends.
     pub fn spell_search(&self, b: &mut Builder, spell: Spell) -> Option<Expr> {
         let any = spell(b, &class(&[('\0', char::MAX)]));
         let any = b.repeat(any, Count::ANY);
@@ -109,7 +114,7 @@ impl Pattern {
         Some(b.alt(options))
     }
 
-    /// Parts a pattern such as `^id-[a-z]{1,255}$`, in which one class has the only count that
+    /// Splits a pattern such as `^id-[a-z]{1,255}$`, in which one class has the only count that
     /// varies, into the pattern without that count and the length of its matches.
     pub fn without_count(&self) -> Option<(Self, Count)> {
         let Ast::Seq(parts) = &self.0 else { return None };

@@ -43,7 +43,7 @@ pub(super) struct Look {
 
 /// Why a pattern was refused.
 #[derive(Debug)]
-pub(crate) struct Flaw {
+pub(crate) struct PatternError {
     /// In bytes.
     pub offset: usize,
     pub message: String,
@@ -51,14 +51,14 @@ pub(crate) struct Flaw {
     pub unsupported: bool,
 }
 
-type Result<T> = std::result::Result<T, Flaw>;
+type Result<T> = std::result::Result<T, PatternError>;
 
 fn wrong<T>(offset: usize, message: &str) -> Result<T> {
-    Err(Flaw { offset, message: message.into(), unsupported: false })
+    Err(PatternError { offset, message: message.into(), unsupported: false })
 }
 
 fn unsupported<T>(offset: usize, message: &str) -> Result<T> {
-    Err(Flaw { offset, message: message.into(), unsupported: true })
+    Err(PatternError { offset, message: message.into(), unsupported: true })
 }
 
 /// `ranges` counts those that the pattern's Unicode properties stand for, from 0.

@@ -1,5 +1,5 @@
-//! Arrays. Each item leaves a formula for those after it, so an array is a small automaton over
-//! items. Once all that is left is one schema and a count, the rest is a repetition.
+//! The grammar of arrays. Each item leaves a formula for those after it, so an array is a small
+//! automaton over items. Once only one schema and a count are left, the rest is a repetition.
 
 use std::rc::Rc;
 
@@ -8,9 +8,9 @@ use hashbrown::HashMap;
 use indexmap::IndexSet;
 
 use super::compiler::Compiler;
+use super::language::overlap;
 use super::logic::rewrite;
 use super::overlap::Cell;
-use super::pattern::overlap;
 use super::spelling::Spelling;
 use super::term::{END, Id, Items, Kind, Term};
 use crate::Result;

@@ -2,7 +2,7 @@
 
 use hashbrown::HashMap;
 
-use super::SchemaOptions;
+use super::options::SchemaOptions;
 use super::pattern::Patterns;
 use super::read::Schema;
 use super::refusal::{Refusals, Site, error_at};
@@ -17,14 +17,14 @@ pub(super) struct Compiler<'a, 'b> {
     pub patterns: Patterns<'a>,
     pub refusals: Refusals<'a>,
     pub spelling: Spelling,
-    /// The place of each name in the caller's order.
+    /// Each name's index in [`SchemaOptions::property_order`].
     pub ranks: HashMap<&'b str, usize>,
     /// The subschema being written, or the nearest one around it.
     pub site: Site<'a>,
     /// Whether each schema is known to have no instance.
-    pub void: HashMap<Id, bool>,
-    /// How many levels of members the search for an instance is in.
-    pub void_depth: usize,
+    pub unsatisfiable: HashMap<Id, bool>,
+    /// The current recursion depth of the search for unsatisfiable members.
+    pub unsatisfiable_depth: usize,
     sites: HashMap<Id, Site<'a>>,
     values: HashMap<Id, Expr>,
     formulas: HashMap<(Id, Kind), Expr>,
@@ -49,8 +49,8 @@ pub(super) fn compile(
         spelling: Spelling::new(b, options.max_whitespace),
         ranks: ranks.map(|(rank, name)| (&**name, rank)).collect(),
         site: Site(refusals.root),
-        void: HashMap::new(),
-        void_depth: 0,
+        unsatisfiable: HashMap::new(),
+        unsatisfiable_depth: 0,
         values: HashMap::new(),
         formulas: HashMap::new(),
         unwritten: Vec::new(),

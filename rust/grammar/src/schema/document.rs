@@ -227,8 +227,8 @@ impl<'a> Document<'a> {
         if !address.is_empty() {
             let address = uri::join(&self.resources[resource].address, address);
             resource = *self.by_address.get(&address).ok_or_else(|| {
-                let mend = "nothing is fetched, so copy it into `$defs`";
-                self.error(reference, format!("`{text}` is in another document; {mend}"))
+                let fix = "nothing is fetched, so copy it into `$defs`";
+                self.error(reference, format!("`{text}` is in another document; {fix}"))
             })?;
         }
         let fragment = uri::decode(fragment);

@@ -5,7 +5,7 @@
 
 use std::sync::OnceLock;
 
-use super::pattern::Language;
+use super::language::Language;
 use crate::ast::Count;
 use crate::regex::{Pattern, Reading};
 

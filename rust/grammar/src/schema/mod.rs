@@ -1,6 +1,6 @@
-//! JSON Schema, drafts 4 to 2020-12: exact, or refused.
+//! Compiles JSON Schema, drafts 4 to 2020-12. A keyword is either enforced exactly or refused.
 //!
-//! [`read`] turns keywords into [`term`]s, a Boolean algebra over a dozen kinds of fact.
+//! [`read`] turns keywords into [`term`]s, a Boolean algebra over a dozen kinds of atomic fact.
 //! [`logic`] narrows a term to one kind of JSON value, and a module for each kind writes the
 //! grammar of what is left.
 
@@ -10,10 +10,12 @@ mod decimal;
 mod document;
 mod format;
 mod json;
+mod language;
 mod logic;
 mod number;
 mod numeral;
 mod object;
+mod options;
 mod overlap;
 mod pattern;
 mod read;
@@ -26,25 +28,9 @@ mod undeclared;
 mod unevaluated;
 mod uri;
 
+pub use self::options::SchemaOptions;
 use crate::ast::{Builder, Expr};
 use crate::{Grammar, Result};
-
-/// How a schema's instances are written, and what becomes of keywords that can't be enforced.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct SchemaOptions {
-    /// In every object that declares them, these properties come first, in this order.
-    pub property_order: Vec<String>,
-    /// The most whitespace characters between two JSON tokens.
-    pub max_whitespace: u32,
-    /// Lets through, and lists, the keywords that would be refused.
-    pub allow_unenforced: bool,
-}
-
-impl Default for SchemaOptions {
-    fn default() -> Self {
-        Self { property_order: Vec::new(), max_whitespace: 24, allow_unenforced: false }
-    }
-}
 
 impl Grammar {
     /// The JSON texts that are valid under the JSON Schema in `json`.

@@ -7,7 +7,7 @@ use std::cmp::Ordering;
 
 use super::compiler::Compiler;
 use super::decimal::{Decimal, Divisor};
-use super::numeral::{Limit, Point, Signed, Sizes, in_range, multiples};
+use super::numeral::{Limit, Magnitudes, Point, Signed, in_range, multiples};
 use super::refusal::Site;
 use super::spelling::one_of;
 use super::term::{Id, Set, Term};
@@ -22,9 +22,9 @@ const MAX_EXPONENT: i32 = 307;
 /// How many zeros may follow the point in a number that must not be zero.
 const MAX_ZEROS: i32 = 20;
 
-/// A case of a number formula.
+/// The constraints of one case (a conjunction of literals) of a number formula.
 #[derive(Default)]
-pub(super) struct Quantity<'a> {
+pub(super) struct NumberConstraints<'a> {
     range: Range,
     integer: bool,
     /// Each with whether it divides, and its keyword if that may be refused.
@@ -67,7 +67,11 @@ impl Range {
         };
         let sizes = |mut range: Self| {
             range.narrow(Limit::closed(Decimal::ZERO), Ordering::Greater);
-            if range.is_empty() { None } else { Some(Sizes { low: range.low?, high: range.high }) }
+            if range.is_empty() {
+                None
+            } else {
+                Some(Magnitudes { low: range.low?, high: range.high })
+            }
         };
         let negative = sizes(Self { low: mirror(&self.high), high: mirror(&self.low) });
         let below_zero = self.low.as_ref().is_none_or(|low| low.value < Decimal::ZERO);
@@ -75,7 +79,7 @@ impl Range {
     }
 }
 
-impl Quantity<'_> {
+impl NumberConstraints<'_> {
     fn contains(&self, number: &Decimal) -> bool {
         self.range.contains(number)
             && (!self.integer || number.is_integer())
@@ -143,8 +147,8 @@ impl<'a> Compiler<'a, '_> {
         Ok(self.b.alt(options))
     }
 
-    pub fn quantity(&self, case: Id) -> Quantity<'a> {
-        let mut quantity = Quantity::default();
+    pub fn quantity(&self, case: Id) -> NumberConstraints<'a> {
+        let mut quantity = NumberConstraints::default();
         for &part in self.terms.parts(case).iter() {
             match self.terms.literal(part) {
                 (Term::Above(value, or_equal), holds) => {
@@ -166,8 +170,8 @@ impl<'a> Compiler<'a, '_> {
         quantity
     }
 
-    fn numerals(&mut self, quantity: &Quantity<'a>, range: &Range) -> Result<Expr> {
-        let Quantity { integer, divisors, .. } = quantity;
+    fn numerals(&mut self, quantity: &NumberConstraints<'a>, range: &Range) -> Result<Expr> {
+        let NumberConstraints { integer, divisors, .. } = quantity;
         let limits = || range.low.iter().chain(&range.high);
         if divisors.is_empty() && limits().next().is_none() {
             return Ok(any_number(self.b, *integer));
@@ -227,7 +231,7 @@ impl<'a> Compiler<'a, '_> {
     }
 
     /// Numerals such as `2.5e-07`, with the exponents at which all of them are in range.
-    fn scientific(&mut self, sign: &str, Sizes { low, high }: &Sizes) -> Result<Expr> {
+    fn scientific(&mut self, sign: &str, Magnitudes { low, high }: &Magnitudes) -> Result<Expr> {
         let least = if low.value.is_zero() { -MAX_EXPONENT } else { low.value.ceiling_power() };
         let high = high.as_ref().map(|high| &high.value);
         if high.is_some_and(Decimal::is_zero) {
@@ -248,8 +252,9 @@ impl<'a> Compiler<'a, '_> {
     }
 }
 
-/// Sizes whose ends are doubles in `sizes`. Rounding keeps the order, so it can't pass them.
-fn safe_from_rounding(sizes: Sizes) -> Option<Sizes> {
+/// The magnitudes within `sizes` whose bounds are doubles. Rounding is monotonic, so it can't take
+/// a number past those bounds.
+fn safe_from_rounding(sizes: Magnitudes) -> Option<Magnitudes> {
     let inside = |limit: &Limit, inward: Ordering| {
         let nearest = limit.value.to_f64().min(f64::MAX);
         let next = if inward.is_gt() { nearest.next_up() } else { nearest.next_down() };
@@ -260,11 +265,11 @@ fn safe_from_rounding(sizes: Sizes) -> Option<Sizes> {
         Some(high) => Some(inside(high, Ordering::Less)?),
         None => None,
     };
-    Some(Sizes { low: inside(&sizes.low, Ordering::Greater)?, high })
+    Some(Magnitudes { low: inside(&sizes.low, Ordering::Greater)?, high })
 }
 
 /// Spares the automaton for "above zero" from counting to the 324 places of the least double.
-fn clear_of_zero(mut sizes: Sizes) -> Sizes {
+fn clear_of_zero(mut sizes: Magnitudes) -> Magnitudes {
     let scale = sizes.high.as_ref().map_or(0, |high| high.value.magnitude().min(0));
     if !sizes.low.value.is_zero() && sizes.low.value.magnitude() < -MAX_EXPONENT {
         sizes.low.value = sizes.low.value.max(Decimal::power_of_ten(scale - MAX_ZEROS - 1));

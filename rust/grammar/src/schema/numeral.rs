@@ -1,4 +1,4 @@
-//! Automata that read a number without an exponent: for its size, and for what divides it.
+//! Automata that read a number without an exponent, to check its range or its divisibility.
 
 use std::cmp::Ordering;
 
@@ -17,7 +17,8 @@ impl Limit {
         Self { value, inclusive: true }
     }
 
-    /// Whether a number passes that compares so with the value, where `inward` surely does.
+    /// Whether a number that compares with the limit as `order` is allowed. `inward` is the
+    /// ordering of numbers strictly inside the range.
     pub fn admits(&self, order: Ordering, inward: Ordering) -> bool {
         order == inward || order.is_eq() && self.inclusive
     }
@@ -29,13 +30,13 @@ impl Limit {
 
 /// The absolute values that numbers of one sign may have.
 #[derive(Clone)]
-pub(super) struct Sizes {
+pub(super) struct Magnitudes {
     pub low: Limit,
     pub high: Option<Limit>,
 }
 
-/// The sizes of the numbers without a minus sign, and of those with one.
-pub(super) type Signed = [Option<Sizes>; 2];
+/// The magnitudes of the numbers without a minus sign, and of those with one.
+pub(super) type Signed = [Option<Magnitudes>; 2];
 
 /// Whether a numeral has a decimal point.
 #[derive(Clone, Copy, PartialEq)]
@@ -66,7 +67,7 @@ struct Progress {
     orders: [Ordering; 2],
 }
 
-impl Sizes {
+impl Magnitudes {
     /// Applies `change` to the order with each limit that there is.
     fn compare(
         &self,
@@ -118,7 +119,7 @@ fn digits() -> impl Iterator<Item = (u8, char)> {
     (0..).zip('0'..='9')
 }
 
-/// The JSON numerals of the given sizes.
+/// The JSON numerals of the given magnitudes.
 pub(super) fn in_range(signed: &Signed, point: Point) -> Result<Dfa, TooLarge> {
     let start =
         Progress { phase: Phase::Start, negative: false, digits: 0, orders: [Ordering::Equal; 2] };

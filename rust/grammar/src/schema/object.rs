@@ -1,5 +1,6 @@
-//! Objects. The declared names are taken in order, and each member, or its absence, leaves a
-//! formula for those after it. Equal formulas share their grammar, so a plain object is linear.
+//! The grammar of objects. The declared names are taken in order, and each member, or its absence,
+//! leaves a formula for those after it. Equal formulas share their grammar, so a plain object's
+//! grammar has linear size.
 
 use foldhash::fast::RandomState;
 use indexmap::IndexSet;
@@ -18,7 +19,8 @@ const RUN: usize = 32;
 /// Below this many forks a trie is a plain list, to spare the stack.
 const MAX_TRIE_DEPTH: usize = 16;
 
-/// The ways past one name. They lead to indexes among the formulas of the next name.
+/// The transitions for one name, absent or present. They lead to indexes among the formulas of the
+/// next name.
 struct Step {
     absent: Option<usize>,
     /// With the schema of the member's value.
@@ -95,9 +97,11 @@ impl<'a> Compiler<'a, '_> {
         let mut formulas = IndexSet::<Id, RandomState>::from_iter([shape.rest]);
         let mut layers = Vec::with_capacity(shape.slots.len());
         for (passed, (&name, &slot)) in shape.slots.iter().enumerate() {
-            let room = if undeclared.is_closed() { shape.slots.len() - passed } else { usize::MAX };
+            let max_members =
+                if undeclared.is_closed() { shape.slots.len() - passed } else { usize::MAX };
             let mut next = IndexSet::default();
-            let steps = formulas.iter().map(|&rest| self.step(name, slot, rest, room, &mut next));
+            let steps =
+                formulas.iter().map(|&rest| self.step(name, slot, rest, max_members, &mut next));
             layers.push(steps.collect::<Result<Vec<_>>>()?);
             formulas = next;
         }
@@ -115,13 +119,14 @@ impl<'a> Compiler<'a, '_> {
         Ok(written[written.len() - 1].1[0].tail)
     }
 
-    /// `room` is the most members that can still come, this one included.
+    /// The transitions for one name. `max_members` is the most that can still come, this one
+    /// included.
     fn step(
         &mut self,
         name: &'a str,
         slot: Slot,
         rest: Id,
-        room: usize,
+        max_members: usize,
         next: &mut IndexSet<Id, RandomState>,
     ) -> Result<Step> {
         self.terms.spend(20)?;
@@ -131,7 +136,7 @@ impl<'a> Compiler<'a, '_> {
                 Ok(match fact {
                     Term::Property(other, _) if other == name => Some(Id::TRUE),
                     Term::Required(other) if other == name => Some(Id::FALSE),
-                    Term::MinProperties(min, _) if min as usize >= room => Some(Id::FALSE),
+                    Term::MinProperties(min, _) if min as usize >= max_members => Some(Id::FALSE),
                     _ => None,
                 })
             })?;
@@ -140,7 +145,7 @@ impl<'a> Compiler<'a, '_> {
         let rest = rewrite(self, rest, |this, fact, holds| {
             Ok(match fact {
                 Term::Required(other) if other == name => Some(Id::TRUE),
-                Term::MinProperties(min, _) if min as usize > room => Some(Id::FALSE),
+                Term::MinProperties(min, _) if min as usize > max_members => Some(Id::FALSE),
                 Term::MinProperties(min, site) => {
                     Some(this.terms.add(Term::MinProperties(min - 1, site)))
                 }

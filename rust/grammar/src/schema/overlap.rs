@@ -1,4 +1,5 @@
-//! Whether schemas share an instance, and how one member or item bears on a formula.
+//! Finds unsatisfiable schemas, and partitions the values of one member or item by their effect on
+//! a formula.
 
 use super::compiler::Compiler;
 use super::logic::rewrite;
@@ -9,7 +10,7 @@ use crate::regex::Reading;
 /// How many levels of members are searched for a contradiction.
 const MAX_DEPTH: usize = 3;
 
-/// Values of one member or item, and what such a value leaves of a formula.
+/// One part of such a partition: a set of values, and the formula that remains given one of them.
 #[derive(Clone, Copy)]
 pub(super) struct Cell {
     pub values: Id,
@@ -17,24 +18,25 @@ pub(super) struct Cell {
 }
 
 impl<'a> Compiler<'a, '_> {
-    /// Whether no validator accepts anything under `schema`. It may miss some that are void,
-    /// which costs a grammar only branches that lead nowhere.
-    pub fn is_void(&mut self, schema: Id) -> Result<bool> {
-        if schema <= Id::FALSE || self.void_depth > MAX_DEPTH {
+    /// Whether no validator accepts anything under `schema`. It may miss an unsatisfiable schema,
+    /// which only leaves the grammar with branches that lead nowhere.
+    pub fn is_unsatisfiable(&mut self, schema: Id) -> Result<bool> {
+        if schema <= Id::FALSE || self.unsatisfiable_depth > MAX_DEPTH {
             return Ok(schema == Id::FALSE);
         }
-        if let Some(&void) = self.void.get(&schema) {
-            return Ok(void);
+        if let Some(&unsatisfiable) = self.unsatisfiable.get(&schema) {
+            return Ok(unsatisfiable);
         }
-        self.void_depth += 1;
-        let mut void = true;
+        self.unsatisfiable_depth += 1;
+        let mut unsatisfiable = true;
         for kind in Kind::ALL {
             let formula = self.terms.formula(schema, kind)?;
-            void = void && (formula == Id::FALSE || self.is_void_for(formula, kind)?);
+            unsatisfiable =
+                unsatisfiable && (formula == Id::FALSE || self.is_void_for(formula, kind)?);
         }
-        self.void_depth -= 1;
-        self.void.insert(schema, void);
-        Ok(void)
+        self.unsatisfiable_depth -= 1;
+        self.unsatisfiable.insert(schema, unsatisfiable);
+        Ok(unsatisfiable)
     }
 
     fn is_void_for(&mut self, formula: Id, kind: Kind) -> Result<bool> {
@@ -44,13 +46,13 @@ impl<'a> Compiler<'a, '_> {
             _ => vec![formula],
         };
         for case in cases {
-            let void = match kind {
+            let unsatisfiable = match kind {
                 Kind::Number => self.quantity(case).has_none(),
                 Kind::String => self.is_void_text(case)?,
                 Kind::Object => self.shape(case).and_then(|shape| self.is_void_shape(&shape))?,
                 _ => false,
             };
-            if !void {
+            if !unsatisfiable {
                 return Ok(false);
             }
         }
@@ -75,7 +77,7 @@ impl<'a> Compiler<'a, '_> {
 
     pub fn are_disjoint(&mut self, a: Id, b: Id) -> Result<bool> {
         let both = self.terms.all([a, b]);
-        self.is_void(both)
+        self.is_unsatisfiable(both)
     }
 
     pub fn implies(&mut self, a: Id, b: Id) -> Result<bool> {

@@ -3,59 +3,30 @@
 use std::sync::Arc;
 
 use foldhash::fast::RandomState;
+use hashbrown::HashMap;
 use indexmap::IndexMap;
 
 use super::format;
+use super::language::Language;
 use super::refusal::{Refusals, Site};
 use super::term::{Id, Term, Terms};
 use crate::ast::Count;
 use crate::regex::{Dfa, Pattern, Reading, TooLarge};
 use crate::{Error, Result};
-use hashbrown::HashMap;
-
-/// The strings of an automaton that have a length in a range.
-#[derive(Clone)]
-pub(super) struct Language {
-    pub dfa: Arc<Dfa>,
-    pub length: Count,
-}
-
-/// The counts that are in both.
-pub(super) fn overlap(a: Count, b: Count) -> Count {
-    Count { min: a.min.max(b.min), max: a.max.into_iter().chain(b.max).min() }
-}
-
-impl Language {
-    pub fn new(dfa: Dfa) -> Self {
-        Self { dfa: Arc::new(dfa), length: Count::ANY }
-    }
-
-    fn intersect(&self, other: &Self) -> Result<Self, TooLarge> {
-        let dfa = Arc::new(self.dfa.intersect(&other.dfa)?);
-        Ok(Self { dfa, length: overlap(self.length, other.length) })
-    }
-
-    pub fn contains(&self, text: &str) -> bool {
-        let length = text.chars().count();
-        length >= self.length.min as usize
-            && self.length.max.is_none_or(|max| length <= max as usize)
-            && self.dfa.matches(text)
-    }
-}
 
 struct Entry<'a> {
-    /// Or why it can't be enforced.
+    /// The parsed pattern, or why it can't be enforced.
     parsed: Result<Pattern, String>,
     sites: Vec<Site<'a>>,
-    /// By reading, once asked for.
+    /// The pattern's language under each [`Reading`], built on first use.
     languages: [Option<Result<Language, TooLarge>>; 2],
 }
 
 #[derive(Default)]
 pub(super) struct Patterns<'a> {
     entries: IndexMap<&'a str, Entry<'a>, RandomState>,
-    /// The language of each list of literals, which grow by one at a time.
-    meetings: HashMap<Vec<Id>, Option<Language>>,
+    /// The intersection of each list of literals. Every prefix of a list is cached too.
+    intersections: HashMap<Vec<Id>, Option<Language>>,
 }
 
 impl<'a> Patterns<'a> {
@@ -75,10 +46,11 @@ impl<'a> Patterns<'a> {
         terms.spend(work).map_err(|error| error.message)?;
         let parsed = match parsed {
             Ok(pattern) => Ok(pattern),
-            Err(flaw) => {
-                let column = 1 + source[..flaw.offset].chars().count();
-                let message = format!("at character {column} of the pattern, {}", flaw.message);
-                if flaw.unsupported { Err(message) } else { return Err(message) }
+            Err(syntax_error) => {
+                let column = 1 + source[..syntax_error.offset].chars().count();
+                let message =
+                    format!("at character {column} of the pattern, {}", syntax_error.message);
+                if syntax_error.unsupported { Err(message) } else { return Err(message) }
             }
         };
         let entry = Entry { parsed, sites: vec![site], languages: [None, None] };
@@ -111,9 +83,9 @@ impl<'a> Patterns<'a> {
         terms.spend(work).map(|()| language.clone().ok())
     }
 
-    /// The strings that satisfy all the literals about patterns and formats, and aren't
-    /// `excluded`. Or else the index of a pattern that is in the way.
-    pub fn meet(
+    /// The strings that satisfy all the literals about patterns and formats, and aren't `excluded`.
+    /// The inner error is the index of a pattern that prevents building their automaton.
+    pub fn intersect_literals(
         &mut self,
         literals: &[Id],
         excluded: &[&str],
@@ -123,16 +95,16 @@ impl<'a> Patterns<'a> {
         while met < literals.len() && so_far.as_ref().is_none_or(|l| !l.dfa.is_empty()) {
             met += 1;
             terms.spend(met)?;
-            so_far = match self.meetings.get(&literals[..met]) {
+            so_far = match self.intersections.get(&literals[..met]) {
                 Some(known) => known.clone(),
                 None => match (so_far, self.of_literal(literals[met - 1], terms)?) {
                     (Some(a), Some(b)) => spend_on(a.intersect(&b), terms)?,
                     (_, only) => only,
                 },
             };
-            self.meetings.insert(literals[..met].to_vec(), so_far.clone());
+            self.intersections.insert(literals[..met].to_vec(), so_far.clone());
             if so_far.is_none() {
-                return blame(&literals[..met], terms);
+                return pattern_at_fault(&literals[..met], terms);
             }
         }
         let excluded: Vec<_> = excluded
@@ -148,7 +120,7 @@ impl<'a> Patterns<'a> {
             None => others(),
         };
         spend_on(language, terms)?
-            .map_or_else(|| blame(literals, terms), |language| Ok(Ok(language)))
+            .map_or_else(|| pattern_at_fault(literals, terms), |language| Ok(Ok(language)))
     }
 
     /// Whether no string matches both the first and the last of the literals that are to hold.
@@ -185,7 +157,7 @@ impl<'a> Patterns<'a> {
         }
     }
 
-    /// Refuses a pattern wherever it stands.
+    /// Refuses a pattern at every place in the schema that uses it.
     pub fn refuse(&mut self, index: usize, refusals: &mut Refusals<'a>) -> Result<()> {
         let Entry { parsed, sites, .. } = &mut self.entries[index];
         let too_large = format!("the pattern can't be enforced here: {TooLarge}");
@@ -200,7 +172,7 @@ fn spend_on(made: Result<Language, TooLarge>, terms: &mut Terms) -> Result<Optio
 }
 
 /// The last pattern among literals whose automaton is too large.
-fn blame(literals: &[Id], terms: &Terms) -> Result<Result<Language, usize>> {
+fn pattern_at_fault(literals: &[Id], terms: &Terms) -> Result<Result<Language, usize>> {
     let pattern = literals.iter().rev().find_map(|&literal| match terms.literal(literal).0 {
         Term::Pattern(index) => Some(Err(index)),
         _ => None,

@@ -247,7 +247,9 @@ impl<'a> Reader<'a> {
 
     fn pattern(&mut self, source: &'a str, site: &'a Json<'a>) -> Result<Id> {
         let index = self.patterns.add(source, Site(site), &mut self.terms);
-        Ok(self.terms.add(Term::Pattern(index.map_err(|flaw| self.document.error(site, flaw))?)))
+        Ok(self.terms.add(Term::Pattern(
+            index.map_err(|syntax_error| self.document.error(site, syntax_error))?,
+        )))
     }
 
     fn array_keyword(&mut self, Keyword { name, value, schema, scope }: Keyword<'a>) -> Result<Id> {

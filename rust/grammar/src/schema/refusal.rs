@@ -1,4 +1,4 @@
-//! Places in a schema, the errors that name them, and the keywords let through instead.
+//! Errors that point into a schema, and the list of keywords left unenforced instead of refused.
 
 use std::fmt::Display;
 use std::hash::{Hash, Hasher};
@@ -8,7 +8,7 @@ use hashbrown::HashSet;
 use super::json::Json;
 use crate::{Error, Place, Result};
 
-/// A place in the schema. It is an address, so that a pointer is only spelled out when needed.
+/// A location in the schema, held as a reference so that its JSON pointer is only built on demand.
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Site<'a>(pub &'a Json<'a>);
 
@@ -43,17 +43,18 @@ impl<'a> Refusals<'a> {
         Self { root, allowed, unenforced: HashSet::new() }
     }
 
-    /// Fails, unless the caller lets keywords through. Then the one at `site` is to be left out.
-    pub fn refuse(&mut self, site: Site<'a>, cause: impl Display, mend: &str) -> Result<()> {
+    /// Fails, unless [`allow_unenforced`](super::SchemaOptions::allow_unenforced) is set. Then it
+    /// records the keyword at `site`, which the caller must leave out.
+    pub fn refuse(&mut self, site: Site<'a>, cause: impl Display, fix: &str) -> Result<()> {
         if !self.allowed {
-            let message = format!("{cause}; {mend}, or pass allow_unenforced to let it through");
+            let message = format!("{cause}; {fix}, or pass allow_unenforced to let it through");
             return Err(error_at(self.root, site.0, message));
         }
         self.unenforced.insert(site);
         Ok(())
     }
 
-    /// The keywords that were let through, in the order of the text.
+    /// The JSON pointers of the unenforced keywords, in the order of the text.
     pub fn pointers(&self) -> Vec<String> {
         if self.unenforced.is_empty() {
             return Vec::new();

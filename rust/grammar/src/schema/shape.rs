@@ -1,4 +1,5 @@
-//! Divides the formula of an object into shapes, each with its own order of properties.
+//! Divides the formula of an object into shapes: alternatives that each have one order of
+//! properties.
 
 use foldhash::fast::RandomState;
 use hashbrown::HashSet;
@@ -13,7 +14,7 @@ use crate::regex::Reading;
 /// Past this many shapes, choices that would multiply stay in one shape and share its order.
 const MAX_SHAPES: usize = 256;
 
-/// What is asked of the member of one name.
+/// The constraints on the member of one name.
 #[derive(Clone, Copy)]
 pub(super) struct Slot {
     pub values: Id,
@@ -24,7 +25,7 @@ pub(super) struct Shape<'a> {
     /// The declared names, in order. The `rules` are part of each slot already.
     pub slots: IndexMap<&'a str, Slot, RandomState>,
     pub rules: Vec<Members>,
-    /// What ties members to each other: counts, and choices that are still open.
+    /// The constraints that span members: counts, and choices that are still open.
     pub rest: Id,
 }
 
@@ -93,19 +94,19 @@ impl<'a> Compiler<'a, '_> {
         Ok(Slot { values: self.terms.all(schemas), required: false })
     }
 
-    /// Whether a rule about `names` counts for `name`. In doubt, one that is to hold does, and one
-    /// that is to be broken doesn't.
+    /// Whether a rule about `names` applies to `name`. Where validators disagree, it does if the
+    /// rule must hold (`to_hold`), and doesn't if the rule must be violated.
     pub fn applies(&mut self, names: Id, name: &str, to_hold: bool) -> Result<bool> {
         let names = self.terms.formula(names, Kind::String)?;
         let sure = if to_hold { self.terms.negate(names) } else { names };
         // The search for a contradiction must give the name the benefit of the doubt instead.
-        let reading = if self.void_depth > 0 { Reading::Wide } else { Reading::Narrow };
+        let reading = if self.unsatisfiable_depth > 0 { Reading::Wide } else { Reading::Narrow };
         Ok(self.has_string(sure, name, reading)? != to_hold)
     }
 
     pub fn is_void_shape(&mut self, shape: &Shape<'a>) -> Result<bool> {
         for slot in shape.slots.values().filter(|slot| slot.required) {
-            if self.is_void(slot.values)? {
+            if self.is_unsatisfiable(slot.values)? {
                 return Ok(true);
             }
         }

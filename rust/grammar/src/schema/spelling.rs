@@ -22,7 +22,7 @@ pub(super) struct Spelling {
     pub canonical: Expr,
     /// The whitespace between two tokens.
     pub gap: Expr,
-    /// These two are with the gaps that follow them.
+    /// The colon and the comma each include the whitespace that follows them.
     pub colon: Expr,
     pub comma: Expr,
 }

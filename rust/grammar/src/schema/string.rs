@@ -2,16 +2,16 @@
 
 use super::compiler::Compiler;
 use super::format;
+use super::language::{Language, overlap};
 use super::logic::rewrite;
-use super::pattern::{Language, overlap};
 use super::spelling::{canonical, quoted};
 use super::term::{Id, Set, Term};
 use crate::Result;
 use crate::ast::{Count, Expr};
 use crate::regex::{Dfa, Reading};
 
-/// A case of a string formula.
-pub(super) struct Text<'a> {
+/// The constraints of one case (a conjunction of literals) of a string formula.
+pub(super) struct StringConstraints<'a> {
     pub length: Count,
     /// The fewest constants that it is limited to, though not all need be in it.
     pub among: Option<Set<&'a str>>,
@@ -45,9 +45,13 @@ impl<'a> Compiler<'a, '_> {
         Ok(self.b.alt(options))
     }
 
-    pub fn text(&self, case: Id) -> Text<'a> {
-        let mut text =
-            Text { length: Count::ANY, among: None, excluded: Vec::new(), matched: Vec::new() };
+    pub fn text(&self, case: Id) -> StringConstraints<'a> {
+        let mut text = StringConstraints {
+            length: Count::ANY,
+            among: None,
+            excluded: Vec::new(),
+            matched: Vec::new(),
+        };
         for &part in self.terms.parts(case).iter() {
             match self.terms.literal(part) {
                 (Term::MinLength(min), true) => text.length.min = text.length.min.max(min),
@@ -65,7 +69,7 @@ impl<'a> Compiler<'a, '_> {
     }
 
     /// What goes between the quotes.
-    fn content(&mut self, mut text: Text<'a>, is_name: bool) -> Result<Expr> {
+    fn content(&mut self, mut text: StringConstraints<'a>, is_name: bool) -> Result<Expr> {
         loop {
             match self.enforced_content(&text, is_name)? {
                 Ok(content) => return Ok(content),
@@ -78,8 +82,12 @@ impl<'a> Compiler<'a, '_> {
         }
     }
 
-    /// The content, or the index of a pattern that is in the way.
-    fn enforced_content(&mut self, text: &Text<'a>, is_name: bool) -> Result<Result<Expr, usize>> {
+    /// The string's content, or the index of a pattern that can't be enforced.
+    fn enforced_content(
+        &mut self,
+        text: &StringConstraints<'a>,
+        is_name: bool,
+    ) -> Result<Result<Expr, usize>> {
         let spelling = self.spelling;
         if text.matched.is_empty() && text.excluded.is_empty() {
             let character = if is_name { spelling.canonical } else { spelling.character };
@@ -91,7 +99,11 @@ impl<'a> Compiler<'a, '_> {
             let words = words.iter().map(|word| &word[1..word.len() - 1]);
             return Ok(Ok(self.b.except(spelling.canonical, words)));
         }
-        let pattern = match self.patterns.meet(&text.matched, &text.excluded, &mut self.terms)? {
+        let pattern = match self.patterns.intersect_literals(
+            &text.matched,
+            &text.excluded,
+            &mut self.terms,
+        )? {
             Ok(Language { dfa, length }) => {
                 let length = overlap(length, text.length);
                 let possible = length.max.is_none_or(|max| length.min <= max);
@@ -138,7 +150,7 @@ impl<'a> Compiler<'a, '_> {
     pub fn has_no_text(&mut self, formula: Id) -> Result<bool> {
         for case in self.terms.cases(formula)? {
             let matched = self.text(case).matched;
-            let met = self.patterns.meet(&matched, &[], &mut self.terms)?;
+            let met = self.patterns.intersect_literals(&matched, &[], &mut self.terms)?;
             if !met.is_ok_and(|language| language.dfa.is_empty()) {
                 return Ok(false);
             }

@@ -1,15 +1,16 @@
 //! The members of an object that come after the declared ones.
 //!
-//! No grammar can stop such a name from coming twice, and a reader then keeps the last. So only
-//! the last of them is relied on to exist: to make up a count, or to break a negated rule.
+//! No grammar can stop an undeclared name from coming twice, and a JSON parser then keeps the last.
+//! So only the last undeclared member is relied on to exist: to reach a count, or to violate a
+//! negated rule.
 
 use foldhash::fast::RandomState;
 use indexmap::IndexMap;
 
 use super::compiler::Compiler;
+use super::language::overlap;
 use super::logic::rewrite;
 use super::object::Tail;
-use super::pattern::overlap;
 use super::shape::Shape;
 use super::term::{Id, Kind, Members, Term};
 use crate::ast::{Count, Expr};
@@ -132,18 +133,22 @@ impl<'a> Compiler<'a, '_> {
         let regions = self.divide(undeclared.regions.clone(), &kept)?;
         let spelling = self.spelling;
         let member = self.member(&regions, &undeclared.declared)?;
-        let Some(breakers) = self.breakers(&regions, &broken)? else {
+        let Some(violating_members) = self.violating_members(&regions, &broken)? else {
             return Ok(spelling.list(self.b, member, count));
         };
         let earlier = self.b.seq([member, spelling.gap, spelling.comma]);
         let earlier = self.b.repeat(earlier, Count { min: 0, max: count.max.map(|max| max - 1) });
-        let last = self.member(&breakers, &undeclared.declared)?;
+        let last = self.member(&violating_members, &undeclared.declared)?;
         Ok(self.b.seq([earlier, last, spelling.gap]))
     }
 
-    /// The members that break all of `rules`, or nothing if none is called for. One member must
-    /// be enough, as it is if whatever breaks one of the rules breaks the others too.
-    fn breakers(&mut self, regions: &[Region], rules: &[Members]) -> Result<Option<Vec<Region>>> {
+    /// The members that violate all of `rules`, or nothing if none is called for. One member must
+    /// be enough, as it is if whatever violates one of the rules violates the others too.
+    fn violating_members(
+        &mut self,
+        regions: &[Region],
+        rules: &[Members],
+    ) -> Result<Option<Vec<Region>>> {
         let mut outsides = Vec::new();
         for rule in rules {
             outsides.push(Region {
@@ -152,9 +157,9 @@ impl<'a> Compiler<'a, '_> {
             });
         }
         'rules: for &outside in &outsides {
-            let breakers = self.intersect(regions, &[outside])?;
+            let violating_members = self.intersect(regions, &[outside])?;
             for (breaker, other) in
-                breakers.iter().flat_map(|a| outsides.iter().map(move |b| (a, b)))
+                violating_members.iter().flat_map(|a| outsides.iter().map(move |b| (a, b)))
             {
                 let other_names = self.terms.negate(other.names);
                 let escaping = self.terms.all([breaker.names, other_names]);
@@ -163,7 +168,7 @@ impl<'a> Compiler<'a, '_> {
                 }
             }
             let narrow = |all: Vec<Region>, &other: &Region| self.intersect(&all, &[other]);
-            return outsides.iter().try_fold(breakers, narrow).map(Some);
+            return outsides.iter().try_fold(violating_members, narrow).map(Some);
         }
         if !rules.is_empty() {
             let cause = "a `not` or `oneOf` here needs several undeclared properties, whose names might repeat";

@@ -10,25 +10,25 @@ use super::terms::{Node, Term, Terms};
 use crate::components::Components;
 use crate::{Error, Result};
 
-/// The most beginnings that the new rules may have in all.
+/// The most left corners that the new rules may have in all.
 const MAX_GROWTH: usize = 1_000_000;
 
 pub(super) fn remove_recursion(terms: &mut Terms) -> Result<()> {
-    let mut order = by_beginnings(terms);
+    let mut order = by_left_corners(terms);
     let mut growth = 0;
     for cycle in order.iter().filter(|component| component.len() > 1) {
         rewrite(terms, cycle, &mut growth)?;
     }
     if growth > 0 {
-        order = by_beginnings(terms);
+        order = by_left_corners(terms);
     }
-    order.iter().flatten().for_each(|&term| terms.settle(Term(term)));
+    order.iter().flatten().for_each(|&term| terms.update_attributes(Term(term)));
     Ok(())
 }
 
-fn by_beginnings(terms: &Terms) -> Components {
+fn by_left_corners(terms: &Terms) -> Components {
     Components::find(terms.len(), 0..terms.len() as u32, |term, parts| {
-        terms.beginnings(Term(term), |part, _| parts.push(part.0));
+        terms.left_corners(Term(term), |part, _| parts.push(part.0));
     })
 }
 
@@ -39,10 +39,10 @@ fn rewrite(terms: &mut Terms, cycle: &[u32], growth: &mut usize) -> Result<()> {
     let mut exits = Vec::new();
     let mut size = 0;
     for (&term, member) in cycle.iter().zip(0..) {
-        let mut beginnings = Vec::new();
-        terms.beginnings(Term(term), |part, rest| beginnings.push((part, rest)));
-        size += beginnings.len();
-        for (part, rest) in beginnings {
+        let mut left_corners = Vec::new();
+        terms.left_corners(Term(term), |part, rest| left_corners.push((part, rest)));
+        size += left_corners.len();
+        for (part, rest) in left_corners {
             let rest = terms.rest(rest);
             match index.get(&part) {
                 Some(&part) => parents[part as usize].push((member, rest)),
@@ -88,20 +88,20 @@ fn rewrite(terms: &mut Terms, cycle: &[u32], growth: &mut usize) -> Result<()> {
             group.iter().for_each(|&member| up[member as usize] = new);
         }
         for group in groups.iter().filter(|group| only_parent(group).is_none()) {
-            let (new, mut beginnings) = (up[group[0] as usize], Vec::new());
+            let (new, mut left_corners) = (up[group[0] as usize], Vec::new());
             for &(parent, rest) in group.iter().flat_map(|&member| &parents[member as usize]) {
                 let above = up[parent as usize];
-                beginnings.push((rest, above));
+                left_corners.push((rest, above));
                 if terms[rest].nullable && above != new {
-                    beginnings.push((above, Term::EMPTY));
+                    left_corners.push((above, Term::EMPTY));
                 }
             }
-            terms.define(new, beginnings);
+            terms.define(new, left_corners);
         }
-        let beginnings = (exits.iter())
+        let left_corners = (exits.iter())
             .map(|&(member, part, rest)| (part, terms.seq(rest, up[member as usize])))
             .collect();
-        terms.define(Term(rule), beginnings);
+        terms.define(Term(rule), left_corners);
     }
     Ok(())
 }

@@ -1,35 +1,29 @@
-//! How the tokens fall across one loop of a grammar, whatever surrounds it.
+//! Computes loop masks. A loop is a repetition that many tokens fit inside, like a string's
+//! content.
 //!
-//! Nearly every token that a string's content allows stays inside the string. Those are worked out
-//! once for all grammars. Only the endings of the few that leave it are tried on what follows.
+//! Nearly every token that a string's content allows stays inside the string. Those tokens are
+//! context-independent, and are found once for all grammars. Only the suffixes of the few that
+//! leave the loop are tried on what follows it.
 
 use std::sync::Arc;
 
-use foldhash::HashMap;
-
 use super::Vocabulary;
 use super::alphabet::Lookahead;
+use super::loop_cache::LoopMask;
 use super::set::TokenSet;
 use super::trie::{Entry, Trie};
-use crate::automaton::{Automaton, Print, Term};
+use crate::automaton::{Automaton, Term};
 use crate::bytes::ByteSet;
-use crate::limits::{Exhausted, STRIDE_MEMORY};
+use crate::limits::Exhausted;
 use crate::lock;
 
-/// The steps that sorting one ending into a trie counts for.
-const ENDING_COST: usize = 32;
+/// The steps that sorting one suffix into a trie counts for.
+const SUFFIX_COST: usize = 32;
 
 /// With fewer entries below a node, reading them is quicker than looking ahead.
 const FEW_ENTRIES: usize = if cfg!(test) { 1 } else { 6 };
 
-pub(super) struct Stride {
-    /// The tokens that end inside the loop, or at its end.
-    pub inside: Arc<TokenSet>,
-    /// What remains of the others wherever they can leave it.
-    pub endings: Trie,
-}
-
-/// A node of a trie, at this depth.
+/// The trie node that a walk starts from, and its depth.
 #[derive(Clone, Copy)]
 pub(super) struct Origin<'a> {
     pub trie: &'a Trie,
@@ -37,35 +31,9 @@ pub(super) struct Origin<'a> {
     pub depth: u16,
 }
 
-/// A trie, a node, a loop, and the bytes that can follow the loop.
-type Key = (Print, usize, Print, ByteSet);
-
-/// Two generations: when the newer is full, what wasn't used in its time is dropped.
-#[derive(Default)]
-pub(super) struct Strides {
-    newer: HashMap<Key, Arc<Stride>>,
-    older: HashMap<Key, Arc<Stride>>,
-    newer_memory: usize,
-}
-
-impl Strides {
-    fn get(&mut self, key: &Key) -> Option<Arc<Stride>> {
-        self.newer.get(key).cloned().or_else(|| {
-            self.older.remove(key).inspect(|stride| self.insert(*key, Arc::clone(stride)))
-        })
-    }
-
-    fn insert(&mut self, key: Key, stride: Arc<Stride>) {
-        if self.newer_memory > STRIDE_MEMORY / 2 {
-            (self.older, self.newer_memory) = (std::mem::take(&mut self.newer), 0);
-        }
-        self.newer_memory += 400 + stride.inside.memory() + stride.endings.memory();
-        self.newer.insert(key, stride);
-    }
-}
-
-impl Stride {
-    /// For the entries below `origin`, which start in `term` and may go on with `follow` after it.
+impl LoopMask {
+    /// Looks up or computes the mask of the loop `term` for the entries below `origin`. `follow`
+    /// has the bytes that can come after the loop.
     pub fn of(
         automaton: &mut Automaton,
         lookahead: &mut Lookahead,
@@ -75,18 +43,22 @@ impl Stride {
         follow: ByteSet,
     ) -> Result<Arc<Self>, Exhausted> {
         let horizon = origin.trie.nodes[origin.node].height.into();
-        let key =
-            (origin.trie.id, origin.node, automaton.terms.print_within(term, horizon), follow);
-        if let Some(stride) = lock(&vocabulary.0.strides).get(&key) {
-            return Ok(stride);
+        let key = (
+            origin.trie.id,
+            origin.node,
+            automaton.terms.fingerprint_within(term, horizon),
+            follow,
+        );
+        if let Some(loop_mask) = lock(&vocabulary.0.loop_masks).get(&key) {
+            return Ok(loop_mask);
         }
-        let stride =
-            Arc::new(Self::measure(automaton, lookahead, vocabulary, origin, term, follow)?);
-        lock(&vocabulary.0.strides).insert(key, Arc::clone(&stride));
-        Ok(stride)
+        let loop_mask =
+            Arc::new(Self::compute(automaton, lookahead, vocabulary, origin, term, follow)?);
+        lock(&vocabulary.0.loop_masks).insert(key, Arc::clone(&loop_mask));
+        Ok(loop_mask)
     }
 
-    fn measure(
+    fn compute(
         automaton: &mut Automaton,
         lookahead: &mut Lookahead,
         vocabulary: &Vocabulary,
@@ -94,7 +66,7 @@ impl Stride {
         term: Term,
         follow: ByteSet,
     ) -> Result<Self, Exhausted> {
-        let (mut inside, mut endings) = (Vec::new(), Vec::new());
+        let (mut inside, mut suffixes) = (Vec::new(), Vec::new());
         // The depths on the current path at which a token can leave the loop.
         let mut exits: Vec<u16> = Vec::new();
         // A node, its state and its depth, and whether the byte that leads to it can be an exit.
@@ -125,8 +97,8 @@ impl Stride {
                     continue;
                 }
                 for exit in exits.iter().copied().chain(is_exit.then_some(depth)) {
-                    automaton.spend(ENDING_COST * below.all().len())?;
-                    endings.extend(below.all().map(|entry| Entry {
+                    automaton.spend(SUFFIX_COST * below.all().len())?;
+                    suffixes.extend(below.all().map(|entry| Entry {
                         token: trie.tokens[entry],
                         skip: trie.skips[entry] + exit,
                     }));
@@ -135,7 +107,7 @@ impl Stride {
         }
         Ok(Self {
             inside: Arc::new(TokenSet::new(&inside, vocabulary.words())),
-            endings: Trie::new(&vocabulary.0.spellings, endings),
+            suffixes: Trie::new(&vocabulary.0.spellings, suffixes),
         })
     }
 }

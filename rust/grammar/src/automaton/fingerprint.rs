@@ -12,9 +12,9 @@ use crate::ast::Count;
 static SEED: LazyLock<u64> = LazyLock::new(|| RandomState::new().hash_one(0));
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
-pub(crate) struct Print(pub [u64; 2]);
+pub(crate) struct Fingerprint(pub [u64; 2]);
 
-/// Keeps apart terms of different kinds whose parts are equal.
+/// A tag in the hash, which distinguishes terms of different kinds whose parts are equal.
 #[derive(Clone, Copy)]
 pub(super) enum Kind {
     Text,
@@ -29,7 +29,7 @@ pub(super) enum Kind {
     Walk,
 }
 
-impl Print {
+impl Fingerprint {
     pub(super) fn of<const N: usize>(kind: Kind, parts: [Self; N]) -> Self {
         let bytes = parts.map(|Self(halves)| halves.map(u64::to_le_bytes));
         Self::hash(kind, bytes.as_flattened().as_flattened())
@@ -40,18 +40,18 @@ impl Print {
         Self([hash as u64, (hash >> 64) as u64])
     }
 
-    /// One that nothing else has.
+    /// A fingerprint that differs from every other.
     pub fn unique() -> Self {
         static NEXT: AtomicU64 = AtomicU64::new(0);
         Self::hash(Kind::Unique, &NEXT.fetch_add(1, Ordering::Relaxed).to_le_bytes())
     }
 
-    /// A part that stands for a state of a graph, or 0, and a count.
+    /// Packs a graph's state (or 0) and a count, as an input to [`Self::of`].
     pub(super) fn counter(state: u32, count: Count) -> Self {
         Self([u64::from(state) << 32 | u64::from(count.min), count.max.map_or(u64::MAX, u64::from)])
     }
 
-    /// A part that stands for these in any order.
+    /// Combines `parts` regardless of their order, as an input to [`Self::of`].
     pub(super) fn sum(parts: impl IntoIterator<Item = Self>) -> Self {
         parts.into_iter().fold(Self::default(), |Self([a, b]), Self([c, d])| {
             Self([a.wrapping_add(c), b.wrapping_add(d)])
