@@ -1,10 +1,13 @@
 //! What must hold of any model file: it is refused, or it runs and converts. Nothing panics.
 
 use std::path::{Path, PathBuf};
-use std::sync::LazyLock;
+use std::sync::{Arc, LazyLock};
 use std::task::Waker;
 
-use rushlight_engine::{Checkpoint, Error, Generation, LoadOptions, Model, Order, Prompt, Result};
+use rushlight_engine::{Generation, Model, Prompt, Request, TokenTable};
+use rushlight_loader::{LoadOptions, LoadedModel};
+use rushlight_models::Checkpoint;
+use rushlight_plan::{Error, Result};
 
 /// A folder for this process's files.
 pub static SCRATCH: LazyLock<PathBuf> = LazyLock::new(|| {
@@ -54,21 +57,21 @@ pub fn load(path: &Path) -> Option<Model> {
         kv_type: Default::default(),
         kv_memory: None,
     };
-    let model = unless_refused(Model::load(path, &options, &mut |_, _, _| Ok(())));
+    let model = unless_refused(LoadedModel::load(path, &options, &mut |_, _, _| Ok(())));
     _ = std::fs::remove_dir_all(options.cache);
-    model
+    model.map(|loaded| loaded.model)
 }
 
 /// Generates two tokens.
 pub fn generate(model: &Model, prompt: Prompt) {
     let generation = Generation { max_tokens: Some(2), ..Generation::default() };
     unless_refused(
-        model.generation(prompt, generation).and_then(|(order, _)| finish(model, order)),
+        model.generation(prompt, generation).and_then(|(request, _)| finish(model, request)),
     );
 }
 
-fn finish(model: &Model, order: Order) -> Result<()> {
-    let handle = model.submit(order, None)?;
+fn finish(model: &Model, request: Request) -> Result<()> {
+    let handle = model.submit(request, None)?;
     while handle.poll_end(Waker::noop())?.is_pending() {
         std::thread::yield_now();
     }
@@ -82,7 +85,7 @@ pub fn check(path: &Path) {
     if let Some(tokenizer) = unless_refused(checkpoint.tokenizer()) {
         let tokens = unless_refused(tokenizer.encode("the red fox <s> é🦀", true, true, None));
         tokenizer.decode(&tokens.unwrap_or_default(), true);
-        unless_refused(tokenizer.vocabulary());
+        unless_refused(TokenTable::new(Arc::new(tokenizer)).vocabulary());
     }
     let Some(model) = unless_refused(checkpoint.plan()).and_then(|_| load(path)) else { return };
     generate(&model, Prompt { tokens: vec![0; 3], ..Prompt::default() });

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::path::PathBuf;
 
 use pyo3::prelude::*;
-use rushlight_engine::{self as engine, Checkpoint};
+use rushlight_models::{Checkpoint, Tensor};
 
 use crate::error::detached;
 use crate::progress::reporting;
@@ -19,7 +19,7 @@ pub fn inspect(
 ) -> PyResult<(String, String, Vec<TensorRow>, Option<String>)> {
     detached(py, || {
         let checkpoint = Checkpoint::open(&path)?;
-        let row = |tensor: &engine::Tensor| {
+        let row = |tensor: &Tensor| {
             let format =
                 tensor.format.clone().map_or_else(|name| name, |format| format.to_string());
             (tensor.name.clone(), format, tensor.shape.clone(), tensor.bytes())

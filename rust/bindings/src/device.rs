@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use pyo3::prelude::*;
-use rushlight_gpu::{Check, Gpu};
+use rushlight_candle::{Check, Gpu};
 
 use crate::error::detached;
 

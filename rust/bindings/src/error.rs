@@ -3,8 +3,8 @@
 use pyo3::exceptions::{PyTimeoutError, PyValueError};
 use pyo3::import_exception;
 use pyo3::prelude::*;
-use rushlight_engine::{Error, catch_panic};
 use rushlight_grammar::Place;
+use rushlight_plan::{Error, catch_panic};
 
 import_exception!(rushlight._errors, RushlightError);
 import_exception!(rushlight._errors, ModelLoadError);

@@ -5,8 +5,10 @@ use std::sync::Arc;
 
 use numpy::{IntoPyArray, PyArray1, PyArrayMethods, PyReadonlyArray1};
 use pyo3::prelude::*;
-use rushlight_engine::Error;
-use rushlight_kernels::{Cpu, Format, Isa, Linear, Matrix, Packer, Pool, Room, Shape, Write};
+use rushlight_kernels::{
+    Cpu, Format, Isa, Linear, Matrix, Packer, Pool, ScratchSize, Shape, Write,
+};
+use rushlight_plan::Error;
 
 use crate::error::detached;
 
@@ -86,7 +88,7 @@ pub fn multiply<'py>(
             load(Shape { format: format_named(format)?, rows, columns }, bytes, mmap, &mut cpu)?;
         let tokens = x.len() / columns;
         let mut out = vec![0.0; tokens * rows];
-        Linear::new(Room::default().and(tokens, &matrices), cpu.pool.threads())
+        Linear::new(ScratchSize::default().and(tokens, &matrices), cpu.pool.threads())
             .map_err(failed)?
             .apply(&mut cpu, &x, &matrices, &mut out, Write::Replace);
         Ok(out)

@@ -1,11 +1,15 @@
 //! Vocabularies, and the matchers that fill masks for them.
 
+use std::sync::Arc;
+
 use numpy::PyReadwriteArray1;
 use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
 use pyo3::pybacked::PyBackedBytes;
-use rushlight_engine::{Token, Tokenizer};
+use rushlight_engine::TokenTable;
 use rushlight_grammar as grammar;
+use rushlight_models::Tokenizer;
+use rushlight_plan::Token;
 
 use crate::error::{brief, detached, grammar_exception};
 use crate::grammar::{Grammar, run};
@@ -31,7 +35,8 @@ impl Vocabulary {
 
     #[staticmethod]
     fn from_json(py: Python<'_>, json: &str, ends: Vec<Token>) -> PyResult<Self> {
-        detached(py, || Tokenizer::vocabulary_of(json, ends)).map(Self)
+        detached(py, || TokenTable::new(Arc::new(Tokenizer::from_json(json, ends)?)).vocabulary())
+            .map(Self)
     }
 
     fn size(&self) -> usize {

@@ -8,11 +8,11 @@ use std::time::Duration;
 use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
 use pyo3::types::PyDict;
-use rushlight_engine::{
-    self as engine, Cost, Generation, LoadOptions, Mirostat, Pooling, Prompt, Resumption,
-    RopeOverrides, Sampling, Token,
-};
+use rushlight_engine::{self as engine, Generation, Mirostat, Prompt, Resumption, Sampling};
 use rushlight_kernels::{KvType, PAGE_TOKENS};
+use rushlight_loader::{LoadOptions, LoadedModel};
+use rushlight_models::RopeOverrides;
+use rushlight_plan::{Cost, Pooling, Token};
 
 use crate::device::Device;
 use crate::error::{brief, detached};
@@ -40,7 +40,7 @@ macro_rules! to_items {
 }
 
 #[pyclass(frozen, module = "rushlight._core")]
-pub struct Model(engine::Model);
+pub struct Model(LoadedModel);
 
 #[pymethods]
 impl Model {
@@ -70,7 +70,7 @@ impl Model {
             quantize: quantize, kv_type: kv_type, device: device, rope: RopeOverrides { base, scale }
         });
 
-        reporting(py, &progress, |report| engine::Model::load(&path, &options, report)).map(Self)
+        reporting(py, &progress, |report| LoadedModel::load(&path, &options, report)).map(Self)
     }
 
     fn info<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyDict>> {
@@ -98,7 +98,7 @@ impl Model {
     }
 
     fn stats<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyDict>> {
-        let stats = brief(|| self.0.stats())?;
+        let stats = brief(|| self.0.model.stats())?;
         let page_bytes = PAGE_TOKENS * self.0.info.kv_bytes_per_token;
         to_items!(
             py, stats,
@@ -111,7 +111,7 @@ impl Model {
     }
 
     fn profile(&self) -> PyResult<Vec<(&'static str, Totals)>> {
-        let profile = brief(|| self.0.stats())?.profile;
+        let profile = brief(|| self.0.model.stats())?.profile;
         let row = |(kind, cost): (_, Cost)| {
             (kind, (cost.seconds, cost.serial_seconds, cost.bytes, cost.multiply_adds))
         };
@@ -119,7 +119,7 @@ impl Model {
     }
 
     fn tokenizer(&self) -> Tokenizer {
-        Tokenizer(Arc::clone(&self.0.tokenizer))
+        Tokenizer(Arc::clone(&self.0.tokenizer), Arc::clone(&self.0.tokens))
     }
 
     fn generation(
@@ -141,23 +141,23 @@ impl Model {
         let grammar = matcher.map(|matcher| matcher.0.clone());
         let generation = from_items!(options, Generation { negative, max_tokens, stop, ignore_eos, logprobs, chat, spell_controls; sampling: sampling, grammar: grammar });
         let prompt = read_prompt(prompt)?;
-        let (order, text) = detached(py, || self.0.generation(prompt, generation))?;
+        let (order, text) = detached(py, || self.0.model.generation(prompt, generation))?;
         Ok((order.into(), text))
     }
 
     fn logits(&self, tokens: Vec<Token>, first: usize, salt: Option<String>) -> PyResult<Order> {
-        brief(|| self.0.logits(Prompt { tokens, salt, ..Prompt::default() }, first))
+        brief(|| self.0.model.logits(Prompt { tokens, salt, ..Prompt::default() }, first))
             .map(Order::from)
     }
 
     fn embedding(&self, tokens: Vec<Token>, of_last: bool) -> PyResult<Order> {
         let pooling = if of_last { Pooling::Last } else { Pooling::Mean };
-        brief(|| self.0.embedding(tokens, pooling)).map(Order::from)
+        brief(|| self.0.model.embedding(tokens, pooling)).map(Order::from)
     }
 
     fn prefill(&self, py: Python<'_>, prompt: &Bound<'_, PyAny>) -> PyResult<Order> {
         let prompt = read_prompt(prompt)?;
-        detached(py, || self.0.prefill(prompt)).map(Order::from)
+        detached(py, || self.0.model.prefill(prompt)).map(Order::from)
     }
 
     fn bookmark(
@@ -167,7 +167,7 @@ impl Model {
         generation: String,
     ) -> PyResult<Order> {
         let prompt = read_prompt(prompt)?;
-        brief(|| self.0.bookmark(prompt, &stream.0, generation)).map(Order::from)
+        brief(|| self.0.model.bookmark(prompt, &stream.0, generation)).map(Order::from)
     }
 
     fn submit(&self, order: &Order, timeout: Option<f64>) -> PyResult<Request> {
@@ -175,20 +175,21 @@ impl Model {
         let timeout =
             timeout.and_then(|seconds| Duration::try_from_secs_f64(seconds.max(0.0)).ok());
         let order = order.0.lock().unwrap_or_else(PoisonError::into_inner).take();
-        brief(|| self.0.submit(order.expect("an order is submitted once"), timeout)).map(Request)
+        brief(|| self.0.model.submit(order.expect("an order is submitted once"), timeout))
+            .map(Request)
     }
 
     fn close(&self, py: Python<'_>) {
-        py.detach(|| self.0.close());
+        py.detach(|| self.0.model.close());
     }
 }
 
 /// A checked request, until it is submitted.
 #[pyclass(frozen, module = "rushlight._core")]
-pub struct Order(Mutex<Option<engine::Order>>);
+pub struct Order(Mutex<Option<engine::Request>>);
 
-impl From<engine::Order> for Order {
-    fn from(order: engine::Order) -> Self {
+impl From<engine::Request> for Order {
+    fn from(order: engine::Request) -> Self {
         Self(Mutex::new(Some(order)))
     }
 }

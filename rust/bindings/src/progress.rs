@@ -3,7 +3,7 @@
 use std::time::{Duration, Instant};
 
 use pyo3::prelude::*;
-use rushlight_engine::{Error, Progress};
+use rushlight_plan::{Error, Progress};
 
 use crate::error::detached;
 

@@ -4,7 +4,8 @@ use std::task::Poll;
 
 use numpy::{IntoPyArray, PyArray1};
 use pyo3::prelude::*;
-use rushlight_engine::{Finish, Handle, Output, Product, Token};
+use rushlight_engine::{FinalOutput, Finish, Output, RequestHandle};
+use rushlight_plan::Token;
 
 use crate::error::brief;
 use crate::snapshot::Snapshot;
@@ -14,7 +15,7 @@ type PyOutput = (String, String, Vec<Token>, Vec<(f32, Vec<(Token, f32)>)>);
 type PyEnd = (PyOutput, &'static str, (usize, usize), (f64, f64, f64));
 
 #[pyclass(frozen, module = "rushlight._core")]
-pub struct Request(pub Handle);
+pub struct Request(pub RequestHandle);
 
 #[pymethods]
 impl Request {
@@ -43,14 +44,14 @@ impl Request {
         waker: &Waker,
     ) -> PyResult<Option<Bound<'py, PyArray1<f32>>>> {
         self.poll_product(waker, |product| match product {
-            Product::Numbers(numbers) => numbers.into_pyarray(py),
+            FinalOutput::Numbers(numbers) => numbers.into_pyarray(py),
             _ => unreachable!("only a readout is polled for numbers, and once"),
         })
     }
 
     fn poll_snapshot(&self, waker: &Waker) -> PyResult<Option<Snapshot>> {
         self.poll_product(waker, |product| match product {
-            Product::Snapshot(snapshot) => Snapshot(snapshot),
+            FinalOutput::Snapshot(snapshot) => Snapshot(snapshot),
             _ => unreachable!("only a request for a snapshot is polled for one, and once"),
         })
     }
@@ -76,11 +77,11 @@ impl Request {
     fn poll_product<T>(
         &self,
         waker: &Waker,
-        convert: impl FnOnce(Product) -> T,
+        convert: impl FnOnce(FinalOutput) -> T,
     ) -> PyResult<Option<T>> {
         brief(|| {
             ready(self.0.poll_end(&waker.0)?)
-                .map(|_| self.0.take_product().map(convert))
+                .map(|_| self.0.take_final_output().map(convert))
                 .transpose()
         })
     }

@@ -10,7 +10,8 @@ use pyo3::exceptions::PyValueError;
 use pyo3::ffi;
 use pyo3::prelude::*;
 use pyo3::types::PyMemoryView;
-use rushlight_engine::{self as engine, Token};
+use rushlight_engine::{self as engine};
+use rushlight_plan::Token;
 
 use crate::error::detached;
 

@@ -5,19 +5,22 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use pyo3::prelude::*;
-use rushlight_engine::{self as engine, Token};
+use rushlight_engine::TokenTable;
+use rushlight_models as models;
+use rushlight_plan::{Token, TokenCodec};
 
 use crate::error::detached;
 use crate::matcher::Vocabulary;
 
 #[pyclass(frozen, module = "rushlight._core")]
-pub struct Tokenizer(pub Arc<engine::Tokenizer>);
+pub struct Tokenizer(pub Arc<models::Tokenizer>, pub Arc<TokenTable>);
 
 #[pymethods]
 impl Tokenizer {
     #[new]
     fn new(py: Python<'_>, path: PathBuf) -> PyResult<Self> {
-        detached(py, || Ok(Self(Arc::new(engine::Tokenizer::open(&path)?))))
+        let tokenizer = Arc::new(detached(py, || models::Tokenizer::open(&path))?);
+        Ok(Self(Arc::clone(&tokenizer), Arc::new(TokenTable::new(tokenizer))))
     }
 
     fn size(&self) -> usize {
@@ -42,7 +45,7 @@ impl Tokenizer {
     }
 
     fn vocabulary(&self, py: Python<'_>) -> PyResult<Vocabulary> {
-        detached(py, || self.0.vocabulary()).map(Vocabulary)
+        detached(py, || self.1.vocabulary()).map(Vocabulary)
     }
 
     fn piece(&self, token: Token) -> &[u8] {

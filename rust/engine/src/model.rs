@@ -3,35 +3,70 @@
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
-use rushlight_kernels::PAGE_TOKENS;
+use rushlight_kernels::{Isa, PAGE_TOKENS};
+use rushlight_plan::{BatchLimits, Error, Executor, KvPool, Pooling, Result, Token, lock};
 
-use crate::serve::{Engine, Origin, Readout, Task, Window, Writer};
+use crate::decode::{TokenDecoder, TokenTable};
+use crate::output_queue::RequestHandle;
+use crate::request::{CacheOptions, ContextShift, Request, Task};
+use crate::scheduler::{Collector, Engine, Scheduler};
 use crate::snapshot::{Identity, Pending};
-use crate::{
-    Error, Generation, Handle, Info, Order, Pooling, Prompt, Result, Stats, Token, Tokenizer, lock,
-};
+use crate::{Generation, Prompt, Stats};
+
+/// The sizes and settings that the engine works with.
+#[derive(Clone, Copy, Debug)]
+#[allow(missing_docs)]
+pub struct EngineOptions {
+    pub isa: Isa,
+    pub limits: BatchLimits,
+    pub context_length: usize,
+    pub vocab_size: usize,
+    pub hidden_size: usize,
+    pub kv_bytes_per_token: usize,
+    pub kv_memory: usize,
+    pub max_concurrency: usize,
+    pub max_queue: Option<usize>,
+    pub draft_cost: Option<f32>,
+}
 
 /// A model with its engine thread. Any number of threads may use it at once.
 ///
-/// Making an [`Order`] may take a while, and submitting it doesn't.
+/// Making an [`Request`] may take a while, and submitting it doesn't.
 pub struct Model {
-    /// Its sizes and settings.
-    pub info: Info,
-    /// Its tokenizer.
-    pub tokenizer: Arc<Tokenizer>,
+    info: EngineOptions,
+    tokenizer: Arc<TokenTable>,
     /// It holds the model's files open, so closing lets go of it.
     identity: Mutex<Option<Arc<Identity>>>,
     engine: Engine,
 }
 
 impl Model {
-    pub(crate) fn new(
-        info: Info,
-        tokenizer: Arc<Tokenizer>,
+    /// Starts the engine thread.
+    pub fn start(
+        executor: Box<dyn Executor>,
+        pool: KvPool,
+        tokenizer: Arc<TokenTable>,
         identity: Identity,
-        engine: Engine,
-    ) -> Self {
-        Self { info, tokenizer, identity: Mutex::new(Some(Arc::new(identity))), engine }
+        options: EngineOptions,
+    ) -> Result<Self> {
+        let EngineOptions { isa, limits, max_concurrency, max_queue, draft_cost, .. } = options;
+        let scheduler = Scheduler::new(
+            executor,
+            pool,
+            Arc::clone(&tokenizer),
+            isa,
+            limits,
+            max_concurrency,
+            draft_cost,
+        );
+        let capacity = max_queue.map_or(usize::MAX, |queue| queue.saturating_add(max_concurrency));
+        let engine = Engine::start(scheduler, capacity)?;
+        Ok(Self {
+            info: options,
+            tokenizer,
+            identity: Mutex::new(Some(Arc::new(identity))),
+            engine,
+        })
     }
 
     /// Orders a generation. If it resumes, also returns the text that it has come to so far.
@@ -39,16 +74,16 @@ impl Model {
         &self,
         prompt: Prompt,
         mut generation: Generation,
-    ) -> Result<(Order, String)> {
+    ) -> Result<(Request, String)> {
         generation.sampling.validate()?;
         let mut biased = generation.sampling.logit_bias.iter();
         biased.try_for_each(|&(token, _)| self.check_token(token, "logit_bias"))?;
         if generation.stop.iter().any(String::is_empty) {
             return Err(Error::Invalid("a stop string must not be empty".into()));
         }
-        let (tokens, origin) = self.open(prompt)?;
-        let shifted = origin.snapshot.as_ref().and_then(|snapshot| snapshot.table().shifted);
-        match (origin.resumes.is_some(), origin.window) {
+        let (tokens, options) = self.open(prompt)?;
+        let shifted = options.snapshot.as_ref().and_then(|snapshot| snapshot.table().shifted);
+        match (options.resumes.is_some(), options.window) {
             (false, _) => self.check_length(tokens.len(), 1)?,
             (true, None) => self.check_length(tokens.len(), 0)?,
             // Its last token has no position yet.
@@ -57,17 +92,18 @@ impl Model {
                 0,
             )?,
         }
-        let written = origin.resumes.and_then(|it| tokens.get(it.prompt..)).unwrap_or_default();
+        let written = options.resumes.and_then(|it| tokens.get(it.prompt..)).unwrap_or_default();
         let shadow = generation
             .negative
             .take()
-            .map(|negative| self.shadow(negative, written, &origin))
+            .map(|negative| self.shadow(negative, written, &options))
             .transpose()?;
         let longest = tokens.len().max(shadow.as_ref().map_or(0, Vec::len));
-        let room = origin.window.map_or_else(|| self.info.context_length - longest, |_| usize::MAX);
-        let (writer, text) =
-            Writer::new(generation, &tokens, origin.resumes, room, &self.tokenizer)?;
-        Ok((Order { tokens, origin, task: Task::Generate(Box::new(writer)), shadow }, text))
+        let room =
+            options.window.map_or_else(|| self.info.context_length - longest, |_| usize::MAX);
+        let (decoder, text) =
+            TokenDecoder::new(generation, &tokens, options.resumes, room, &self.tokenizer)?;
+        Ok((Request { tokens, options, task: Task::Generate(Box::new(decoder)), shadow }, text))
     }
 
     /// The tokens of a guided generation's second sequence, if it has `written` these so far.
@@ -75,14 +111,14 @@ impl Model {
         &self,
         negative: Vec<Token>,
         written: &[Token],
-        origin: &Origin,
+        options: &CacheOptions,
     ) -> Result<Vec<Token>> {
         self.check_tokens(&negative, "negative_prompt")?;
         self.check_length(negative.len(), 1)?;
         let tokens = [&negative, written].concat();
-        let Info { context_length, kv_bytes_per_token, kv_memory, .. } = self.info;
+        let EngineOptions { context_length, kv_bytes_per_token, kv_memory, .. } = self.info;
         let both = 2 * context_length.next_multiple_of(PAGE_TOKENS) * kv_bytes_per_token;
-        if origin.window.is_none() {
+        if options.window.is_none() {
             self.check_length(tokens.len(), 0)?;
         } else if kv_memory < both {
             // The two would take turns, and a shifted cache takes its whole history to compute.
@@ -95,36 +131,41 @@ impl Model {
 
     /// Orders the logits after each of a prompt's tokens from the `first` on. Only with a salt does
     /// it use the prefix cache.
-    pub fn logits(&self, prompt: Prompt, first: usize) -> Result<Order> {
-        let (tokens, origin) = self.open(prompt)?;
+    pub fn logits(&self, prompt: Prompt, first: usize) -> Result<Request> {
+        let (tokens, options) = self.open(prompt)?;
         self.check_length(tokens.len(), 0)?;
         assert!(first < tokens.len(), "some token's logits are wanted");
         let (count, mut rows) = (tokens.len() - first, Vec::new());
         rows.try_reserve_exact(count * self.info.vocab_size)
             .map_err(|_| Error::Failed(format!("no memory for the logits of {count} tokens")))?;
-        Ok(Order::new(tokens, origin, Task::Read(Readout::logits(first, rows))))
+        Ok(Request::new(tokens, options, Task::Read(Collector::logits(first, rows))))
     }
 
     /// Orders the last hidden states of `tokens`, pooled into one.
-    pub fn embedding(&self, tokens: Vec<Token>, pooling: Pooling) -> Result<Order> {
-        let (tokens, origin) = self.open(Prompt { tokens, ..Prompt::default() })?;
+    pub fn embedding(&self, tokens: Vec<Token>, pooling: Pooling) -> Result<Request> {
+        let (tokens, options) = self.open(Prompt { tokens, ..Prompt::default() })?;
         self.check_length(tokens.len(), 0)?;
-        let readout = Readout::embedding(pooling, tokens.len(), self.info.hidden_size);
-        Ok(Order::new(tokens, origin, Task::Read(readout)))
+        let collector = Collector::embedding(pooling, tokens.len(), self.info.hidden_size);
+        Ok(Request::new(tokens, options, Task::Read(collector)))
     }
 
     /// Orders a snapshot of a prompt.
-    pub fn prefill(&self, prompt: Prompt) -> Result<Order> {
-        let (tokens, origin) = self.open(prompt)?;
+    pub fn prefill(&self, prompt: Prompt) -> Result<Request> {
+        let (tokens, options) = self.open(prompt)?;
         self.check_length(tokens.len(), 0)?;
         let pending = Pending { tokens: tokens.clone(), generation: None, model: self.identity()? };
-        Ok(Order::new(tokens, origin, Task::Snapshot(Box::new(pending))))
+        Ok(Request::new(tokens, options, Task::Snapshot(Box::new(pending))))
     }
 
     /// Orders a snapshot of `stream`. `prompt` is the stream's, with the tokens that its caller has
-    /// [received](Handle::received), and `generation` is kept for whoever resumes it.
-    pub fn bookmark(&self, prompt: Prompt, stream: &Handle, generation: String) -> Result<Order> {
-        let (mut tokens, origin) = self.open(prompt)?;
+    /// [received](RequestHandle::received), and `generation` is kept for whoever resumes it.
+    pub fn bookmark(
+        &self,
+        prompt: Prompt,
+        stream: &RequestHandle,
+        generation: String,
+    ) -> Result<Request> {
+        let (mut tokens, options) = self.open(prompt)?;
         let pending = Pending {
             tokens: tokens.clone(),
             generation: Some(generation),
@@ -132,12 +173,12 @@ impl Model {
         };
         // Whoever resumes needs the logits of the last token, and so runs it.
         tokens.pop();
-        let origin = Origin { stream: Some(Arc::clone(&stream.mailbox)), ..origin };
-        Ok(Order::new(tokens, origin, Task::Snapshot(Box::new(pending))))
+        let options = CacheOptions { stream: Some(Arc::clone(&stream.output)), ..options };
+        Ok(Request::new(tokens, options, Task::Snapshot(Box::new(pending))))
     }
 
     /// Queues an order of this model. The `timeout` counts from now.
-    pub fn submit(&self, order: Order, timeout: Option<Duration>) -> Result<Handle> {
+    pub fn submit(&self, order: Request, timeout: Option<Duration>) -> Result<RequestHandle> {
         self.engine.submit(order, timeout)
     }
 
@@ -159,7 +200,7 @@ impl Model {
         lock(&self.identity).clone().ok_or(Error::Closed)
     }
 
-    fn open(&self, prompt: Prompt) -> Result<(Vec<Token>, Origin)> {
+    fn open(&self, prompt: Prompt) -> Result<(Vec<Token>, CacheOptions)> {
         let (Prompt { tokens, salt, snapshot, keep_tokens, resumes }, context) =
             (prompt, self.info.context_length);
         if let Some(snapshot) = &snapshot {
@@ -171,8 +212,11 @@ impl Model {
                 "keep_tokens is {keep}, which leaves nothing to shift in a context of {context}"
             )));
         }
-        let window = keep_tokens.map(|keep| Window { context, keep });
-        Ok((tokens, Origin { salt: salt.map(Arc::from), snapshot, window, resumes, stream: None }))
+        let window = keep_tokens.map(|keep| ContextShift { context, keep });
+        Ok((
+            tokens,
+            CacheOptions { salt: salt.map(Arc::from), snapshot, window, resumes, stream: None },
+        ))
     }
 
     fn check_length(&self, prompt: usize, room: usize) -> Result<()> {

@@ -6,13 +6,12 @@ use std::path::{Path, PathBuf};
 use std::sync::{Mutex, OnceLock};
 use std::{fs, io};
 
+use rushlight_files::Extent;
 use rushlight_kernels::{KvType, PageLayout, Pairing};
+use rushlight_plan::{Error, Plan, Result, Source, Weight, lock};
 use xxhash_rust::xxh3::{Xxh3, xxh3_128};
 
 use super::parallel::in_parallel;
-use crate::file::Extent;
-use crate::weight::{Source, Weight};
-use crate::{Error, Plan, Result, lock};
 
 /// Smaller weights are hashed as fast as a result could be looked up.
 const WORTH_CACHING: usize = 32 << 20;
@@ -26,8 +25,8 @@ pub(super) struct Fingerprint {
 }
 
 /// What a snapshot records of the model that made it.
-pub(crate) struct Identity {
-    pub layout: PageLayout,
+pub struct Identity {
+    pub(crate) layout: PageLayout,
     /// The release, the device and the kernels.
     pub(super) made_on: String,
     settings: u128,

@@ -3,13 +3,13 @@
 use std::io::{self, Write};
 use std::ops::Range;
 
-use rushlight_kernels::{PAGE_TOKENS, PageLayout};
+use rushlight_kernels::{PAGE_TOKENS, PageLayout, Shared};
+use rushlight_plan::{Error, Page, Result, Token, page_buffer};
 use serde_json::{Map, Value, json};
 
 use super::fingerprint::Fingerprint;
 use super::parallel::in_parallel;
-use crate::kv::{Shifted, Table, page_buffer};
-use crate::{Error, Page, Result, Shared, Token};
+use crate::cache::{Shifted, Table};
 
 const FORMAT: &str = "rushlight-snapshot";
 const VERSION: usize = 1;

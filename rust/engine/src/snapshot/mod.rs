@@ -10,15 +10,15 @@ use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, OnceLock};
 
-use rushlight_kernels::PageLayout;
+use rushlight_files::{Bytes, Replacement};
+use rushlight_kernels::{PageLayout, Shared};
+use rushlight_plan::{Error, Result, Token};
 
 use self::fingerprint::Fingerprint;
-pub(crate) use self::fingerprint::Identity;
 use self::format::{Header, Stored};
-use crate::file::atomic::Replacement;
-use crate::file::map_file;
-use crate::kv::Table;
-use crate::{Error, Result, Shared, Token};
+use crate::cache::Table;
+
+pub use self::fingerprint::Identity;
 
 /// Immutable. Clones share everything.
 #[derive(Clone)]
@@ -63,7 +63,7 @@ impl Snapshot {
     /// Maps a file. Without `verify`, the pages aren't read, and so aren't checked.
     pub fn load(path: &Path, verify: bool) -> Result<Self> {
         let load = || {
-            let (_, map) = map_file(path).map_err(|error| Error::Snapshot(error.to_string()))?;
+            let map = Bytes::map(path).map_err(|error| Error::Snapshot(error.to_string()))?;
             Self::read(Arc::new(map), true, verify)
         };
         load().map_err(|error| error.in_file(path))

@@ -1,0 +1,155 @@
+//! Opens a device by its name, and loads plans onto it.
+
+use std::sync::OnceLock;
+use std::time::Instant;
+
+use candle_core::{DType, Device, Tensor};
+use rushlight_kernels::{Format, Heads, Pool};
+use rushlight_plan::{self as plan, Error, Loaded, Plan, Progress, catch_panic};
+
+use crate::checks::{self, Check};
+use crate::error::{Failure, Result, at_edge, cause};
+use crate::executor::CandleExecutor;
+use crate::matrix::on_device;
+use crate::operations::FastPath;
+
+/// The process that first used candle. Its threads and its CUDA context don't survive a fork.
+static OWNER: OnceLock<u32> = OnceLock::new();
+
+/// An open device of candle's.
+#[derive(Debug)]
+pub struct Gpu {
+    name: String,
+    device: Device,
+}
+
+impl Gpu {
+    /// The kinds of GPU that this build has.
+    pub const BUILT_IN: &[&str] = &[
+        #[cfg(feature = "cuda")]
+        "cuda",
+        #[cfg(target_os = "macos")]
+        "metal",
+    ];
+
+    /// Opens `cuda`, `cuda:N`, `metal` or `candle-cpu`.
+    pub fn open(name: &str) -> plan::Result<Self> {
+        let refuse = |cause: String| Err(Error::Device(format!("{cause}, or use device=\"cpu\"")));
+        let (kind, ordinal) = match name.split_once(':').map(|(kind, n)| (kind, n.parse::<u16>())) {
+            None if ["cuda", "metal", "candle-cpu"].contains(&name) => (name, 0),
+            Some((kind @ ("cuda" | "metal"), Ok(ordinal))) => (kind, usize::from(ordinal)),
+            _ => {
+                return Err(Error::Invalid(format!(
+                    "device is {name:?}, but must be one of: cpu, auto, cuda, cuda:N, metal, candle-cpu"
+                )));
+            }
+        };
+        if kind != "candle-cpu" && !Self::BUILT_IN.contains(&kind) {
+            return refuse(
+                match kind {
+                    "cuda" => {
+                        "this build has no CUDA; install the wheel that scripts/build-cuda makes"
+                    }
+                    _ => "this build has no Metal; run on a Mac",
+                }
+                .into(),
+            );
+        } else if *OWNER.get_or_init(std::process::id) != std::process::id() {
+            return refuse(
+                "a device was opened before this process forked; open it only after the fork"
+                    .into(),
+            );
+        }
+        // candle panics at a Metal device that isn't there.
+        let opened = catch_panic(|| {
+            let device = match kind {
+                "cuda" => Device::new_cuda(ordinal),
+                "metal" => Device::new_metal(ordinal),
+                _ => Ok(Device::Cpu),
+            };
+            device.map_err(|error| Error::Failed(cause(&error)))
+        });
+        match opened {
+            Ok(device) => Ok(Self { name: name.to_owned(), device }),
+            Err(cause) => refuse(format!(
+                "can't open {name} ({cause}); check the GPU and its driver (for Metal, macOS 15 or later)"
+            )),
+        }
+    }
+
+    /// Compares each kind of operation, in its portable form, with the CPU executor's.
+    pub fn check(&self) -> Vec<Check> {
+        checks::against_cpu(&self.device)
+    }
+
+    /// Compares each fast path with its portable twin, as a load does.
+    pub fn check_fast_paths(&self) -> Vec<Check> {
+        let heads = Heads { queries: 4, kv: 2, dim: 64, ..Heads::default() };
+        checks::choose(&self.device, heads, FastPath::offered(&self.device)).1
+    }
+
+    /// Bytes per second that its memory moves, in the best of several copies.
+    pub fn bandwidth(&self) -> plan::Result<f64> {
+        const VALUES: usize = 64 << 20;
+        let measure = || -> Result<f64> {
+            let from = Tensor::ones(VALUES, DType::F32, &self.device)?;
+            let (to, mut best) = (from.zeros_like()?, 0.0_f64);
+            for _ in 0..10 {
+                self.device.synchronize()?;
+                let start = Instant::now();
+                to.slice_set(&from, 0, 0)?;
+                self.device.synchronize()?;
+                best = best
+                    .max((2 * VALUES * size_of::<f32>()) as f64 / start.elapsed().as_secs_f64());
+            }
+            Ok(best)
+        };
+        Ok(measure()?)
+    }
+}
+
+impl plan::Device for Gpu {
+    fn name(&self) -> &str {
+        &self.name
+    }
+
+    fn stores(&self, format: Format) -> Format {
+        on_device(format)
+    }
+
+    fn free_memory(&self) -> plan::Result<Option<usize>> {
+        let free: candle_core::Result<_> = match &self.device {
+            #[cfg(feature = "cuda")]
+            Device::Cuda(cuda) => (cuda.cuda_stream().context().mem_get_info())
+                .map(|(free, _)| Some(free))
+                .map_err(candle_core::Error::wrap),
+            #[cfg(target_os = "macos")]
+            Device::Metal(metal) => {
+                let metal = metal.device();
+                let most = metal.recommended_max_working_set_size();
+                Ok(Some(most.saturating_sub(metal.current_allocated_size())))
+            }
+            _ => Ok(None),
+        };
+        Ok(free.map_err(Failure::from)?)
+    }
+
+    fn load(
+        &self,
+        plan: Plan,
+        pages: usize,
+        pool: &mut Pool,
+        progress: &mut Progress<'_>,
+    ) -> plan::Result<Loaded> {
+        let (operations, checks) =
+            checks::choose(&self.device, plan.sizes.heads, FastPath::offered(&self.device));
+        let mut loaded = at_edge(|| {
+            CandleExecutor::load(plan, &self.device, operations, pages, pool, progress)
+        })?;
+        loaded.warnings.extend(checks.iter().filter_map(|Check { name, problem, .. }| {
+            let problem = problem.as_ref()?;
+            Some(format!("{name} is switched off on {}, since {problem}", self.name))
+        }));
+        Ok(loaded)
+    }
+}

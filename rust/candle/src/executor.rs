@@ -1,0 +1,278 @@
+//! Runs a plan's operations, each of which is a closure that holds its weights.
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use candle_core::{Device, Tensor};
+use rushlight_kernels::{PAGE_TOKENS, Pool, Write};
+use rushlight_plan::{
+    self as plan, Executor, Loaded, Op, Page, Plan, Progress, Rope, Segment, Slot,
+};
+
+use crate::attention;
+use crate::batch::{Batch, Upload, frame, indexes, place, split_turns};
+use crate::cache::Cache;
+use crate::error::{Result, at_edge};
+use crate::experts::Experts;
+use crate::matrix::{STAND_IN, Uploader};
+use crate::operations::Operations;
+use crate::rows::{download, flat, gate, rotate_parts, within};
+
+/// Positions that a shift moves at a time.
+const SHIFT_STEP: usize = 4096;
+
+pub(crate) struct CandleExecutor {
+    steps: Vec<Step>,
+    model: Model,
+    /// The number of slots, and the one that has the result.
+    slots: (usize, Slot),
+    /// 0, 1, 2 and so on, for masks.
+    ruler: Tensor,
+    /// What the last pass gave.
+    rows: Vec<f32>,
+}
+
+/// What the steps share.
+struct Model {
+    operations: Operations,
+    cache: Cache,
+    ropes: Vec<Rope>,
+    layer_ropes: Vec<usize>,
+    /// The different windows that layers have.
+    windows: Vec<Option<usize>>,
+}
+
+type Step = Box<dyn Fn(&Model, &mut Pass) -> Result<()> + Send>;
+
+struct Pass {
+    batch: Batch,
+    slots: Vec<Option<Tensor>>,
+    to_states: bool,
+    /// Set by a step that ends the pass early.
+    result: Option<Vec<f32>>,
+}
+
+impl Pass {
+    fn get(&self, slot: Slot) -> &Tensor {
+        self.slots[slot.0].as_ref().expect("a plan writes a slot before it reads it")
+    }
+
+    fn set(&mut self, slot: Slot, write: Write, value: Tensor) -> Result<()> {
+        let value = if write == Write::Add { (self.get(slot) + value)? } else { value };
+        self.slots[slot.0] = Some(value);
+        Ok(())
+    }
+}
+
+/// A step that computes one slot.
+fn writing(
+    out: Slot,
+    write: Write,
+    compute: impl Fn(&Model, &Pass) -> Result<Tensor> + Send + 'static,
+) -> Step {
+    Box::new(move |model, pass| pass.set(out, write, compute(model, pass)?))
+}
+
+fn step(op: Op, model: &mut Model, uploader: &mut Uploader<'_, '_>) -> Result<Step> {
+    use Write::{Add, Replace};
+    Ok(match op {
+        Op::Embed { table, scale, out } => {
+            let table = uploader.matrix(table..table + 1)?;
+            writing(out, Replace, move |_, pass| {
+                Ok((table.rows(&pass.batch.tokens)? * f64::from(scale))?)
+            })
+        }
+        Op::RmsNorm { input, weight, epsilon, out, write } => {
+            let weight = uploader.vector(&weight)?;
+            writing(out, write, move |model, pass| {
+                (model.operations.norm)(pass.get(input), &weight, epsilon)
+            })
+        }
+        Op::HeadNorm { slot, columns, weight, epsilon } => {
+            let (size, weight) = (weight.len(), uploader.vector(&weight)?);
+            writing(slot, Replace, move |model, pass| {
+                within(pass.get(slot), (1, columns.start, columns.len()), |x| {
+                    let heads = x.reshape(((), size))?;
+                    Ok((model.operations.norm)(&heads, &weight, epsilon)?.reshape(x.shape())?)
+                })
+            })
+        }
+        Op::Linear { input, parts, out, write } => {
+            let matrix = uploader.matrix(parts)?;
+            writing(out, write, move |model, pass| matrix.apply(&model.operations, pass.get(input)))
+        }
+        Op::Gated { input, gate: first, activation, out } => {
+            let matrix = uploader.matrix(first..first + 2)?;
+            writing(out, Replace, move |model, pass| {
+                gate(&matrix.apply(&model.operations, pass.get(input))?, activation)
+            })
+        }
+        Op::Gate { input, activation, out } => {
+            writing(out, Replace, move |_, pass| gate(pass.get(input), activation))
+        }
+        Op::States { slot } => Box::new(move |_, pass| {
+            if pass.to_states {
+                pass.result = Some(download(pass.get(slot))?);
+            }
+            Ok(())
+        }),
+        Op::PerHead { input, heads, out } => {
+            let (count, shape) = (heads.len(), uploader.weights[heads.start].shape);
+            let matrix = uploader.matrix(heads)?;
+            let all = Tensor::arange(0, (count * shape.rows) as u32, uploader.device)?;
+            // These matrices are small, and one product of them widened beats a launch for each.
+            writing(out, Replace, move |_, pass| {
+                let weights = matrix.rows(&all)?.reshape((count, shape.rows, shape.columns))?;
+                let rows = pass.get(input).dim(0)?;
+                let x = pass.get(input).reshape((rows, count, ()))?;
+                let heads = within(&x, (2, 0, shape.columns), |x| {
+                    Ok(flat(&x.transpose(0, 1)?)?.matmul(&weights.t()?)?.transpose(0, 1)?)
+                })?;
+                Ok(heads.reshape((rows, ()))?)
+            })
+        }
+        Op::Rope { slot, parts, rope } => writing(slot, Replace, move |model, pass| {
+            let Rope { frequencies, pairing, .. } = &model.ropes[rope];
+            rotate_parts(pass.get(slot), parts, 2 * frequencies.len(), |x| {
+                (model.operations.rotate)(x, &pass.batch.turns[rope], *pairing)
+            })
+        }),
+        Op::Attention { queries, kv, layer, out } => {
+            let window = model.windows.iter().position(|&window| window == layer.window);
+            let window = window.unwrap_or_else(|| {
+                model.windows.push(layer.window);
+                model.windows.len() - 1
+            });
+            writing(out, Replace, move |Model { operations, cache, .. }, pass| {
+                let ((rows, width), heads) = (pass.get(kv).dims2()?, cache.heads);
+                let new = pass.get(kv).narrow(1, width - heads.kv_width(), heads.kv_width())?;
+                cache.store(
+                    layer.index,
+                    &pass.batch.targets,
+                    &new.reshape((rows, (), heads.dim))?,
+                )?;
+                attention::apply(
+                    operations,
+                    pass.get(queries),
+                    (cache, layer),
+                    &pass.batch.groups[window],
+                )
+            })
+        }
+        Op::Experts { input, scores, routing, weights, out } => {
+            let experts = Experts::load(routing, weights, &model.operations, uploader)?;
+            writing(out, Add, move |model, pass| {
+                experts.apply(&model.operations, pass.get(input), pass.get(scores))
+            })
+        }
+        Op::SoftCap { slot, cap } => writing(slot, Replace, move |_, pass| {
+            Ok(((pass.get(slot) / f64::from(cap))?.tanh()? * f64::from(cap))?)
+        }),
+        Op::KeepOutputs { slots } => Box::new(move |_, pass| {
+            pass.result = pass.batch.outputs.is_none().then(Vec::new);
+            let Some(outputs) = pass.batch.outputs.clone() else { return Ok(()) };
+            for &slot in &slots {
+                pass.set(slot, Replace, flat(pass.get(slot))?.index_select(&outputs, 0)?)?;
+            }
+            Ok(())
+        }),
+    })
+}
+
+impl CandleExecutor {
+    /// Uploads a plan's weights, and allocates so many pages.
+    pub fn load(
+        plan: Plan,
+        device: &Device,
+        operations: Operations,
+        pages: usize,
+        pool: &mut Pool,
+        progress: &mut Progress<'_>,
+    ) -> Result<Loaded> {
+        let Plan { sizes, ropes, layer_ropes, ops, slots, logits, weights, .. } = plan;
+        let cache = Cache::new(sizes.heads, sizes.layers, pages, device)?;
+        let frames = Arc::new(cache.clone());
+        let mut model = Model { operations, cache, ropes, layer_ropes, windows: Vec::new() };
+        let mut uploader = Uploader::new(device, &weights, pool, progress);
+        let steps = ops.into_iter().map(|op| step(op, &mut model, &mut uploader));
+        let steps = steps.collect::<Result<_>>()?;
+        let ruler = Tensor::from_iter((0..pages * PAGE_TOKENS).map(|at| at as f32), device)?;
+        device.synchronize()?;
+        let note = |format| format!("candle has no {format}, so those weights became {STAND_IN}");
+        let slots = (slots.len(), logits);
+        Ok(Loaded {
+            executor: Box::new(Self { steps, model, slots, ruler, rows: Vec::new() }),
+            frames,
+            notes: uploader.converted.iter().map(note).collect(),
+            warnings: Vec::new(),
+        })
+    }
+
+    fn run(&self, segments: &[Segment<'_>], to_states: bool) -> Result<Vec<f32>> {
+        let Self { steps, model, slots: (count, logits), ruler, .. } = self;
+        let batch = Batch::new(segments, &model.cache, &model.ropes, &model.windows, ruler)?;
+        let mut pass = Pass { batch, slots: vec![None; *count], to_states, result: None };
+        for step in steps {
+            step(model, &mut pass)?;
+            if let Some(result) = pass.result {
+                // Otherwise a prompt would queue up on the device, beyond the reach of cancelling.
+                ruler.device().synchronize()?;
+                return Ok(result);
+            }
+        }
+        download(pass.get(*logits))
+    }
+
+    fn move_back(&self, pages: &[Page], positions: Range<usize>, distance: usize) -> Result<()> {
+        let Model { operations, cache, ropes, layer_ropes, .. } = &self.model;
+        let (heads, mut upload) = (cache.heads, Upload::default());
+        let held = &pages[positions.start / PAGE_TOKENS..positions.end.div_ceil(PAGE_TOKENS)];
+        let frames = upload.add(held.iter().map(frame));
+        let places = upload.add(positions.clone().map(|at| place(pages, at - distance)));
+        let turns: Vec<_> =
+            ropes.iter().map(|rope| upload.add_floats(rope.turns_back(distance))).collect();
+        let read = upload.send(self.ruler.device())?;
+        let (frames, targets) = (indexes(read(&frames)?)?, cache.targets(&read(&places)?)?);
+
+        for (layer, &index) in layer_ropes.iter().enumerate() {
+            let (rope, cells) = (&ropes[index], cache.gather(layer, &frames)?);
+            let cells = cells.narrow(1, positions.start % PAGE_TOKENS, positions.len())?;
+            let rotary = (2, heads.latent.unwrap_or(0), 2 * rope.frequencies.len());
+            let turns = split_turns(&read(&turns[index])?, rope)?;
+            let moved = within(&cells, (0, 0, heads.kv), |keys| {
+                within(&keys, rotary, |x| {
+                    // All turn alike, as if they were the heads of one token.
+                    let heads = x.reshape((1, (), rotary.2))?;
+                    Ok((operations.rotate)(&heads, &turns, rope.pairing)?.reshape(x.shape())?)
+                })
+            })?;
+            cache.store(layer, &targets, &moved.transpose(0, 1)?)?;
+        }
+        Ok(())
+    }
+}
+
+impl Executor for CandleExecutor {
+    fn forward(&mut self, batch: &mut [Segment<'_>]) -> plan::Result<&mut [f32]> {
+        self.rows = at_edge(|| self.run(batch, false))?;
+        Ok(&mut self.rows)
+    }
+
+    fn embed(&mut self, batch: &mut [Segment<'_>]) -> plan::Result<&mut [f32]> {
+        self.rows = at_edge(|| self.run(batch, true))?;
+        Ok(&mut self.rows)
+    }
+
+    fn shift(
+        &mut self,
+        pages: &mut [Page],
+        positions: Range<usize>,
+        distance: usize,
+    ) -> plan::Result<()> {
+        for start in positions.clone().step_by(SHIFT_STEP) {
+            let piece = start..positions.end.min(start + SHIFT_STEP);
+            at_edge(|| self.move_back(pages, piece, distance))?;
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,9 @@
+//! The CPU executor: runs a plan on the vector kernels, with the same bits on every machine.
+
+mod executor;
+mod matrices;
+mod slots;
+mod work;
+
+pub use executor::CpuExecutor;
+pub use matrices::Residence;

@@ -1,0 +1,64 @@
+//! The activations of a forward pass.
+
+use std::ops::Range;
+
+use rushlight_kernels::Buffer;
+use rushlight_plan::{BatchLimits, Segment, Slot};
+
+/// The plan's slots, in one arena.
+pub(crate) struct Slots {
+    arena: Buffer<f32>,
+    /// The start and the width of each.
+    places: Vec<(usize, usize)>,
+    /// Rows in use.
+    pub rows: usize,
+}
+
+impl Slots {
+    pub fn new(widths: &[usize], logits: Slot, limits: BatchLimits) -> std::io::Result<Self> {
+        let mut end = 0;
+        let place = |(index, &width): (usize, &usize)| {
+            let (start, rows) =
+                (end, if Slot(index) == logits { limits.outputs } else { limits.tokens });
+            end += (rows * width).next_multiple_of(16);
+            (start, width)
+        };
+        let places = widths.iter().enumerate().map(place).collect();
+        Ok(Self { arena: Buffer::huge(end)?, places, rows: 0 })
+    }
+
+    pub fn width(&self, slot: Slot) -> usize {
+        self.places[slot.0].1
+    }
+
+    fn range(&self, slot: Slot) -> Range<usize> {
+        let (start, width) = self.places[slot.0];
+        start..start + self.rows * width
+    }
+
+    pub fn get(&mut self, slot: Slot) -> &mut [f32] {
+        let range = self.range(slot);
+        &mut self.arena[range]
+    }
+
+    pub fn pair(&mut self, input: Slot, out: Slot) -> (&[f32], &mut [f32]) {
+        let ranges = [self.range(input), self.range(out)];
+        let [input, out] =
+            self.arena.get_disjoint_mut(ranges).expect("the batch is within its limits");
+        (input, out)
+    }
+
+    pub fn keep_outputs(&mut self, kept: &[Slot], batch: &[Segment<'_>]) {
+        for &slot in kept {
+            let width = self.places[slot.0].1;
+            let (mut end, mut to) = (0, 0);
+            for segment in batch {
+                end += segment.tokens.len();
+                self.get(slot)
+                    .copy_within((end - segment.outputs) * width..end * width, to * width);
+                to += segment.outputs;
+            }
+        }
+        self.rows = batch.iter().map(|segment| segment.outputs).sum();
+    }
+}

@@ -1,0 +1,127 @@
+//! Keeps a generation within its grammar, without letting a slow grammar hold up the batch.
+//!
+//! A mask usually takes microseconds, and is made on the engine thread. One that doesn't moves to a
+//! thread of its own, and only its sequence waits.
+
+use std::sync::mpsc::{self, Receiver};
+use std::thread;
+
+use rushlight_grammar::Matcher;
+use rushlight_plan::{Error, Result, Token, catch_panic};
+
+use super::token_table::grammar_error;
+use crate::decode::mask;
+
+/// The work that the engine thread does for one sequence before it hands over: under a millisecond.
+const INLINE_STEPS: u64 = 50_000;
+
+pub(super) enum Constraint {
+    Here(Box<Work>),
+    Away(Receiver<Result<Box<Work>>>),
+}
+
+pub(super) struct Work {
+    matcher: Matcher,
+    /// A token that the matcher has yet to take.
+    pending: Option<Token>,
+    /// The tokens that continue the text. End tokens don't.
+    mask: Vec<u32>,
+    /// Whether the mask is that of the latest token.
+    ready: bool,
+}
+
+impl Constraint {
+    pub fn new(matcher: Matcher) -> Self {
+        let mask = vec![0; matcher.vocabulary().words()];
+        Self::Here(Box::new(Work { matcher, pending: None, mask, ready: false }))
+    }
+
+    /// `None` until [`Self::poll`] has caught up.
+    pub fn ready(&self) -> Option<&Work> {
+        if let Self::Here(work) = self { Some(&**work).filter(|work| work.ready) } else { None }
+    }
+
+    /// Appends a token that the mask allows.
+    pub fn push(&mut self, token: Token) {
+        if let Self::Here(work) = self {
+            (work.pending, work.ready) = (Some(token), false);
+        }
+    }
+
+    /// Works toward the next mask. If it isn't ready afterwards, this thread is unparked when it is.
+    pub fn poll(&mut self) -> Result<()> {
+        match self {
+            Self::Away(result) => {
+                if let Ok(work) = result.try_recv() {
+                    *self = Self::Here(work?);
+                }
+            }
+            Self::Here(work) => {
+                if !work.ready && catch_panic(|| work.run(Some(INLINE_STEPS)))?.is_none() {
+                    self.send_away()?;
+                }
+            }
+        }
+        Ok(())
+    }
+
+    fn send_away(&mut self) -> Result<()> {
+        let (sender, receiver) = mpsc::channel();
+        let Self::Here(mut work) = std::mem::replace(self, Self::Away(receiver)) else {
+            return Ok(());
+        };
+        let engine = thread::current();
+        let finish = move || {
+            // Nobody listens if the request has been cancelled meanwhile.
+            let _ = sender.send(catch_panic(|| work.run(None)).map(|_| work));
+            engine.unpark();
+        };
+        match thread::Builder::new().name("rushlight-mask".into()).spawn(finish) {
+            Ok(_) => Ok(()),
+            Err(error) => {
+                Err(Error::Failed(format!("can't start a thread for a grammar: {error}")))
+            }
+        }
+    }
+}
+
+impl Work {
+    pub fn mask(&self) -> &[u32] {
+        &self.mask
+    }
+
+    pub fn matcher(&self) -> &Matcher {
+        &self.matcher
+    }
+
+    pub fn is_complete(&self) -> bool {
+        self.matcher.is_complete()
+    }
+
+    /// Whether no token continues the text.
+    pub fn is_finished(&self) -> bool {
+        self.mask.iter().all(|&word| word == 0)
+    }
+
+    /// `None` if `steps` weren't enough.
+    fn run(&mut self, steps: Option<u64>) -> Result<Option<()>> {
+        let Self { matcher, pending, mask, ready } = self;
+        if let Some(token) = *pending {
+            let accepted = match steps {
+                Some(steps) => matcher.try_accept(token, steps).map_err(grammar_error)?,
+                None => Some(matcher.accept(token).map_err(grammar_error)?),
+            };
+            let Some(accepted) = accepted else { return Ok(None) };
+            assert!(accepted, "the mask allowed token {token}, which the grammar refuses");
+            *pending = None;
+        }
+        *ready = match steps {
+            Some(steps) => matcher.try_fill_mask(mask, steps).map_err(grammar_error)?.is_some(),
+            None => matcher.fill_mask(mask).map(|()| true).map_err(grammar_error)?,
+        };
+        for &end in matcher.vocabulary().ends() {
+            mask::ban(mask, end);
+        }
+        Ok(ready.then_some(()))
+    }
+}

@@ -1,0 +1,222 @@
+//! Chooses a generation's tokens, and turns them into chunks until something ends it.
+
+use std::collections::BTreeMap;
+
+use rushlight_grammar::Matcher;
+use rushlight_plan::{Error, Result, Token};
+
+use super::constraint::Constraint;
+use super::draft::Drafter;
+use super::token_table::grammar_error;
+use super::transcript::{Phase, Transcript};
+use crate::decode::sampler::{Choice, Context};
+use crate::decode::text::TextStream;
+use crate::decode::{Sampler, TokenTable, mask};
+use crate::output_queue::OutputQueue;
+use crate::{Finish, Generation, Output, Resumption, Sampling};
+
+pub(crate) struct TokenDecoder {
+    sampling: Sampling,
+    logprobs: Option<usize>,
+    ignore_eos: bool,
+    /// The tokens that weren't generated.
+    prompt: usize,
+    /// How often each of the others has come.
+    generated: BTreeMap<Token, usize>,
+    /// Mirostat's.
+    level: Option<f64>,
+    /// Whether it had met a stop string before it was resumed.
+    stopped: bool,
+    /// Tokens that may still be generated.
+    room: usize,
+    transcript: Transcript,
+    drafter: Drafter,
+    constraint: Option<Constraint>,
+    /// The tokens that may come next under the constraint.
+    mask: Vec<u32>,
+}
+
+impl TokenDecoder {
+    /// One that goes on after `tokens`, with `room` for so many more. If some of them are its own,
+    /// also returns the text that they came to.
+    pub fn new(
+        generation: Generation,
+        tokens: &[Token],
+        resumes: Option<Resumption>,
+        room: usize,
+        tokenizer: &TokenTable,
+    ) -> Result<(Self, String)> {
+        let Generation {
+            sampling,
+            max_tokens,
+            stop,
+            ignore_eos,
+            logprobs,
+            mut grammar,
+            chat,
+            spell_controls,
+            negative: _,
+        } = generation;
+        let resumes =
+            resumes.unwrap_or(Resumption { prompt: tokens.len(), flushed_at: 0, level: None });
+        let prompt = tokens.get(..resumes.prompt).ok_or_else(misfit)?;
+        // A grammar that names the tags says for itself what goes between them.
+        let may_think = grammar.as_ref().map_or(chat, |matcher| {
+            !tokenizer.thinking_tags().into_iter().flatten().any(|tag| matcher.names(tag))
+        });
+        let phase = if may_think { Phase::after(prompt, tokenizer) } else { Phase::Answer };
+        let answer = TextStream::new(stop);
+        let answer = if grammar.is_some() { answer.without_broken_end() } else { answer };
+        let mut decoder = Self {
+            sampling,
+            logprobs,
+            ignore_eos,
+            prompt: prompt.len(),
+            generated: BTreeMap::new(),
+            level: resumes.level,
+            stopped: false,
+            room: max_tokens.unwrap_or(room).min(room),
+            transcript: Transcript::new(phase, answer, spell_controls),
+            drafter: Drafter::new(grammar.is_some()),
+            constraint: None,
+            mask: Vec::new(),
+        };
+        let mut text = String::new();
+        for (count, &token) in (1..).zip(tokens).skip(prompt.len()) {
+            text += &decoder.replay(token, grammar.as_mut(), tokenizer)?;
+            if count == resumes.flushed_at {
+                text += &decoder.transcript.release();
+            }
+        }
+        decoder.constraint = grammar.map(Constraint::new);
+        Ok((decoder, text))
+    }
+
+    /// Goes through a token that it has written before, and returns the text that it released.
+    fn replay(
+        &mut self,
+        token: Token,
+        mut grammar: Option<&mut Matcher>,
+        tokenizer: &TokenTable,
+    ) -> Result<String> {
+        let asked = grammar.as_mut().filter(|_| !self.transcript.is_thinking());
+        let allowed =
+            asked.map(|matcher| matcher.accept(token)).transpose().map_err(grammar_error)?;
+        let entry = self.transcript.push(token, tokenizer, allowed, false);
+        match (grammar, allowed, entry.in_answer) {
+            (_, Some(false), true) => return Err(misfit()),
+            (Some(matcher), Some(true), false) => matcher.rollback(1),
+            _ => {}
+        }
+        *self.generated.entry(token).or_default() += 1;
+        self.stopped |= entry.stopped;
+        Ok(entry.output.text)
+    }
+
+    /// Whether it can't go on until another thread has made its mask.
+    pub fn is_blocked(&self) -> bool {
+        self.constraint.as_ref().is_some_and(|constraint| constraint.ready().is_none())
+    }
+
+    /// Gets ready for the next token, or finds that there is to be none.
+    pub(crate) fn settle(&mut self, output: &OutputQueue) -> Result<Option<Finish>> {
+        if self.stopped {
+            return Ok(Some(Finish::StopString));
+        } else if let Some(constraint) = &mut self.constraint {
+            constraint.poll()?;
+            let Some(next) = constraint.ready() else { return Ok(None) };
+            if !self.transcript.is_thinking() && next.is_finished() {
+                if !next.is_complete() {
+                    let cause = "no token of this model can continue the grammar's text";
+                    return Err(Error::Grammar(cause.into()));
+                }
+                return Ok(Some(self.end(output)));
+            }
+        }
+        Ok((self.room == 0).then_some(Finish::Length))
+    }
+
+    /// Guesses at what follows `tokens`, each likelier than `cost` to be kept.
+    pub(crate) fn guess(
+        &mut self,
+        tokens: &[Token],
+        tokenizer: &TokenTable,
+        cost: f32,
+    ) -> impl Iterator<Item = Token> {
+        let next = self
+            .constraint
+            .as_ref()
+            .and_then(Constraint::ready)
+            .filter(|_| !self.transcript.is_thinking());
+        let grammar = next.map(|next| (next.matcher(), next.mask()));
+        // The last token that there is room for needs no pass of its own.
+        self.drafter
+            .guess((tokens, self.prompt), grammar, tokenizer, cost)
+            .take(self.room.saturating_sub(1))
+    }
+
+    /// Chooses the next of `tokens`. Under guidance there are `negative` logits too.
+    pub(crate) fn write(
+        &mut self,
+        (logits, negative): (&mut [f32], Option<&[f32]>),
+        tokens: &mut Vec<Token>,
+        sampler: &mut Sampler,
+        tokenizer: &TokenTable,
+        output: &OutputQueue,
+    ) -> Result<Option<Finish>> {
+        let next = self
+            .constraint
+            .as_ref()
+            .map(|constraint| constraint.ready().expect("it isn't blocked"));
+        if let Some(next) = next {
+            next.mask().clone_into(&mut self.mask);
+            if next.is_complete() && !self.ignore_eos {
+                let ends =
+                    tokenizer.ends().iter().filter(|&&end| (end as usize) < tokenizer.size());
+                ends.for_each(|&end| mask::allow(&mut self.mask, end));
+            }
+            self.transcript.widen(&mut self.mask, tokenizer);
+        }
+        let context = Context {
+            tokens,
+            prompt: self.prompt,
+            generated: &self.generated,
+            mask: next.map(|_| &self.mask[..]),
+            negative,
+            level: self.level,
+        };
+        let Choice { token, logprob, level } =
+            sampler.sample(logits, &self.sampling, context, self.logprobs)?;
+        if !self.ignore_eos && tokenizer.ends().contains(&token) {
+            return Ok(Some(self.end(output)));
+        }
+
+        tokens.push(token);
+        self.level = level;
+        self.drafter.observe(token);
+        *self.generated.entry(token).or_default() += 1;
+        self.room -= 1;
+        let allowed = next.map(|next| mask::has(next.mask(), token));
+        let entry = self.transcript.push(token, tokenizer, allowed, self.room == 0);
+        output.send(Output { logprobs: Vec::from_iter(logprob), level, ..entry.output });
+        if entry.stopped {
+            return Ok(Some(Finish::StopString));
+        }
+        if let Some(constraint) = self.constraint.as_mut().filter(|_| entry.in_answer) {
+            constraint.push(token);
+        }
+        self.settle(output)
+    }
+
+    fn end(&mut self, output: &OutputQueue) -> Finish {
+        let held = self.transcript.finish();
+        if !(held.text.is_empty() && held.reasoning.is_empty()) {
+            output.send(held);
+        }
+        Finish::End
+    }
+}
+
+fn misfit() -> Error {
+    Error::Snapshot("the snapshot's tokens don't fit its grammar or its options; was it made with another tokenizer?".into())
+}

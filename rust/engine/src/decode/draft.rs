@@ -1,0 +1,126 @@
+//! Guesses a generation's next tokens, so that one pass can check several.
+//!
+//! A guess is kept only if the sampler chooses it anyway, so it can't change an answer. Guesses are
+//! scored whether or not they are run, and run only while their kind has been paying.
+
+use std::collections::VecDeque;
+
+use rushlight_grammar::Matcher;
+use rushlight_plan::Token;
+
+use crate::decode::{TokenTable, mask};
+
+const MAX_TOKENS: usize = 12;
+/// How far back a continuation is looked for, and how much of the answer shows its style.
+const HORIZON: usize = 8192;
+const STYLE_TOKENS: usize = 96;
+/// Tokens before a forced text that decide how it is cut into tokens.
+const CONTEXT_TOKENS: usize = 2;
+/// The weight of the latest guess in a kind's record.
+const LEARNING_RATE: f32 = 0.12;
+
+/// Kind 0 is text that the grammar forces. Kind `n` continues a match of `n` tokens, or more.
+const KINDS: usize = 5;
+const FREE_ODDS: [f32; KINDS] = [0.0, 0.1, 0.3, 0.5, 0.7];
+/// Constrained text is mostly copied from its prompt.
+const CONSTRAINED_ODDS: [f32; KINDS] = [0.9, 0.5, 0.6, 0.7, 0.8];
+
+pub(super) struct Drafter {
+    /// How often each kind of guess has come true.
+    odds: [f32; KINDS],
+    guesses: VecDeque<(Token, usize)>,
+}
+
+impl Drafter {
+    pub fn new(constrained: bool) -> Self {
+        Self {
+            odds: if constrained { CONSTRAINED_ODDS } else { FREE_ODDS },
+            guesses: VecDeque::new(),
+        }
+    }
+
+    /// Scores the next guess against the token that was chosen.
+    pub fn observe(&mut self, token: Token) {
+        let Some((guess, kind)) = self.guesses.pop_front() else { return };
+        self.odds[kind] += LEARNING_RATE * (f32::from(guess == token) - self.odds[kind]);
+        if guess != token {
+            self.guesses.clear();
+        }
+    }
+
+    /// The tokens after `tokens` that are likelier than `cost` to be kept. The first `prompt`
+    /// weren't generated, and a grammar comes with the mask of its next token.
+    pub fn guess(
+        &mut self,
+        (tokens, prompt): (&[Token], usize),
+        grammar: Option<(&Matcher, &[u32])>,
+        tokenizer: &TokenTable,
+        cost: f32,
+    ) -> impl Iterator<Item = Token> {
+        let forced = grammar.map(|(matcher, _)| forced(matcher, &tokens[prompt..], tokenizer));
+        self.guesses =
+            forced.into_iter().flatten().take(MAX_TOKENS).map(|token| (token, 0)).collect();
+        if self.guesses.is_empty() {
+            let allows = |token| grammar.is_none_or(|(_, mask)| mask::has(mask, token));
+            let (following, matched) = continuation(tokens, tokenizer, allows);
+            let kinds = (matched..).map(|length| length.min(KINDS - 1));
+            self.guesses.extend(following.iter().copied().zip(kinds).take(MAX_TOKENS));
+        }
+        let (odds, mut chance) = (self.odds, 1.0);
+        self.guesses.iter().map_while(move |&(token, kind)| {
+            chance *= odds[kind];
+            (chance > cost).then_some(token)
+        })
+    }
+}
+
+/// What followed the longest earlier match of the last tokens, and that match's length.
+fn continuation<'a>(
+    tokens: &'a [Token],
+    tokenizer: &TokenTable,
+    allows: impl Fn(Token) -> bool,
+) -> (&'a [Token], usize) {
+    let tokens = &tokens[tokens.len().saturating_sub(HORIZON)..];
+    // A word that was quoted has lost the space before it.
+    let word = |token| tokenizer.piece(token).strip_prefix(b" ").unwrap_or(tokenizer.piece(token));
+    let same = |(&earlier, &later): (&Token, &Token)| {
+        earlier == later || word(earlier) == tokenizer.piece(later)
+    };
+    let matched = |end: usize| {
+        tokens[..end]
+            .iter()
+            .rev()
+            .zip(tokens.iter().rev())
+            .take(KINDS - 1)
+            .take_while(|&pair| same(pair))
+            .count()
+    };
+    let candidates = (1..tokens.len()).map(|end| (matched(end), end));
+    let best = candidates.filter(|&(length, end)| length > 0 && allows(tokens[end])).max();
+    best.map_or((&[], 0), |(length, end)| (&tokens[end..], length))
+}
+
+/// The text that the grammar forces but for whitespace, spaced as the answer has been so far.
+fn forced(matcher: &Matcher, answer: &[Token], tokenizer: &TokenTable) -> Vec<Token> {
+    let spell = |count: usize| -> Vec<u8> {
+        answer[answer.len().saturating_sub(count)..]
+            .iter()
+            .flat_map(|&token| tokenizer.piece(token))
+            .copied()
+            .collect()
+    };
+    let text = matcher.forced_text(&spell(STYLE_TOKENS), 8 * MAX_TOKENS);
+    if text.is_empty() {
+        return Vec::new();
+    }
+    let whole = [spell(CONTEXT_TOKENS), text.clone()].concat();
+    let tokens = tokenizer.encode_text(&String::from_utf8_lossy(&whole)).unwrap_or_default();
+    // Only if the cut falls between two of its tokens, is this how the model would go on.
+    let mut rest = &text[..];
+    let fitting = tokens.iter().rev().map_while(|&token| {
+        rest = rest.strip_suffix(tokenizer.piece(token)).filter(|_| !rest.is_empty())?;
+        Some(token)
+    });
+    let count = fitting.count();
+    if rest.is_empty() { tokens[tokens.len() - count..].to_vec() } else { Vec::new() }
+}

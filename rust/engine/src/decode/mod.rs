@@ -1,0 +1,17 @@
+//! From logits to text: sampling, grammar constraints, stop strings, and draft tokens for
+//! speculative decoding.
+
+mod constraint;
+mod decoder;
+mod draft;
+mod mask;
+mod sampler;
+mod text;
+mod thinking;
+mod token_table;
+mod transcript;
+
+pub(crate) use self::decoder::TokenDecoder;
+pub(crate) use self::sampler::Sampler;
+pub use self::sampler::{Logprob, Mirostat, Sampling};
+pub use self::token_table::TokenTable;

@@ -1,0 +1,273 @@
+//! Where the engine leaves a request's results, and its caller picks them up.
+//!
+//! The engine never waits for a caller. It sees that a output is full, and pauses that sequence.
+
+use std::collections::VecDeque;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::{Acquire, Release};
+use std::sync::{Arc, Mutex, MutexGuard};
+use std::task::{Poll, Waker};
+use std::thread::Thread;
+use std::time::{Duration, Instant};
+
+use rushlight_plan::{Error, Result, Token, lock};
+
+use crate::cache::{Scope, Table};
+use crate::process::Process;
+use crate::{Output, Snapshot, Summary};
+
+/// Unread chunks at which a stream pauses.
+pub(crate) const CAPACITY: usize = 64;
+
+/// What a request gives besides text.
+#[derive(Default)]
+#[allow(missing_docs)]
+pub enum FinalOutput {
+    #[default]
+    None,
+    /// Logits, or an embedding.
+    Numbers(Vec<f32>),
+    Snapshot(Snapshot),
+}
+
+pub(crate) struct OutputQueue {
+    pub deadline: Option<Instant>,
+    cancelled: AtomicBool,
+    state: Mutex<State>,
+}
+
+/// A point in the output: the lengths up to there, and how things stood.
+#[derive(Clone, Copy, Default)]
+struct Mark {
+    text: usize,
+    reasoning: usize,
+    tokens: usize,
+    flushed: bool,
+    level: Option<f64>,
+}
+
+impl Mark {
+    fn of(Output { text, reasoning, tokens, flushed, level, .. }: &Output) -> Self {
+        Self {
+            text: text.len(),
+            reasoning: reasoning.len(),
+            tokens: tokens.len(),
+            flushed: *flushed,
+            level: *level,
+        }
+    }
+}
+
+#[derive(Default)]
+struct State {
+    /// Everything so far, read or not.
+    output: Output,
+    /// The end of each unread chunk, and of the last that was read.
+    unread: VecDeque<Mark>,
+    read: Mark,
+    /// Set at the capacity, and cleared at half of it, so that a slow reader costs few wakes.
+    full: bool,
+    /// Whether the engine has let go of the request.
+    retired: bool,
+    final_output: FinalOutput,
+    /// The pages of a shifted stream that has ended.
+    remains: Option<(Scope, Table)>,
+    /// Whether the engine waits for every chunk to be read.
+    awaited: bool,
+    end: Option<Result<Summary>>,
+    /// Whether the caller waits for the end alone, so that chunks neither wake it nor pause work.
+    draining: bool,
+    wakers: Vec<Waker>,
+}
+
+impl State {
+    fn listen(&mut self, waker: &Waker) {
+        if !self.retired && !self.wakers.iter().any(|known| known.will_wake(waker)) {
+            self.wakers.push(waker.clone());
+        }
+    }
+}
+
+impl OutputQueue {
+    pub fn new(deadline: Option<Instant>) -> Arc<Self> {
+        Arc::new(Self { deadline, cancelled: AtomicBool::new(false), state: Mutex::default() })
+    }
+
+    fn lock(&self) -> MutexGuard<'_, State> {
+        lock(&self.state)
+    }
+
+    /// Why the caller no longer wants the work, if so.
+    pub fn abandoned(&self) -> Option<Error> {
+        if self.cancelled.load(Acquire) {
+            return Some(Error::Cancelled);
+        }
+        self.deadline.filter(|&deadline| Instant::now() >= deadline).map(|_| Error::Timeout)
+    }
+
+    pub fn is_full(&self) -> bool {
+        let state = self.lock();
+        !state.draining && state.full
+    }
+
+    /// The chunks that it takes until it is full.
+    pub fn room(&self) -> usize {
+        let state = self.lock();
+        if state.draining { usize::MAX } else { CAPACITY.saturating_sub(state.unread.len()) }
+    }
+
+    /// Whether the caller has had every chunk, or wants none. If not, the engine is told when.
+    pub fn is_read(&self) -> bool {
+        let mut state = self.lock();
+        state.awaited = !state.draining && !state.unread.is_empty();
+        !state.awaited
+    }
+
+    pub fn leave(&self, scope: Scope, table: Table) {
+        self.lock().remains = Some((scope, table));
+    }
+
+    pub fn remains(&self) -> Option<(Scope, Table)> {
+        self.lock().remains.clone()
+    }
+
+    pub fn send(&self, chunk: Output) {
+        let mut state = self.lock();
+        if state.end.is_some() {
+            return;
+        }
+        state.output.text += &chunk.text;
+        state.output.reasoning += &chunk.reasoning;
+        state.output.tokens.extend(chunk.tokens);
+        state.output.logprobs.extend(chunk.logprobs);
+        state.output.flushed = chunk.flushed;
+        state.output.level = chunk.level.or(state.output.level);
+        let mark = Mark::of(&state.output);
+        state.unread.push_back(mark);
+        state.full |= state.unread.len() >= CAPACITY;
+        if !state.draining {
+            wake(state);
+        }
+    }
+
+    /// The engine's last word on the request. It keeps an end that it has already.
+    pub fn finish(&self, end: Result<Summary>, final_output: FinalOutput) {
+        let mut state = self.lock();
+        state.retired = true;
+        if state.end.is_none() {
+            (state.end, state.final_output) = (Some(end), final_output);
+        }
+        wake(state);
+    }
+}
+
+fn wake(mut state: MutexGuard<'_, State>) {
+    let wakers = std::mem::take(&mut state.wakers);
+    drop(state);
+    wakers.into_iter().for_each(Waker::wake);
+}
+
+/// The caller's end of a request. Dropping it stops the work.
+pub struct RequestHandle {
+    pub(crate) output: Arc<OutputQueue>,
+    engine: Thread,
+    process: Process,
+}
+
+impl RequestHandle {
+    pub(crate) fn new(output: Arc<OutputQueue>, engine: Thread) -> Self {
+        Self { output, engine, process: Process::current() }
+    }
+
+    /// The next chunk, or `None` after the last. If there is none yet, `waker` is told when.
+    pub fn poll_chunk(&self, waker: &Waker) -> Result<Poll<Option<Output>>> {
+        let mut state = self.lock()?;
+        let Some(to) = state.unread.pop_front() else {
+            return Ok(Self::poll(&mut state, waker)?.map(|_| None));
+        };
+        let has_room = state.unread.len() <= CAPACITY / 2 && std::mem::take(&mut state.full);
+        if has_room || state.awaited && state.unread.is_empty() {
+            self.engine.unpark();
+        }
+        let (from, output) = (std::mem::replace(&mut state.read, to), &state.output);
+        Ok(Poll::Ready(Some(Output {
+            text: output.text[from.text..to.text].to_owned(),
+            reasoning: output.reasoning[from.reasoning..to.reasoning].to_owned(),
+            tokens: output.tokens[from.tokens..to.tokens].to_vec(),
+            logprobs: output.logprobs.get(from.tokens..to.tokens).unwrap_or_default().to_vec(),
+            flushed: to.flushed,
+            level: to.level,
+        })))
+    }
+
+    /// Lets the request run to its end unread, and returns all of its output.
+    pub fn poll_end(&self, waker: &Waker) -> Result<Poll<(Output, Summary)>> {
+        let mut state = self.lock()?;
+        if !std::mem::replace(&mut state.draining, true) {
+            self.engine.unpark();
+        }
+        Ok(Self::poll(&mut state, waker)?.map(|summary| {
+            state.unread.clear();
+            state.read = Mark::of(&state.output);
+            (state.output.clone(), summary)
+        }))
+    }
+
+    /// The tokens that the caller has had, whether it has had all their text, and the level at which
+    /// they left Mirostat.
+    pub fn received(&self) -> Result<(Vec<Token>, bool, Option<f64>)> {
+        let state = self.lock()?;
+        let Mark { tokens, flushed, level, .. } = state.read;
+        Ok((state.output.tokens[..tokens].to_vec(), flushed, level))
+    }
+
+    /// Takes the final_output of a request that has ended.
+    pub fn take_final_output(&self) -> Result<FinalOutput> {
+        Ok(std::mem::take(&mut self.lock()?.final_output))
+    }
+
+    /// The time until the request times out. No waker is told of that in the middle of a step,
+    /// so a caller should poll again by then.
+    pub fn time_left(&self) -> Option<Duration> {
+        self.output.deadline.map(|deadline| deadline.saturating_duration_since(Instant::now()))
+    }
+
+    /// Stops the work after the current step, and ends the request for anyone who waits on it.
+    pub fn cancel(&self) {
+        self.output.cancelled.store(true, Release);
+        if let Ok(state) = self.lock() {
+            wake(state);
+            self.engine.unpark();
+        }
+    }
+
+    /// Whether the engine has let go of the request, and so of its snapshot.
+    pub fn poll_retired(&self, waker: &Waker) -> bool {
+        let Ok(mut state) = self.lock() else { return true };
+        state.listen(waker);
+        state.retired
+    }
+
+    fn lock(&self) -> Result<MutexGuard<'_, State>> {
+        self.process.check()?;
+        let mut state = self.output.lock();
+        if state.end.is_none() {
+            state.end = self.output.abandoned().map(Err);
+        }
+        Ok(state)
+    }
+
+    fn poll(state: &mut State, waker: &Waker) -> Result<Poll<Summary>> {
+        if let Some(end) = &state.end {
+            return end.clone().map(Poll::Ready);
+        }
+        state.listen(waker);
+        Ok(Poll::Pending)
+    }
+}
+
+impl Drop for RequestHandle {
+    fn drop(&mut self) {
+        self.cancel();
+    }
+}

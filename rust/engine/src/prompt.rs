@@ -1,0 +1,55 @@
+//! What a caller asks for.
+
+use rushlight_grammar::Matcher;
+use rushlight_plan::Token;
+
+use crate::{Sampling, Snapshot};
+
+/// Tokens to start from, and where their cache may come from.
+#[derive(Clone, Default)]
+pub struct Prompt {
+    /// All of them, whatever the snapshot holds.
+    pub tokens: Vec<Token>,
+    /// Only requests with equal salts share their caches.
+    pub salt: Option<String>,
+    /// Spares the work for the tokens that both begin with.
+    pub snapshot: Option<Snapshot>,
+    /// When the context is full, keeps this many first tokens and shifts. `None` stops there.
+    pub keep_tokens: Option<usize>,
+    /// Set if the tokens are those of the snapshot's generation, which is to go on.
+    pub resumes: Option<Resumption>,
+}
+
+/// What to generate after a prompt.
+#[derive(Clone, Debug, Default)]
+pub struct Generation {
+    /// How tokens are chosen.
+    pub sampling: Sampling,
+    /// A prompt to steer away from. What is generated follows both.
+    pub negative: Option<Vec<Token>>,
+    /// `None` runs until an end token or a full context.
+    pub max_tokens: Option<usize>,
+    /// The text ends before the first of these.
+    pub stop: Vec<String>,
+    /// Treats end tokens like any other.
+    pub ignore_eos: bool,
+    /// Reports each token's probability, with this many alternatives.
+    pub logprobs: Option<usize>,
+    /// Keeps the answer within a grammar. It has the tokenizer's vocabulary.
+    pub grammar: Option<Matcher>,
+    /// Whether the prompt is a chat. Then, and under a grammar, thinking is kept out of the text.
+    pub chat: bool,
+    /// Whether control tokens are spelled out in the text, as a parser of tool calls needs them.
+    pub spell_controls: bool,
+}
+
+/// What a generation's tokens don't say about where it stood.
+#[derive(Clone, Copy, Debug)]
+pub struct Resumption {
+    /// The tokens that weren't generated.
+    pub prompt: usize,
+    /// The number of tokens when it last ended, and so released all the text that it held back.
+    pub flushed_at: usize,
+    /// Mirostat's.
+    pub level: Option<f64>,
+}

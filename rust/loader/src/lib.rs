@@ -1,0 +1,12 @@
+//! Loads a model: reads its files, sizes its KV cache, builds an executor and starts the engine.
+//!
+//! This is the only crate below the bindings that knows model files, executors and the engine.
+
+mod info;
+mod load;
+mod memory;
+mod options;
+
+pub use info::Info;
+pub use load::LoadedModel;
+pub use options::LoadOptions;

@@ -1,0 +1,251 @@
+//! Hands an architecture its tensors, checked, and makes sure that it leaves none unused.
+
+use std::collections::BTreeMap;
+use std::ops::Range;
+
+use rushlight_kernels::{Format, Shape};
+use rushlight_plan::{
+    Dialect, Op, Plan, Result, Role, Rope, Sizes, Slot, Source, Weight, WeightId, refuse,
+};
+
+use super::names::Name;
+use super::scaled;
+use crate::config::{Config, Key};
+use crate::file::gguf::Encode;
+use crate::model_plan::AsGguf;
+use crate::{ModelPlan, Tensor};
+
+pub(super) struct Builder<'a> {
+    dialect: Dialect,
+    /// The rows and columns that share a scale, if weights may be FP8.
+    fp8_block: Option<[usize; 2]>,
+    unused: BTreeMap<String, &'a Tensor>,
+    slot_names: Vec<(&'static str, usize)>,
+    /// Its sizes and its slot of logits are set at the end.
+    plan: Plan,
+    gguf: AsGguf,
+    needs_converting: bool,
+}
+
+impl<'a> Builder<'a> {
+    pub fn new(config: &Config, in_gguf: &'static str, tensors: &'a [Tensor]) -> Result<Self> {
+        let mut unused = BTreeMap::new();
+        // A model for embeddings is saved without its classifier, and so without this prefix.
+        let is_bare = tensors.iter().any(|tensor| tensor.name == "embed_tokens.weight");
+        let prefix = if is_bare { "model." } else { "" };
+        // Older checkpoints store the rotary frequencies, which transformers computes anew too.
+        for tensor in tensors.iter().filter(|tensor| !tensor.name.ends_with("rotary_emb.inv_freq"))
+        {
+            if unused.insert(format!("{prefix}{}", tensor.name), tensor).is_some() {
+                refuse!("tensor {} appears twice", tensor.name);
+            }
+        }
+        let (dialect, fp8_block) = (config.dialect, scaled::fp8_block(config)?);
+        let (plan, gguf) = (Plan::default(), AsGguf { architecture: in_gguf, ..AsGguf::default() });
+        Ok(Self {
+            dialect,
+            fp8_block,
+            unused,
+            slot_names: Vec::new(),
+            plan,
+            gguf,
+            needs_converting: false,
+        })
+    }
+
+    /// Gives the tensors other names, and drops those that get none.
+    pub fn rename(&mut self, new: impl Fn(&str) -> Option<String>) {
+        let renamed = |(name, tensor): (String, _)| Some((new(&name)?, tensor));
+        self.unused = std::mem::take(&mut self.unused).into_iter().filter_map(renamed).collect();
+    }
+
+    /// Layers that ask for the same name and width share a slot.
+    pub fn slot(&mut self, name: &'static str, width: usize) -> Slot {
+        Slot(self.slot_names.iter().position(|&slot| slot == (name, width)).unwrap_or_else(|| {
+            self.slot_names.push((name, width));
+            self.plan.slots.push(width);
+            self.plan.slots.len() - 1
+        }))
+    }
+
+    pub fn width(&self, slot: Slot) -> usize {
+        self.plan.slots[slot.0]
+    }
+
+    pub fn push(&mut self, op: Op) {
+        self.plan.ops.push(op);
+    }
+
+    /// Makes a setting part of the fingerprint. Snapshots that users have stored depend on its name.
+    pub fn record(&mut self, name: &'static str, values: &[f32]) {
+        match self.plan.settings.iter_mut().find(|(known, _)| *known == name) {
+            Some((_, earlier)) => earlier.extend(values),
+            None => self.plan.settings.push((name, values.to_vec())),
+        }
+    }
+
+    /// Says what a setting would be in GGUF, unless that has been said.
+    pub fn state(&mut self, key: Key<'_>, value: impl Encode) {
+        if !self.gguf.settings.values.contains_key(key.0) {
+            self.gguf.settings.set(key.0, value);
+        }
+    }
+
+    /// Says what a vector would be in GGUF, if that isn't what was taken under its name.
+    pub fn state_vector(&mut self, name: Name<'_>, ending: &str, values: &[f32]) {
+        self.gguf.vectors.insert(name.spell(Dialect::Gguf) + ending, values.to_vec());
+    }
+
+    /// A tensor that has not been taken yet.
+    pub fn peek(&self, name: Name<'_>) -> Option<&'a Tensor> {
+        self.unused.get(&self.weight_name(name)).copied()
+    }
+
+    /// Drops a tensor, if there is one.
+    pub fn ignore(&mut self, name: Name<'_>) {
+        self.unused.remove(&self.weight_name(name));
+    }
+
+    /// Drops a tensor that has no elements.
+    pub fn ignore_if_empty(&mut self, name: Name<'_>) {
+        if self.peek(name).is_some_and(|tensor| tensor.shape.contains(&0)) {
+            self.ignore(name);
+        }
+    }
+
+    /// Drops a tensor if it is the same as the given weight, and says whether the name is free.
+    pub fn is_absent_or_copy(&mut self, name: Name<'_>, of: WeightId) -> bool {
+        let original = &self.plan.weights[of];
+        let same = |tensor: &Tensor| {
+            tensor.format == Ok(original.shape.format) && *tensor.data == *original.inputs()[0]
+        };
+        if let Some(copy) = self.peek(name).filter(|tensor| same(tensor)) {
+            copy.data.release(0..copy.data.len());
+            self.ignore(name);
+        }
+        self.peek(name).is_none()
+    }
+
+    pub fn vector(&mut self, name: Name<'_>, len: usize) -> Result<Vec<f32>> {
+        let values = self.take_vector(&self.weight_name(name), len)?;
+        self.state_vector(name, ".weight", &values);
+        Ok(values)
+    }
+
+    /// The vector with this name and ending, if there is one.
+    pub fn optional_vector(
+        &mut self,
+        name: Name<'_>,
+        ending: &str,
+        len: usize,
+    ) -> Result<Option<Vec<f32>>> {
+        let spelled = self.spell(name, ending);
+        self.unused.contains_key(&spelled).then(|| self.take_vector(&spelled, len)).transpose()
+    }
+
+    /// Takes a matrix with its bias, or a stack of matrices as all their rows.
+    pub fn take(&mut self, name: Name<'_>, shape: &[usize], role: Role) -> Result<Weight> {
+        let full_name = self.weight_name(name);
+        let tensor = self.remove(&full_name, shape)?;
+        let (&columns, outer) = shape.split_last().expect("a matrix has columns");
+        let scaled = match self.fp8_block.filter(|_| scaled::is_fp8(tensor)) {
+            Some(block) => {
+                let scales = scaled::fp8_scales_shape(shape, block);
+                let scales = self.remove(&format!("{full_name}_scale_inv"), &scales)?;
+                Some(scaled::fp8(tensor, shape, block, scales)?)
+            }
+            None => scaled::int8(tensor),
+        };
+        self.needs_converting |= scaled.is_some();
+        let (format, source) = match scaled {
+            Some(source) => (Format::F16, source),
+            None => (tensor.known_format()?, Source::Stored(tensor.data.clone())),
+        };
+        let rows = outer.iter().product();
+        let mut weight = Weight::new(tensor.name.clone(), Shape { format, rows, columns }, source);
+        weight.role = role;
+        if outer.len() == 1 {
+            weight.bias = self.optional_vector(name, ".bias", rows)?;
+        }
+        for dialect in [Dialect::Gguf, Dialect::Transformers] {
+            *weight.place_mut(dialect) = name.place(dialect, shape, 0);
+        }
+        Ok(weight)
+    }
+
+    pub fn add(&mut self, weights: impl IntoIterator<Item = Weight>) -> Range<WeightId> {
+        let first = self.plan.weights.len();
+        self.plan.weights.extend(weights);
+        first..self.plan.weights.len()
+    }
+
+    /// Takes a matrix, and adds it.
+    pub fn matrix(
+        &mut self,
+        name: Name<'_>,
+        shape: [usize; 2],
+        role: Role,
+    ) -> Result<Range<WeightId>> {
+        let weight = self.take(name, &shape, role)?;
+        Ok(self.add([weight]))
+    }
+
+    /// Makes the embedding table the classifier too.
+    pub fn tie(&mut self, table: WeightId) -> Range<WeightId> {
+        self.plan.weights[table].role = Role::Classifier;
+        table..table + 1
+    }
+
+    pub fn finish(
+        self,
+        sizes: Sizes,
+        (ropes, layer_ropes): (Vec<Rope>, Vec<usize>),
+        logits: Slot,
+    ) -> Result<ModelPlan> {
+        if let Some(tensor) = self.unused.values().next() {
+            refuse!(
+                "tensor {} has no place in this architecture, and ignoring it would change the results",
+                tensor.name
+            );
+        }
+        let plan = Plan { sizes, ropes, layer_ropes, logits, ..self.plan };
+        Ok(ModelPlan { plan, needs_converting: self.needs_converting, gguf: self.gguf })
+    }
+
+    /// transformers leaves the ending off a stack of experts.
+    fn weight_name(&self, name: Name<'_>) -> String {
+        let bare = self.spell(name, "");
+        if self.unused.contains_key(&bare) { bare } else { bare + ".weight" }
+    }
+
+    fn spell(&self, name: Name<'_>, ending: &str) -> String {
+        name.spell(self.dialect) + ending
+    }
+
+    fn remove(&mut self, name: &str, shape: &[usize]) -> Result<&'a Tensor> {
+        let Some(tensor) = self.unused.remove(name) else {
+            refuse!("tensor {name} is missing");
+        };
+        // Some files store a stack of matrices as one.
+        let is_flat = |&[a, b, c]: &[usize; 3]| tensor.shape == [a.saturating_mul(b), c];
+        if tensor.shape != shape && !shape.try_into().is_ok_and(is_flat) {
+            refuse!(
+                "tensor {name} has shape {:?}, but the model's settings imply {shape:?}",
+                tensor.shape
+            );
+        }
+        self.plan.parameters += shape.iter().product::<usize>();
+        Ok(tensor)
+    }
+
+    fn take_vector(&mut self, name: &str, len: usize) -> Result<Vec<f32>> {
+        let tensor = self.remove(name, &[len])?;
+        let mut values = vec![0.0; len];
+        tensor.known_format()?.dequantize(&tensor.data, &mut values);
+        if !values.iter().all(|value| value.is_finite()) {
+            refuse!("tensor {name} holds NaN or infinity; the file is damaged");
+        }
+        self.plan.vectors.push((tensor.name.clone(), values.clone()));
+        Ok(values)
+    }
+}

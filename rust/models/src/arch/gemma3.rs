@@ -1,0 +1,103 @@
+//! Gemma 3's text model: norms around every block, and a sliding window in five layers of six.
+
+use rushlight_kernels::{Activation, Pairing};
+use rushlight_plan::{Dialect, Result};
+
+use super::builder::Builder;
+use super::decoder::{self, Decoder, HIDDEN, SCALE, WINDOW, grouped_heads, is_listed_as_sliding};
+use super::names::{ATTENTION_NORM, Name, in_text_model};
+use super::rope::{self, BASE};
+use crate::ModelPlan;
+use crate::config::{Config, Key};
+
+const AFTER_ATTENTION: Name = Name::new("post_attention_norm", "post_attention_layernorm");
+const BEFORE_FFN: Name = Name::new("ffn_norm", "pre_feedforward_layernorm");
+const AFTER_FFN: Name = Name::new("post_ffw_norm", "post_feedforward_layernorm");
+const QUERY_SCALAR: Key = Key("", "query_pre_attn_scalar");
+const PATTERN: Key = Key("attention.sliding_window_pattern", "sliding_window_pattern");
+/// The usual distance between layers that see everything.
+const PERIOD: usize = 6;
+const LOCAL_BASE: Key = Key("rope.freq_base_swa", "rope_local_base_freq");
+pub(super) const LOGIT_CAP: Key = Key("final_logit_softcapping", "final_logit_softcapping");
+
+pub(super) fn plan(config: Config, mut b: Builder<'_>) -> Result<ModelPlan> {
+    let config = text_model(config, &mut b);
+    config.only(Key("", "hidden_activation"), "gelu_pytorch_tanh")?;
+    let (heads, hidden) = (grouped_heads(&config)?, config.require(HIDDEN, Config::size)?);
+    let mut d = Decoder::new(&config, b, heads, (hidden as f32).sqrt())?;
+    // The converter to GGUF has added the 1.
+    d.norm_offset = f32::from(config.dialect == Dialect::Transformers);
+    // GGUF leaves the scalar out. It is the head size in all but the 27B, which has 62 layers.
+    let usual = (d.sizes.layers == 62).then(|| (hidden / heads.queries) as f32);
+    if let Some(scalar) = config.positive(QUERY_SCALAR)?.or(usual) {
+        d.attention_scale = 1.0 / scalar.sqrt();
+        d.b.state(SCALE, d.attention_scale);
+    }
+    let [global, local] = rope_settings(&config);
+    for config in [&global, &local] {
+        d.ropes.push(rope::whole(config, &mut d.b, heads.dim, Pairing::Halves)?);
+    }
+    d.b.state(LOCAL_BASE, rope::base(&local)?);
+
+    let mut pattern = Vec::new();
+    for layer in 0..d.sizes.layers {
+        pattern.push(slides(&config, layer)?);
+        let window = if pattern[layer] { config.size_or_zero(WINDOW)? } else { None };
+        d.norm(ATTENTION_NORM.at(layer))?;
+        let qkv = d.qkv(layer)?;
+        d.norm_heads(qkv, layer)?;
+        let attention = d.attend(qkv, layer, window.is_some().into(), window)?;
+        d.add_normed(attention, AFTER_ATTENTION.at(layer))?;
+
+        d.norm(BEFORE_FFN.at(layer))?;
+        let ffn = d.feed_forward(layer, Activation::Gelu)?;
+        d.add_normed(ffn, AFTER_FFN.at(layer))?;
+    }
+    let capped = config.get(LOGIT_CAP).is_some_and(|cap| *cap != 0.0);
+    let cap = if capped { config.positive(LOGIT_CAP)? } else { None };
+    cap.inspect(|&cap| d.b.state(LOGIT_CAP, cap));
+    if (1..).zip(&pattern).any(|(count, &slides)| slides == (count % PERIOD == 0)) {
+        d.b.state(PATTERN, pattern);
+    }
+    d.finish(cap)
+}
+
+/// Leaves out the image encoder of the larger models, whose settings omit what is usual.
+fn text_model(config: Config, b: &mut Builder<'_>) -> Config {
+    b.rename(in_text_model);
+    let mut config = config.within("text_config");
+    for (key, value) in [
+        (HIDDEN, 2304),
+        (decoder::INNER, 9216),
+        (decoder::LAYERS, 26),
+        (decoder::HEADS, 8),
+        (decoder::KV_HEADS, 4),
+        (decoder::HEAD_SIZE, 256),
+        (decoder::CONTEXT, 131_072),
+        (QUERY_SCALAR, 256),
+        (WINDOW, 4096),
+    ] {
+        config.assume(key, value);
+    }
+    config.assume(decoder::TIED, true);
+    config
+}
+
+fn slides(config: &Config, layer: usize) -> Result<bool> {
+    if let Some(listed) = config.get(PATTERN).and_then(|pattern| pattern.get(layer)?.as_bool()) {
+        return Ok(listed);
+    }
+    let by_period = !(layer + 1).is_multiple_of(config.size(PATTERN)?.unwrap_or(PERIOD));
+    Ok(is_listed_as_sliding(config, layer)?.unwrap_or(by_period))
+}
+
+/// For the layers that see everything, and for those with a window.
+fn rope_settings(config: &Config) -> [Config; 2] {
+    let value = |key| config.get(key).cloned();
+    let (mut global, mut local) = (config.clone(), config.emptied());
+    global.set(Key("", "rope_parameters"), value(Key("", "rope_parameters.full_attention")));
+    global.set(BASE, value(BASE).or(Some(1e6.into())));
+    local.set(Key("", "rope_parameters"), value(Key("", "rope_parameters.sliding_attention")));
+    local.set(BASE, value(LOCAL_BASE));
+    [global, local]
+}

@@ -1,0 +1,58 @@
+//! Reading and replacing whole files, with errors that name the file and the fix.
+
+use std::fs;
+use std::io::{self, ErrorKind};
+use std::path::Path;
+
+use rushlight_files::{Bytes, Replacement};
+use rushlight_plan::{Context, Progress, Result, refuse};
+use serde_json::{Map, Value};
+
+/// Maps a whole model file.
+pub(crate) fn map_model_file(path: &Path) -> Result<Bytes> {
+    let bytes = Bytes::map(path).context(path.display())?;
+    check_not_placeholder(&bytes).map_err(|error| error.in_file(path))?;
+    Ok(bytes)
+}
+
+/// Starts replacing a file. It tells `progress` while it waits for another writer, and gives up if
+/// that fails.
+pub(crate) fn begin_replacing(path: &Path, progress: &mut Progress<'_>) -> io::Result<Replacement> {
+    Replacement::begin(path, &mut || progress("waiting for another process", 0, 0).is_ok())
+}
+
+/// Refuses the usual leftovers of a failed download by name.
+fn check_not_placeholder(bytes: &[u8]) -> Result<()> {
+    let start = bytes[..bytes.len().min(256)].trim_ascii_start().to_ascii_lowercase();
+    if bytes.is_empty() {
+        refuse!("the file is empty; download it again");
+    } else if start.starts_with(b"version https://git-lfs") {
+        refuse!("this is a Git LFS pointer, not the file itself; run `git lfs pull`");
+    } else if start.starts_with(b"<!doctype html") || start.starts_with(b"<html") {
+        refuse!("this is an HTML page, not a model file; download from the file's direct link");
+    }
+    Ok(())
+}
+
+/// Reads a UTF-8 file without its byte-order mark, or `None` if there is no such file.
+pub(crate) fn read_text(path: &Path) -> Result<Option<String>> {
+    let bytes = match fs::read(path) {
+        Err(error) if error.kind() == ErrorKind::NotFound => return Ok(None),
+        other => other.context(path.display())?,
+    };
+    check_not_placeholder(&bytes).map_err(|error| error.in_file(path))?;
+    let mut text =
+        String::from_utf8(bytes).context(format_args!("{} is not UTF-8", path.display()))?;
+    if text.starts_with('\u{feff}') {
+        text.remove(0);
+    }
+    Ok(Some(text))
+}
+
+/// Reads a JSON object, or `None` if there is no such file.
+pub(crate) fn read_json(path: &Path) -> Result<Option<Map<String, Value>>> {
+    let parse = |text: String| {
+        serde_json::from_str(&text).context(format_args!("{} is not a JSON object", path.display()))
+    };
+    read_text(path)?.map(parse).transpose()
+}

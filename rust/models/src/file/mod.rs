@@ -1,0 +1,14 @@
+//! The containers that models come in. Nothing here knows what a tensor is for.
+
+mod container;
+pub(crate) mod gguf;
+mod io;
+pub(crate) mod llama2c;
+mod reader;
+pub(crate) mod safetensors;
+mod tensor;
+
+pub(crate) use self::container::Container;
+pub(crate) use self::io::{begin_replacing, map_model_file, read_json, read_text};
+use self::reader::Reader;
+pub use self::tensor::Tensor;

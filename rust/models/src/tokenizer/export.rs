@@ -1,0 +1,119 @@
+//! Says a tokenizer in GGUF's metadata, or refuses if that would tokenize otherwise.
+
+use rushlight_plan::{Context, Result, Token, refuse};
+use serde::Deserialize;
+use tokenizers::pre_tokenizers::metaspace::PrependScheme;
+use tokenizers::{ModelWrapper, PreTokenizerWrapper};
+
+use super::gguf::{
+    CONTROL, NAMED, NORMAL, PREPEND_SCHEME, TEMPLATES, UNKNOWN, UNUSED, USER_DEFINED, kind_of_piece,
+};
+use super::{END_TOKENS, Spelling, Tokenizer, gguf, pre};
+use crate::file::gguf::Metadata;
+
+/// Below any rank of a merge.
+const NEVER_MERGED: f32 = -1e9;
+
+pub(super) fn to_gguf(tokenizer: Tokenizer, rows: usize, architecture: &str) -> Result<Metadata> {
+    let mut metadata = describe(&tokenizer, rows)?;
+    metadata.set("general.architecture", architecture);
+    if architecture == "phi3" && tokenizer.spelling != Spelling::ByteLevel {
+        // Only by this name does llama.cpp know that its tokens swallow the whitespace after them.
+        metadata.set("general.name", "Phi-3");
+    }
+    let sample = |tokenizer: Tokenizer| tokenizer.encode(pre::PROBE, false, true, None);
+    if sample(tokenizer)? != sample(Tokenizer::read(|| gguf::read(&metadata))?)? {
+        refuse!("GGUF has no way to say how this tokenizer prepares its text");
+    }
+    Ok(metadata)
+}
+
+fn describe(tokenizer: &Tokenizer, rows: usize) -> Result<Metadata> {
+    #[derive(Deserialize)]
+    struct Merges {
+        merges: Vec<(String, String)>,
+    }
+    let (library, mut metadata) = (&tokenizer.library, Metadata::default());
+    let ModelWrapper::BPE(model) = library.get_model() else { unreachable!("only BPE is read") };
+    // The library shows its merges in no other way.
+    let json = serde_json::to_string(model).and_then(|json| serde_json::from_str(&json));
+    let Merges { merges } = json.context("the merges")?;
+
+    let mut scores = vec![NEVER_MERGED; rows];
+    if let Spelling::SentencePiece { prefix_space } = tokenizer.spelling {
+        for (rank, (left, right)) in merges.iter().enumerate().rev() {
+            let id = library.token_to_id(&format!("{left}{right}"));
+            id.and_then(|id| scores.get_mut(id as usize))
+                .into_iter()
+                .for_each(|score| *score = -(rank as f32));
+        }
+        metadata.set("tokenizer.ggml.model", "llama");
+        metadata.set("tokenizer.ggml.add_space_prefix", prefix_space);
+        metadata.set("tokenizer.ggml.scores", scores.clone());
+        if let Some(PreTokenizerWrapper::Metaspace(step)) = library.get_pre_tokenizer()
+            && step.get_prepend_scheme() == PrependScheme::First
+        {
+            metadata.set(PREPEND_SCHEME, "first");
+        }
+    } else {
+        let merges: Vec<_> = merges.into_iter().map(|(left, right)| left + " " + &right).collect();
+        metadata.set("tokenizer.ggml.model", "gpt2");
+        metadata.set("tokenizer.ggml.pre", pre::name_of(library, model.ignore_merges)?);
+        metadata.set("tokenizer.ggml.merges", Vec::from_iter(merges.iter().map(String::as_str)));
+    }
+
+    let added = library.get_added_tokens_decoder();
+    let entry = |id: usize| {
+        let Some(text) = library.id_to_token(id as Token) else {
+            return (format!("[PAD{id}]"), UNUSED);
+        };
+        let kind = match added.get(&(id as Token)) {
+            _ if model.unk_token.as_ref() == Some(&text)
+                && tokenizer.spelling != Spelling::ByteLevel =>
+            {
+                UNKNOWN
+            }
+            Some(token) if token.special => CONTROL,
+            // Gemma lists its runs of spaces here, though only merges ever make them.
+            Some(_) if !(text.contains('▁') && scores[id] != NEVER_MERGED) => USER_DEFINED,
+            _ => kind_of_piece(&text).filter(|_| model.byte_fallback).unwrap_or(NORMAL),
+        };
+        (text, kind)
+    };
+    let (tokens, kinds): (Vec<_>, Vec<_>) = (0..rows).map(entry).unzip();
+    metadata.set("tokenizer.ggml.tokens", Vec::from_iter(tokens.iter().map(String::as_str)));
+    metadata.set("tokenizer.ggml.token_type", kinds);
+    describe_roles(tokenizer, &tokens, &mut metadata)?;
+    Ok(metadata)
+}
+
+/// The tokens that start and end a text, and the chat template.
+fn describe_roles(tokenizer: &Tokenizer, tokens: &[String], metadata: &mut Metadata) -> Result<()> {
+    let named =
+        |variable: &str| tokenizer.library.token_to_id(tokenizer.chat.variables.get(variable)?);
+    // GGUF closes a text with this one.
+    let eos = tokenizer.closing.or(named("eos_token")).or(tokenizer.ends.first().copied());
+    // These need naming, since readers know the others by their spellings.
+    let unknown =
+        |end: &Token| tokens.get(*end as usize).is_some_and(|text| !END_TOKENS.contains(&&**text));
+    let mut others = tokenizer.ends.iter().copied().filter(|&end| Some(end) != eos).filter(unknown);
+    let ids = NAMED.map(|(name, variable)| (name, named(variable))).into_iter();
+    let roles =
+        [("bos", tokenizer.bos), ("eos", eos), ("eot", others.next()), ("eom", others.next())];
+    if others.next().is_some() {
+        refuse!("GGUF has no way to say all {} of this model's end tokens", tokenizer.ends.len());
+    }
+    for (name, id) in ids.chain(roles) {
+        if let Some(id) = id.map(|id| id as usize).filter(|&id| id < tokens.len()) {
+            metadata.set(&format!("tokenizer.ggml.{name}_token_id"), id);
+        }
+    }
+    metadata.set("tokenizer.ggml.add_bos_token", tokenizer.bos.is_some());
+    metadata.set("tokenizer.ggml.add_eos_token", tokenizer.closing.is_some());
+    for (key, template) in
+        TEMPLATES.into_iter().zip([&tokenizer.chat.template, &tokenizer.chat.tool_template])
+    {
+        template.iter().for_each(|template| metadata.set(key, template.as_str()));
+    }
+    Ok(())
+}

@@ -1,0 +1,212 @@
+//! Builds a tokenizer from GGUF metadata.
+
+use rushlight_plan::{Context, Error, Result, Token, refuse};
+use serde_json::Value;
+use tokenizers::AddedToken;
+use tokenizers::models::bpe::{BPE, Merges, Vocab};
+use tokenizers::normalizers::{NFC, Prepend, Replace, Sequence};
+use tokenizers::pre_tokenizers::metaspace::{Metaspace, PrependScheme};
+
+use super::pieces::lone_byte;
+use super::{ChatFormat, END_TOKENS, Parts, Spelling, pre};
+use crate::file::gguf::Metadata;
+
+// Values of `tokenizer.ggml.token_type`.
+pub(super) const NORMAL: i32 = 1;
+pub(super) const UNKNOWN: i32 = 2;
+pub(super) const CONTROL: i32 = 3;
+pub(super) const USER_DEFINED: i32 = 4;
+pub(super) const UNUSED: i32 = 5;
+const BYTE: i32 = 6;
+
+pub(super) const PREPEND_SCHEME: &str = "tokenizer.ggml.metaspace.prepend_scheme";
+pub(super) const TEMPLATES: [&str; 2] =
+    ["tokenizer.chat_template", "tokenizer.chat_template.tool_use"];
+/// Tokens that templates know: in `tokenizer.ggml.*_token_id`, and as their variables.
+pub(super) const NAMED: [(&str, &str); 4] = [
+    ("bos", "bos_token"),
+    ("eos", "eos_token"),
+    ("unknown", "unk_token"),
+    ("padding", "pad_token"),
+];
+
+/// The type of a SentencePiece token, if its spelling says.
+pub(super) fn kind_of_piece(text: &str) -> Option<i32> {
+    lone_byte(text).map(|_| BYTE)
+}
+
+pub(super) fn read(metadata: &Metadata) -> Result<Parts> {
+    let value = |name: &str| metadata.values.get(&format!("tokenizer.ggml.{name}"));
+    let tokens = strings(metadata, "tokenizer.ggml.tokens")?;
+    let kinds = per_token(metadata, "tokenizer.ggml.token_type", tokens.len(), |kind| {
+        Some(kind.as_i64()? as i32)
+    })?;
+    let mut kinds = kinds.unwrap_or_else(|| vec![NORMAL; tokens.len()]);
+    // Some converters leave these unmarked.
+    let known_ends =
+        tokens.iter().zip(&mut kinds).filter(|(text, _)| END_TOKENS.contains(&text.as_str()));
+    known_ends.for_each(|(_, kind)| *kind = CONTROL);
+    let id = |name: &str| match value(&format!("{name}_token_id")).map(|id| (id, id.as_u64())) {
+        // Some converters write -1, signed or not, for no token.
+        None | Some((_, None | Some(0xffff_ffff))) => Ok(None),
+        Some((_, Some(id))) if id < tokens.len() as u64 => Ok(Some(id as Token)),
+        Some(_) if name == "padding" => Ok(None),
+        Some((id, _)) => {
+            refuse!("tokenizer.ggml.{name}_token_id is {id}, but there are {} tokens", tokens.len())
+        }
+    };
+
+    let (mut library, spelling, wants_bos) = match value("model")
+        .and_then(Value::as_str)
+        .unwrap_or_default()
+    {
+        "gpt2" => {
+            let family = pre::family(value("pre").and_then(Value::as_str))?;
+            (byte_level(metadata, &tokens, family)?, Spelling::ByteLevel, family.adds_bos)
+        }
+        "llama" => {
+            let prefix_space = value("add_space_prefix").and_then(Value::as_bool).unwrap_or(true);
+            (
+                sentence_piece(metadata, &tokens, &kinds, prefix_space)?,
+                Spelling::SentencePiece { prefix_space },
+                true,
+            )
+        }
+        other => refuse!(
+            "tokenizer.ggml.model is {other:?}, but only \"gpt2\" (byte-level BPE) and \"llama\" (SentencePiece) are supported"
+        ),
+    };
+    let added = tokens
+        .iter()
+        .zip(kinds)
+        .filter(|(_, kind)| matches!(*kind, UNKNOWN | CONTROL | USER_DEFINED));
+    // Phi-3's tokens swallow the whitespace after them, which GGUF has no way to say.
+    let is_phi3 = metadata.values.get("general.architecture").is_some_and(|name| name == "phi3");
+    let strips = |text: &str| {
+        is_phi3
+            && spelling != Spelling::ByteLevel
+            && !["<unk>", "<s>", "<|endoftext|>"].contains(&text)
+    };
+    let added = added.map(|(text, kind)| {
+        AddedToken::from(text, kind != USER_DEFINED).normalized(false).rstrip(strips(text))
+    });
+    library.add_tokens(added).context("the added tokens")?;
+
+    let [template, tool_template] =
+        TEMPLATES.map(|key| Some(metadata.values.get(key)?.as_str()?.to_owned()));
+    let mut chat = ChatFormat { template, tool_template, ..ChatFormat::default() };
+    for (name, variable) in NAMED {
+        chat.variables
+            .extend(id(name)?.map(|id| (variable.to_owned(), tokens[id as usize].clone())));
+    }
+    let bos =
+        id("bos")?.filter(|_| value("add_bos_token").and_then(Value::as_bool).unwrap_or(wants_bos));
+    let closing = id("eos")?.filter(|_| value("add_eos_token") == Some(&true.into()));
+    let ends = [id("eos")?, id("eot")?, id("eom")?].into_iter().flatten().collect();
+    Ok(Parts { library, spellings: tokens, spelling, bos, closing, ends, chat })
+}
+
+fn strings(metadata: &Metadata, key: &str) -> Result<Vec<String>> {
+    let text = |value| if let Value::String(text) = value { Some(text) } else { None };
+    metadata.array(key, text)?.ok_or_else(|| Error::Load(format!("{key} is missing")))
+}
+
+fn per_token<T>(
+    metadata: &Metadata,
+    key: &str,
+    count: usize,
+    convert: fn(Value) -> Option<T>,
+) -> Result<Option<Vec<T>>> {
+    match metadata.array(key, convert)? {
+        Some(values) if values.len() != count => {
+            refuse!("{key} has {} elements for {count} tokens", values.len())
+        }
+        values => Ok(values),
+    }
+}
+
+fn vocabulary(tokens: &[String]) -> Vocab {
+    tokens.iter().cloned().zip(0..).collect()
+}
+
+fn byte_level(
+    metadata: &Metadata,
+    tokens: &[String],
+    family: &pre::Family,
+) -> Result<tokenizers::Tokenizer> {
+    let vocabulary = vocabulary(tokens);
+    let pair = |mut merge: String| {
+        // The space to cut at is never the first character.
+        let Some((at, _)) = merge.match_indices(' ').find(|&(at, _)| at > 0) else {
+            refuse!("tokenizer.ggml.merges holds {merge:?}, which is not a pair");
+        };
+        let right = merge.split_off(at + 1);
+        merge.pop();
+        if !vocabulary.contains_key(&[merge.as_str(), &right].concat()) {
+            refuse!("tokenizer.ggml.merges joins {merge:?} and {right:?}, but that is not a token");
+        }
+        Ok((merge, right))
+    };
+    let merges =
+        strings(metadata, "tokenizer.ggml.merges")?.into_iter().map(pair).collect::<Result<_>>()?;
+    let model =
+        BPE::builder().vocab_and_merges(vocabulary, merges).ignore_merges(family.whole_words_first);
+    let mut library = tokenizers::Tokenizer::new(
+        model.cache_capacity(0).build().context("tokenizer.ggml.merges")?,
+    );
+    library.with_normalizer(family.composes.then_some(NFC)).context("the normalizer")?;
+    library.with_pre_tokenizer(Some(family.pre_tokenizer()?));
+    Ok(library)
+}
+
+/// SentencePiece joins the neighbours that make the piece with the highest score. As BPE, that is
+/// a merge for each way to cut a piece into two others, ranked by the piece's score.
+fn sentence_piece(
+    metadata: &Metadata,
+    tokens: &[String],
+    kinds: &[i32],
+    prefix_space: bool,
+) -> Result<tokenizers::Tokenizer> {
+    let scores =
+        per_token(metadata, "tokenizer.ggml.scores", tokens.len(), |score| score.as_f64())?;
+    let scores = scores.unwrap_or_else(|| vec![0.0; tokens.len()]);
+    let vocabulary = vocabulary(tokens);
+    let mut ranked: Vec<_> = (0..tokens.len()).filter(|&id| kinds[id] == NORMAL).collect();
+    // Runs of spaces all have one score. The leftmost pair wins a tie, so a run grows from its
+    // start, and ranking longer pieces first has that effect.
+    ranked.sort_by(|&a, &b| {
+        scores[b].total_cmp(&scores[a]).then(tokens[b].len().cmp(&tokens[a].len()))
+    });
+    let mut merges = Merges::new();
+    for text in ranked.into_iter().map(|id| &tokens[id]) {
+        let cuts = text.char_indices().skip(1).map(|(at, _)| text.split_at(at)).collect::<Vec<_>>();
+        let known = |(left, right): &(&str, &str)| {
+            vocabulary.contains_key(*left) && vocabulary.contains_key(*right)
+        };
+        merges.extend(
+            cuts.into_iter()
+                .rev()
+                .filter(known)
+                .map(|(left, right)| (left.to_owned(), right.to_owned())),
+        );
+    }
+
+    let mut model =
+        BPE::builder().vocab_and_merges(vocabulary, merges).byte_fallback(true).fuse_unk(true);
+    if let Some(unknown) = kinds.iter().position(|&kind| kind == UNKNOWN) {
+        model = model.unk_token(tokens[unknown].clone());
+    }
+    let mut library = tokenizers::Tokenizer::new(
+        model.cache_capacity(0).build().context("tokenizer.ggml.tokens")?,
+    );
+    if prefix_space && metadata.values.get(PREPEND_SCHEME).is_some_and(|scheme| scheme == "first") {
+        library.with_pre_tokenizer(Some(Metaspace::new('▁', PrependScheme::First, false)));
+        return Ok(library);
+    }
+    let prefix = prefix_space.then(|| Prepend::new("▁".into()).into());
+    let spaces = Replace::new(" ", "▁").context("the normalizer")?.into();
+    library
+        .with_normalizer(Some(Sequence::new(prefix.into_iter().chain([spaces]).collect())))
+        .context("the normalizer")?;
+    Ok(library)
+}

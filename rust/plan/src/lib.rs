@@ -1,0 +1,33 @@
+//! The types that model files, executors and the engine have in common.
+//!
+//! An architecture describes a model as a [`Plan`]: operations, weights and the shape of its cache.
+//! An [`Executor`] runs a plan on batches that the engine forms. Nothing here opens a file or starts
+//! a thread.
+
+mod error;
+mod executor;
+mod lock;
+mod op;
+mod page;
+mod place;
+mod plan;
+mod pooling;
+mod profile;
+mod progress;
+mod rope;
+mod tokenizer;
+mod weight;
+
+pub use error::{Context, Error, Result, catch_panic};
+pub use executor::{BatchLimits, Device, Executor, Loaded, Segment};
+pub use lock::lock;
+pub use op::{Op, Slot, WeightId};
+pub use page::{Frames, KvPool, Page, page_buffer};
+pub use place::{Dialect, Order, Place};
+pub use plan::{Plan, Sizes};
+pub use pooling::Pooling;
+pub use profile::{Cost, OpKind, Profile};
+pub use progress::Progress;
+pub use rope::Rope;
+pub use tokenizer::{Token, TokenCodec};
+pub use weight::{Role, Source, Strip, Weight};

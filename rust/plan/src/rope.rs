@@ -1,0 +1,36 @@
+//! Rotary position embedding: its frequencies, and the tables of cosines and sines that they give.
+
+use rushlight_kernels::Pairing;
+
+/// Rotary position embedding.
+#[allow(missing_docs)]
+pub struct Rope {
+    /// Radians per position, for each pair of values that rotates.
+    pub frequencies: Vec<f32>,
+    /// Those to take instead if the context is longer than this.
+    pub long: Option<(usize, Vec<f32>)>,
+    pub pairing: Pairing,
+    /// Multiplies what it rotates.
+    pub magnitude: f32,
+}
+
+impl Rope {
+    /// Fills a row for each position: the cosines of its angles, and then their sines.
+    pub fn fill_turns(&self, positions: impl Iterator<Item = usize>, turns: &mut [f32]) {
+        let pairs = self.frequencies.len();
+        for (position, row) in positions.zip(turns.chunks_exact_mut(2 * pairs)) {
+            for (pair, frequency) in self.frequencies.iter().enumerate() {
+                // The angle is rounded to single precision, as it was in training.
+                let (sin, cos) = f64::from(position as f32 * frequency).sin_cos();
+                (row[pair], row[pairs + pair]) =
+                    (cos as f32 * self.magnitude, sin as f32 * self.magnitude);
+            }
+        }
+    }
+
+    /// Such a row that takes a key back by `distance` positions.
+    pub fn turns_back(&self, distance: usize) -> Vec<f32> {
+        let angles = self.frequencies.iter().map(|&turn| -(distance as f64) * f64::from(turn));
+        angles.clone().map(f64::cos).chain(angles.map(f64::sin)).map(|x| x as f32).collect()
+    }
+}

@@ -1,0 +1,221 @@
+//! A matrix before it is loaded: part of a file, or something that is worked out from one.
+#![allow(missing_docs)]
+
+use std::borrow::Cow;
+use std::ops::Range;
+use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
+
+use rushlight_files::Bytes;
+use rushlight_kernels::{Format, Pool, Shape};
+
+use crate::place::{Dialect, Order, Place};
+use crate::{Result, refuse};
+
+/// What a matrix does, as far as its quantization cares.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Role {
+    Classifier,
+    /// The value or down projection of a layer.
+    Sensitive {
+        layer: usize,
+    },
+    /// It chooses experts, which the least error can change.
+    Router,
+    Ordinary,
+}
+
+/// A matrix of a plan.
+#[derive(Clone)]
+pub struct Weight {
+    pub name: String,
+    pub role: Role,
+    pub shape: Shape,
+    pub source: Source,
+    pub bias: Option<Vec<f32>>,
+    /// In GGUF and in transformers, whichever it came from.
+    places: [Place; 2],
+}
+
+/// Fills whole rows, from this one on.
+type Derive = dyn Fn(usize, &mut [f32]) + Send + Sync;
+
+#[derive(Clone)]
+pub enum Source {
+    /// The rows themselves.
+    Stored(Bytes),
+    Memory(Arc<[u8]>),
+    /// What the rows are worked out from, and how.
+    Derived(Vec<Bytes>, Arc<Derive>),
+}
+
+impl Weight {
+    /// One that no file has. Its format needn't be one that can be written.
+    pub fn in_memory(shape: Shape, rows: Vec<u8>) -> Self {
+        Self::new(String::new(), shape, Source::Memory(rows.into()))
+    }
+
+    pub fn new(name: String, shape: Shape, source: Source) -> Self {
+        Self { name, role: Role::Ordinary, shape, source, bias: None, places: Default::default() }
+    }
+
+    pub fn place(&self, dialect: Dialect) -> &Place {
+        &self.places[dialect as usize]
+    }
+
+    pub fn place_mut(&mut self, dialect: Dialect) -> &mut Place {
+        &mut self.places[dialect as usize]
+    }
+
+    /// The bytes of files that it comes from.
+    pub fn inputs(&self) -> &[Bytes] {
+        match &self.source {
+            Source::Stored(bytes) => std::slice::from_ref(bytes),
+            Source::Memory(_) => &[],
+            Source::Derived(inputs, _) => inputs,
+        }
+    }
+
+    /// The `index`th run of `count` rows.
+    pub fn part(&self, index: usize, count: usize) -> Self {
+        self.rows(index * count..(index + 1) * count)
+    }
+
+    pub fn rows(&self, rows: Range<usize>) -> Self {
+        let (shape, first) = (Shape { rows: rows.len(), ..self.shape }, rows.start);
+        let source = match self.source.clone() {
+            Source::Stored(bytes) => Source::Stored(
+                bytes.part(first * shape.row_bytes(), shape.bytes()).expect("the rows are its own"),
+            ),
+            Source::Memory(bytes) => {
+                Source::Memory(bytes[first * shape.row_bytes()..][..shape.bytes()].into())
+            }
+            Source::Derived(inputs, derive) => {
+                Source::Derived(inputs, Arc::new(move |row, out| derive(first + row, out)))
+            }
+        };
+        let name = format!("{}[{first}:{}]", self.name, rows.end);
+        Self {
+            name,
+            shape,
+            source,
+            role: self.role,
+            bias: self.bias.as_ref().map(|bias| bias[rows].to_vec()),
+            places: self.places.clone().map(|place| Place { first: place.first + first, ..place }),
+        }
+    }
+
+    /// Its rows in another order, and to be encoded in any format.
+    pub fn reordered(&self, order: Order) -> Self {
+        let (old, columns) = (self.clone(), self.shape.columns);
+        let derive = move |first: usize, out: &mut [f32]| {
+            let rows = (first..).zip(out.chunks_exact_mut(columns));
+            rows.for_each(|(row, out)| old.decode(order.source(row), out));
+        };
+        let reorder =
+            |bias: &Vec<f32>| (0..bias.len()).map(|row| bias[order.source(row)]).collect();
+        Self {
+            source: Source::Derived(self.inputs().to_vec(), Arc::new(derive)),
+            bias: self.bias.as_ref().map(reorder),
+            ..self.clone()
+        }
+    }
+
+    /// Blocks run along rows, so a quantized matrix has to be encoded anew, and more finely.
+    pub fn transposed(self) -> Self {
+        let Shape { format, rows, columns } = self.shape;
+        let format = match format.is_quantized() {
+            true if rows.is_multiple_of(Format::Q8_0.block_weights()) => Format::Q8_0,
+            true => Format::F16,
+            false => format,
+        };
+        let (name, role, inputs) = (format!("{}.T", self.name), self.role, self.inputs().to_vec());
+        let places = self.places.clone().map(|place| Place { order: Order::Transposed, ..place });
+        let derive = move |first: usize, out: &mut [f32]| {
+            let mut whole = vec![0.0; rows * columns];
+            self.decode(0, &mut whole);
+            for (column, out) in (first..).zip(out.chunks_exact_mut(rows)) {
+                out.iter_mut()
+                    .zip(whole[column..].iter().step_by(columns))
+                    .for_each(|(out, x)| *out = *x);
+            }
+        };
+        let shape = Shape { format, rows: columns, columns: rows };
+        Self { role, places, ..Self::new(name, shape, Source::Derived(inputs, Arc::new(derive))) }
+    }
+
+    /// Cuts the rows into strips of a few megabytes, in multiples of `step` rows, and lets each
+    /// leave memory after its visit. Reading a model thus never holds much of the file.
+    pub fn for_strips(
+        &self,
+        step: usize,
+        mut visit: impl FnMut(Strip<'_>) -> Result<()>,
+    ) -> Result<()> {
+        let row_bytes = self.shape.row_bytes();
+        let count = (8_usize << 20).div_ceil(row_bytes).next_multiple_of(step);
+        for first in (0..self.shape.rows).step_by(count) {
+            let rows = first..self.shape.rows.min(first + count);
+            visit(Strip { weight: self, rows: rows.clone() })?;
+            if let Source::Stored(bytes) = &self.source {
+                bytes.release(rows.start * row_bytes..rows.end * row_bytes);
+            }
+        }
+        if let Source::Derived(inputs, _) = &self.source {
+            inputs.iter().for_each(|bytes| bytes.release(0..bytes.len()));
+        }
+        Ok(())
+    }
+
+    fn stored(&self) -> Option<&[u8]> {
+        match &self.source {
+            Source::Stored(bytes) => Some(bytes),
+            Source::Memory(bytes) => Some(bytes),
+            Source::Derived(..) => None,
+        }
+    }
+
+    /// Fills `out` with whole rows, from this one on.
+    pub fn decode(&self, first: usize, out: &mut [f32]) {
+        let (Shape { format, columns, .. }, size) = (self.shape, self.shape.row_bytes());
+        if let Source::Derived(_, derive) = &self.source {
+            derive(first, out);
+        } else if let Some(bytes) = self.stored() {
+            format.dequantize(&bytes[first * size..][..out.len() / columns * size], out);
+        }
+    }
+}
+
+/// Some rows of a weight.
+pub struct Strip<'a> {
+    weight: &'a Weight,
+    /// Which.
+    pub rows: Range<usize>,
+}
+
+impl<'a> Strip<'a> {
+    /// Its rows in `format`. They are the file's own bytes if it has them so.
+    pub fn encoded(&self, format: Format, pool: &mut Pool) -> Result<Cow<'a, [u8]>> {
+        /// Weights that one thread converts at a time.
+        const PIECE: usize = 1 << 16;
+        let (weight, shape) = (self.weight, Shape { format, ..self.weight.shape });
+        let size = shape.row_bytes();
+        if let Some(bytes) = weight.stored().filter(|_| shape == weight.shape) {
+            return Ok(Cow::Borrowed(&bytes[self.rows.start * size..self.rows.end * size]));
+        }
+        let (mut out, step) = (vec![0; self.rows.len() * size], PIECE.div_ceil(shape.columns));
+        let damaged = AtomicBool::new(false);
+        pool.for_chunks(&mut out, step * size, |piece, out| {
+            let mut values = vec![0.0; out.len() / size * shape.columns];
+            weight.decode(self.rows.start + piece * step, &mut values);
+            if !values.iter().all(|value| value.is_finite()) {
+                damaged.store(true, Relaxed);
+            }
+            format.quantize(&values, out);
+        });
+        if damaged.into_inner() {
+            refuse!("tensor {} holds NaN or infinity; the file is damaged", weight.name);
+        }
+        Ok(Cow::Owned(out))
+    }
+}
