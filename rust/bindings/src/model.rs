@@ -167,7 +167,7 @@ impl Model {
         generation: String,
     ) -> PyResult<Order> {
         let prompt = read_prompt(prompt)?;
-        brief(|| self.0.model.bookmark(prompt, &stream.0, generation)).map(Order::from)
+        brief(|| self.0.model.stream_snapshot(prompt, &stream.0, generation)).map(Order::from)
     }
 
     fn submit(&self, order: &Order, timeout: Option<f64>) -> PyResult<Request> {

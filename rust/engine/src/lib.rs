@@ -11,6 +11,7 @@ mod process;
 mod prompt;
 mod request;
 mod scheduler;
+mod sequence;
 mod snapshot;
 mod stats;
 
@@ -20,5 +21,6 @@ pub use output::{Finish, Output, Summary};
 pub use output_queue::{FinalOutput, RequestHandle};
 pub use prompt::{Generation, Prompt, Resumption};
 pub use request::Request;
+pub use scheduler::SchedulerOptions;
 pub use snapshot::{Identity, Snapshot};
 pub use stats::Stats;

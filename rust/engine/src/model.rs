@@ -3,39 +3,39 @@
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
-use rushlight_kernels::{Isa, PAGE_TOKENS};
-use rushlight_plan::{BatchLimits, Error, Executor, KvPool, Pooling, Result, Token, lock};
+use rushlight_kernels::PAGE_TOKENS;
+use rushlight_plan::{Error, Executor, KvPool, Pooling, Result, Token, lock};
 
-use crate::decode::{TokenDecoder, TokenTable};
+use crate::cache::{CacheOptions, ContextShift};
+use crate::decode::{Collector, TokenDecoder, TokenTable};
 use crate::output_queue::RequestHandle;
-use crate::request::{CacheOptions, ContextShift, Request, Task};
-use crate::scheduler::{Collector, Engine, Scheduler};
-use crate::snapshot::{Identity, Pending};
-use crate::{Generation, Prompt, Stats};
+use crate::request::{Request, Task};
+use crate::scheduler::{Engine, Scheduler};
+use crate::sequence::{Sequence, Wants};
+use crate::snapshot::{Identity, PendingSnapshot};
+use crate::{Generation, Prompt, SchedulerOptions, Stats};
 
 /// The sizes and settings that the engine works with.
 #[derive(Clone, Copy, Debug)]
 #[allow(missing_docs)]
 pub struct EngineOptions {
-    pub isa: Isa,
-    pub limits: BatchLimits,
+    pub scheduler: SchedulerOptions,
+    /// Requests that may wait beyond those that run, or any number.
+    pub max_queue: Option<usize>,
     pub context_length: usize,
     pub vocab_size: usize,
     pub hidden_size: usize,
     pub kv_bytes_per_token: usize,
     pub kv_memory: usize,
-    pub max_concurrency: usize,
-    pub max_queue: Option<usize>,
-    pub draft_cost: Option<f32>,
 }
 
 /// A model with its engine thread. Any number of threads may use it at once.
 ///
-/// Making an [`Request`] may take a while, and submitting it doesn't.
+/// Making a [`Request`] may take a while, and submitting it doesn't.
 pub struct Model {
-    info: EngineOptions,
-    tokenizer: Arc<TokenTable>,
-    /// It holds the model's files open, so closing lets go of it.
+    options: EngineOptions,
+    tokens: Arc<TokenTable>,
+    /// Holds the model's files open for its fingerprint, so closing the model drops it.
     identity: Mutex<Option<Arc<Identity>>>,
     engine: Engine,
 }
@@ -45,31 +45,18 @@ impl Model {
     pub fn start(
         executor: Box<dyn Executor>,
         pool: KvPool,
-        tokenizer: Arc<TokenTable>,
+        tokens: Arc<TokenTable>,
         identity: Identity,
         options: EngineOptions,
     ) -> Result<Self> {
-        let EngineOptions { isa, limits, max_concurrency, max_queue, draft_cost, .. } = options;
-        let scheduler = Scheduler::new(
-            executor,
-            pool,
-            Arc::clone(&tokenizer),
-            isa,
-            limits,
-            max_concurrency,
-            draft_cost,
-        );
-        let capacity = max_queue.map_or(usize::MAX, |queue| queue.saturating_add(max_concurrency));
+        let scheduler = Scheduler::new(executor, pool, Arc::clone(&tokens), options.scheduler);
+        let running = options.scheduler.max_concurrency;
+        let capacity = options.max_queue.map_or(usize::MAX, |queue| queue.saturating_add(running));
         let engine = Engine::start(scheduler, capacity)?;
-        Ok(Self {
-            info: options,
-            tokenizer,
-            identity: Mutex::new(Some(Arc::new(identity))),
-            engine,
-        })
+        Ok(Self { options, tokens, identity: Mutex::new(Some(Arc::new(identity))), engine })
     }
 
-    /// Orders a generation. If it resumes, also returns the text that it has come to so far.
+    /// Makes a request to generate. If it resumes a stream, also returns that stream's text so far.
     pub fn generation(
         &self,
         prompt: Prompt,
@@ -81,105 +68,109 @@ impl Model {
         if generation.stop.iter().any(String::is_empty) {
             return Err(Error::Invalid("a stop string must not be empty".into()));
         }
-        let (tokens, options) = self.open(prompt)?;
-        let shifted = options.snapshot.as_ref().and_then(|snapshot| snapshot.table().shifted);
-        match (options.resumes.is_some(), options.window) {
-            (false, _) => self.check_length(tokens.len(), 1)?,
-            (true, None) => self.check_length(tokens.len(), 0)?,
-            // Its last token has no position yet.
-            (true, Some(_)) => self.check_length(
-                (tokens.len() - 1).saturating_sub(shifted.map_or(0, |it| it.dropped)),
-                0,
-            )?,
+        let resumes = prompt.resumes;
+        let main = self.sequence(prompt, Wants::NextToken)?;
+        let (len, shifts) = (main.tokens.len(), main.options.shift.is_some());
+        match (resumes, shifts) {
+            (None, _) => self.check_length(len, 1)?,
+            (Some(_), false) => self.check_length(len, 0)?,
+            // The last token has no position yet.
+            (Some(_), true) => {
+                let dropped = main.options.snapshot.as_ref().map_or(0, |it| it.table().dropped());
+                self.check_length((len - 1).saturating_sub(dropped), 0)?;
+            }
         }
-        let written = options.resumes.and_then(|it| tokens.get(it.prompt..)).unwrap_or_default();
-        let shadow = generation
-            .negative
-            .take()
-            .map(|negative| self.shadow(negative, written, &options))
+        let generated = resumes.and_then(|it| main.tokens.get(it.prompt..)).unwrap_or_default();
+        let negative = (generation.negative.take())
+            .map(|negative| self.negative_sequence(negative, generated, &main.options))
             .transpose()?;
-        let longest = tokens.len().max(shadow.as_ref().map_or(0, Vec::len));
-        let room =
-            options.window.map_or_else(|| self.info.context_length - longest, |_| usize::MAX);
+        let longest = len.max(negative.as_ref().map_or(0, |it| it.tokens.len()));
+        let room = if shifts { usize::MAX } else { self.options.context_length - longest };
         let (decoder, text) =
-            TokenDecoder::new(generation, &tokens, options.resumes, room, &self.tokenizer)?;
-        Ok((Request { tokens, options, task: Task::Generate(Box::new(decoder)), shadow }, text))
+            TokenDecoder::new(generation, &main.tokens, resumes, room, &self.tokens)?;
+        let mut request = Request::new(Task::Generate(Box::new(decoder)), main);
+        request.sequences.extend(negative);
+        Ok((request, text))
     }
 
-    /// The tokens of a guided generation's second sequence, if it has `written` these so far.
-    fn shadow(
+    /// The second sequence of a guided generation that has `generated` these tokens so far.
+    fn negative_sequence(
         &self,
         negative: Vec<Token>,
-        written: &[Token],
+        generated: &[Token],
         options: &CacheOptions,
-    ) -> Result<Vec<Token>> {
+    ) -> Result<Sequence> {
         self.check_tokens(&negative, "negative_prompt")?;
         self.check_length(negative.len(), 1)?;
-        let tokens = [&negative, written].concat();
-        let EngineOptions { context_length, kv_bytes_per_token, kv_memory, .. } = self.info;
+        let tokens = [&negative, generated].concat();
+        let EngineOptions { context_length, kv_bytes_per_token, kv_memory, .. } = self.options;
         let both = 2 * context_length.next_multiple_of(PAGE_TOKENS) * kv_bytes_per_token;
-        if options.window.is_none() {
+        if options.shift.is_none() {
             self.check_length(tokens.len(), 0)?;
         } else if kv_memory < both {
-            // The two would take turns, and a shifted cache takes its whole history to compute.
+            // The two would preempt each other at every token, and a shifted sequence resumes by
+            // computing its whole history.
             return Err(Error::Invalid(format!(
                 "guidance with overflow=\"shift\" needs a kv_memory of two contexts, {both} bytes, but it is {kv_memory}"
             )));
         }
-        Ok(tokens)
+        let options = CacheOptions { resumes: false, ..options.clone() };
+        Ok(Sequence::new(tokens, Wants::NextToken, options))
     }
 
-    /// Orders the logits after each of a prompt's tokens from the `first` on. Only with a salt does
-    /// it use the prefix cache.
+    /// Makes a request for the logits after each of a prompt's tokens from the `first` on. Only
+    /// with a salt does it use the prefix cache.
     pub fn logits(&self, prompt: Prompt, first: usize) -> Result<Request> {
-        let (tokens, options) = self.open(prompt)?;
-        self.check_length(tokens.len(), 0)?;
-        assert!(first < tokens.len(), "some token's logits are wanted");
-        let (count, mut rows) = (tokens.len() - first, Vec::new());
-        rows.try_reserve_exact(count * self.info.vocab_size)
+        let sequence = self.sequence(prompt, Wants::Logits { first })?;
+        self.check_length(sequence.tokens.len(), 0)?;
+        assert!(first < sequence.tokens.len(), "some token's logits are wanted");
+        let (count, mut rows) = (sequence.tokens.len() - first, Vec::new());
+        rows.try_reserve_exact(count * self.options.vocab_size)
             .map_err(|_| Error::Failed(format!("no memory for the logits of {count} tokens")))?;
-        Ok(Request::new(tokens, options, Task::Read(Collector::logits(first, rows))))
+        Ok(Request::new(Task::Collect(Collector::Logits(rows)), sequence))
     }
 
-    /// Orders the last hidden states of `tokens`, pooled into one.
+    /// Makes a request for the last hidden states of `tokens`, pooled into one.
     pub fn embedding(&self, tokens: Vec<Token>, pooling: Pooling) -> Result<Request> {
-        let (tokens, options) = self.open(Prompt { tokens, ..Prompt::default() })?;
-        self.check_length(tokens.len(), 0)?;
-        let collector = Collector::embedding(pooling, tokens.len(), self.info.hidden_size);
-        Ok(Request::new(tokens, options, Task::Read(collector)))
+        let len = tokens.len();
+        let first = if pooling == Pooling::Last { len.saturating_sub(1) } else { 0 };
+        let prompt = Prompt { tokens, ..Prompt::default() };
+        let sequence = self.sequence(prompt, Wants::HiddenStates { first })?;
+        self.check_length(len, 0)?;
+        let mean =
+            Collector::Mean { sums: vec![0.0; self.options.hidden_size], count: len - first };
+        Ok(Request::new(Task::Collect(mean), sequence))
     }
 
-    /// Orders a snapshot of a prompt.
+    /// Makes a request for a snapshot of a prompt.
     pub fn prefill(&self, prompt: Prompt) -> Result<Request> {
-        let (tokens, options) = self.open(prompt)?;
-        self.check_length(tokens.len(), 0)?;
-        let pending = Pending { tokens: tokens.clone(), generation: None, model: self.identity()? };
-        Ok(Request::new(tokens, options, Task::Snapshot(Box::new(pending))))
+        let sequence = self.sequence(prompt, Wants::CacheOnly)?;
+        self.check_length(sequence.tokens.len(), 0)?;
+        let pending = PendingSnapshot::new(sequence.tokens.clone(), None, self.identity()?);
+        Ok(Request::new(Task::Snapshot(Box::new(pending)), sequence))
     }
 
-    /// Orders a snapshot of `stream`. `prompt` is the stream's, with the tokens that its caller has
-    /// [received](RequestHandle::received), and `generation` is kept for whoever resumes it.
-    pub fn bookmark(
+    /// Makes a request for a snapshot of `stream`. `prompt` is the stream's, with the tokens that
+    /// its caller has [received](RequestHandle::received). `resume_state` is stored as it is.
+    pub fn stream_snapshot(
         &self,
         prompt: Prompt,
         stream: &RequestHandle,
-        generation: String,
+        resume_state: String,
     ) -> Result<Request> {
-        let (mut tokens, options) = self.open(prompt)?;
-        let pending = Pending {
-            tokens: tokens.clone(),
-            generation: Some(generation),
-            model: self.identity()?,
-        };
+        let mut sequence = self.sequence(prompt, Wants::CacheOnly)?;
+        let pending =
+            PendingSnapshot::new(sequence.tokens.clone(), Some(resume_state), self.identity()?);
         // Whoever resumes needs the logits of the last token, and so runs it.
-        tokens.pop();
-        let options = CacheOptions { stream: Some(Arc::clone(&stream.output)), ..options };
-        Ok(Request::new(tokens, options, Task::Snapshot(Box::new(pending))))
+        sequence.tokens.pop();
+        sequence.prompt_len -= 1;
+        sequence.options.stream = Some(Arc::clone(&stream.output));
+        Ok(Request::new(Task::Snapshot(Box::new(pending)), sequence))
     }
 
-    /// Queues an order of this model. The `timeout` counts from now.
-    pub fn submit(&self, order: Request, timeout: Option<Duration>) -> Result<RequestHandle> {
-        self.engine.submit(order, timeout)
+    /// Queues a request that this model has made. The `timeout` counts from now.
+    pub fn submit(&self, request: Request, timeout: Option<Duration>) -> Result<RequestHandle> {
+        self.engine.submit(request, timeout)
     }
 
     /// The engine's load and totals.
@@ -200,9 +191,10 @@ impl Model {
         lock(&self.identity).clone().ok_or(Error::Closed)
     }
 
-    fn open(&self, prompt: Prompt) -> Result<(Vec<Token>, CacheOptions)> {
+    /// Checks a prompt, and makes a sequence of it.
+    fn sequence(&self, prompt: Prompt, wants: Wants) -> Result<Sequence> {
         let (Prompt { tokens, salt, snapshot, keep_tokens, resumes }, context) =
-            (prompt, self.info.context_length);
+            (prompt, self.options.context_length);
         if let Some(snapshot) = &snapshot {
             snapshot.admit(&self.identity()?)?;
         }
@@ -212,15 +204,18 @@ impl Model {
                 "keep_tokens is {keep}, which leaves nothing to shift in a context of {context}"
             )));
         }
-        let window = keep_tokens.map(|keep| ContextShift { context, keep });
-        Ok((
-            tokens,
-            CacheOptions { salt: salt.map(Arc::from), snapshot, window, resumes, stream: None },
-        ))
+        let options = CacheOptions {
+            salt: salt.map(Arc::from),
+            snapshot,
+            shift: keep_tokens.map(|keep| ContextShift { context, keep }),
+            resumes: resumes.is_some(),
+            stream: None,
+        };
+        Ok(Sequence::new(tokens, wants, options))
     }
 
     fn check_length(&self, prompt: usize, room: usize) -> Result<()> {
-        let context = self.info.context_length;
+        let context = self.options.context_length;
         if prompt + room > context { Err(Error::ContextLength { prompt, context }) } else { Ok(()) }
     }
 
@@ -233,7 +228,7 @@ impl Model {
     }
 
     fn check_token(&self, token: Token, place: &str) -> Result<()> {
-        let size = self.info.vocab_size;
+        let size = self.options.vocab_size;
         if token as usize >= size {
             return Err(Error::Invalid(format!(
                 "token id {token} in {place} is out of range for a vocabulary of {size}"

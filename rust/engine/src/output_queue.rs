@@ -1,6 +1,6 @@
-//! Where the engine leaves a request's results, and its caller picks them up.
+//! A request's output queue, which the engine fills and its caller reads through a handle.
 //!
-//! The engine never waits for a caller. It sees that a output is full, and pauses that sequence.
+//! The engine never waits for a caller. It sees that a queue is full, and pauses that request.
 
 use std::collections::VecDeque;
 use std::sync::atomic::AtomicBool;
@@ -36,9 +36,9 @@ pub(crate) struct OutputQueue {
     state: Mutex<State>,
 }
 
-/// A point in the output: the lengths up to there, and how things stood.
+/// A point in the output: the lengths up to there, and the decoder's state there.
 #[derive(Clone, Copy, Default)]
-struct Mark {
+struct Cursor {
     text: usize,
     reasoning: usize,
     tokens: usize,
@@ -46,7 +46,7 @@ struct Mark {
     level: Option<f64>,
 }
 
-impl Mark {
+impl Cursor {
     fn of(Output { text, reasoning, tokens, flushed, level, .. }: &Output) -> Self {
         Self {
             text: text.len(),
@@ -63,15 +63,15 @@ struct State {
     /// Everything so far, read or not.
     output: Output,
     /// The end of each unread chunk, and of the last that was read.
-    unread: VecDeque<Mark>,
-    read: Mark,
+    unread: VecDeque<Cursor>,
+    read: Cursor,
     /// Set at the capacity, and cleared at half of it, so that a slow reader costs few wakes.
     full: bool,
     /// Whether the engine has let go of the request.
     retired: bool,
     final_output: FinalOutput,
-    /// The pages of a shifted stream that has ended.
-    remains: Option<(Scope, Table)>,
+    /// The pages of a shifted stream that has ended, for its snapshot.
+    shifted_cache: Option<(Scope, Table)>,
     /// Whether the engine waits for every chunk to be read.
     awaited: bool,
     end: Option<Result<Summary>>,
@@ -110,7 +110,7 @@ impl OutputQueue {
         !state.draining && state.full
     }
 
-    /// The chunks that it takes until it is full.
+    /// The chunks that still fit before the stream pauses.
     pub fn room(&self) -> usize {
         let state = self.lock();
         if state.draining { usize::MAX } else { CAPACITY.saturating_sub(state.unread.len()) }
@@ -123,12 +123,12 @@ impl OutputQueue {
         !state.awaited
     }
 
-    pub fn leave(&self, scope: Scope, table: Table) {
-        self.lock().remains = Some((scope, table));
+    pub fn keep_shifted_cache(&self, scope: Scope, table: Table) {
+        self.lock().shifted_cache = Some((scope, table));
     }
 
-    pub fn remains(&self) -> Option<(Scope, Table)> {
-        self.lock().remains.clone()
+    pub fn shifted_cache(&self) -> Option<(Scope, Table)> {
+        self.lock().shifted_cache.clone()
     }
 
     pub fn send(&self, chunk: Output) {
@@ -142,15 +142,15 @@ impl OutputQueue {
         state.output.logprobs.extend(chunk.logprobs);
         state.output.flushed = chunk.flushed;
         state.output.level = chunk.level.or(state.output.level);
-        let mark = Mark::of(&state.output);
-        state.unread.push_back(mark);
+        let cursor = Cursor::of(&state.output);
+        state.unread.push_back(cursor);
         state.full |= state.unread.len() >= CAPACITY;
         if !state.draining {
             wake(state);
         }
     }
 
-    /// The engine's last word on the request. It keeps an end that it has already.
+    /// Ends the request for its caller, unless a timeout or a cancellation already has.
     pub fn finish(&self, end: Result<Summary>, final_output: FinalOutput) {
         let mut state = self.lock();
         state.retired = true;
@@ -208,7 +208,7 @@ impl RequestHandle {
         }
         Ok(Self::poll(&mut state, waker)?.map(|summary| {
             state.unread.clear();
-            state.read = Mark::of(&state.output);
+            state.read = Cursor::of(&state.output);
             (state.output.clone(), summary)
         }))
     }
@@ -217,7 +217,7 @@ impl RequestHandle {
     /// they left Mirostat.
     pub fn received(&self) -> Result<(Vec<Token>, bool, Option<f64>)> {
         let state = self.lock()?;
-        let Mark { tokens, flushed, level, .. } = state.read;
+        let Cursor { tokens, flushed, level, .. } = state.read;
         Ok((state.output.tokens[..tokens].to_vec(), flushed, level))
     }
 

@@ -5,9 +5,9 @@ use rushlight_plan::Profile;
 /// The engine's load after its latest step, and its totals since it started.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub struct Stats {
-    /// Requests that have a place in the batch.
+    /// Requests that have a slot in the batch.
     pub running: usize,
-    /// Requests that wait for a place or for KV memory.
+    /// Requests that wait for a slot or for KV memory, preempted ones included.
     pub waiting: usize,
     /// Streams that wait for their reader.
     pub paused: usize,
@@ -23,7 +23,7 @@ pub struct Stats {
     pub prompt_tokens: u64,
     /// Those that had been computed before.
     pub cached_tokens: u64,
-    /// Tokens read in prefill, those recomputed after an eviction included.
+    /// Tokens read in prefill, those recomputed after a preemption included.
     pub prefill_tokens: u64,
     /// Generated tokens that went through the model for the next one.
     pub decode_tokens: u64,
@@ -31,9 +31,9 @@ pub struct Stats {
     pub prefill_seconds: f64,
     /// The other part of that time.
     pub decode_seconds: f64,
-    /// Guesses that went through the model.
+    /// Draft tokens that went through the model.
     pub drafted_tokens: u64,
-    /// Those that were right, which count among the decode tokens too.
+    /// Those that were accepted, which count among the decode tokens too.
     pub accepted_tokens: u64,
     /// Tokens generated.
     pub generated_tokens: u64,

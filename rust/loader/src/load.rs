@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::thread;
 
 use rushlight_cpu::{CpuExecutor, Residence};
-use rushlight_engine::{EngineOptions, Identity, Model, TokenTable};
+use rushlight_engine::{EngineOptions, Identity, Model, SchedulerOptions, TokenTable};
 use rushlight_kernels::Cpu;
 use rushlight_models::{Checkpoint, ModelPlan, Recipe, Tokenizer};
 use rushlight_plan::{BatchLimits, Context, Device, Error, Executor, KvPool, Op, Progress, Result};
@@ -56,16 +56,18 @@ impl LoadedModel {
         })?;
         let Running { info, identity, executor, pool } = running;
         let engine_options = EngineOptions {
-            isa,
-            limits,
+            scheduler: SchedulerOptions {
+                isa,
+                limits,
+                max_concurrency: options.max_concurrency,
+                draft_cost: options.drafting.then_some(draft_cost),
+            },
             context_length: info.context_length,
             vocab_size: info.vocab_size,
             hidden_size: info.hidden_size,
             kv_bytes_per_token: info.kv_bytes_per_token,
             kv_memory: info.kv_memory,
-            max_concurrency: options.max_concurrency,
             max_queue: options.max_queue,
-            draft_cost: options.drafting.then_some(draft_cost),
         };
         let tokens = Arc::new(TokenTable::new(Arc::clone(&tokenizer) as _));
         let model = Model::start(executor, pool, Arc::clone(&tokens), identity, engine_options)?;

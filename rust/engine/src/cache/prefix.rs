@@ -10,7 +10,7 @@ use std::sync::Arc;
 use rushlight_kernels::PAGE_TOKENS;
 use rushlight_plan::{Page, Token};
 
-use crate::cache::{Table, common_prefix};
+use super::table::{Table, common_prefix};
 
 /// Who may share a page.
 #[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]

@@ -1,7 +1,7 @@
 //! The pages that hold the cache for the start of a list of tokens.
 
 use rushlight_kernels::{PAGE_TOKENS, PageLayout};
-use rushlight_plan::{Page, Result};
+use rushlight_plan::{Page, Result, Token};
 
 #[derive(Clone, Default)]
 pub(crate) struct Table {
@@ -59,4 +59,12 @@ impl Table {
         }
         Ok(Self { pages, ..*self })
     }
+}
+
+/// The number of tokens that both begin with.
+pub(crate) fn common_prefix(a: &[Token], b: &[Token]) -> usize {
+    const STRIDE: usize = 64;
+    let strides = a.as_chunks::<STRIDE>().0.iter().zip(b.as_chunks().0);
+    let same = STRIDE * strides.take_while(|(a, b)| a == b).count();
+    same + a[same..].iter().zip(&b[same..]).take_while(|(a, b)| a == b).count()
 }

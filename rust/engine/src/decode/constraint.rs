@@ -16,11 +16,11 @@ use crate::decode::mask;
 const INLINE_STEPS: u64 = 50_000;
 
 pub(super) enum Constraint {
-    Here(Box<Work>),
-    Away(Receiver<Result<Box<Work>>>),
+    Inline(Box<MaskState>),
+    Offloaded(Receiver<Result<Box<MaskState>>>),
 }
 
-pub(super) struct Work {
+pub(super) struct MaskState {
     matcher: Matcher,
     /// A token that the matcher has yet to take.
     pending: Option<Token>,
@@ -33,47 +33,51 @@ pub(super) struct Work {
 impl Constraint {
     pub fn new(matcher: Matcher) -> Self {
         let mask = vec![0; matcher.vocabulary().words()];
-        Self::Here(Box::new(Work { matcher, pending: None, mask, ready: false }))
+        Self::Inline(Box::new(MaskState { matcher, pending: None, mask, ready: false }))
     }
 
     /// `None` until [`Self::poll`] has caught up.
-    pub fn ready(&self) -> Option<&Work> {
-        if let Self::Here(work) = self { Some(&**work).filter(|work| work.ready) } else { None }
+    pub fn ready(&self) -> Option<&MaskState> {
+        if let Self::Inline(state) = self {
+            Some(&**state).filter(|state| state.ready)
+        } else {
+            None
+        }
     }
 
     /// Appends a token that the mask allows.
     pub fn push(&mut self, token: Token) {
-        if let Self::Here(work) = self {
-            (work.pending, work.ready) = (Some(token), false);
+        if let Self::Inline(state) = self {
+            (state.pending, state.ready) = (Some(token), false);
         }
     }
 
     /// Works toward the next mask. If it isn't ready afterwards, this thread is unparked when it is.
     pub fn poll(&mut self) -> Result<()> {
         match self {
-            Self::Away(result) => {
-                if let Ok(work) = result.try_recv() {
-                    *self = Self::Here(work?);
+            Self::Offloaded(result) => {
+                if let Ok(state) = result.try_recv() {
+                    *self = Self::Inline(state?);
                 }
             }
-            Self::Here(work) => {
-                if !work.ready && catch_panic(|| work.run(Some(INLINE_STEPS)))?.is_none() {
-                    self.send_away()?;
+            Self::Inline(state) => {
+                if !state.ready && catch_panic(|| state.run(Some(INLINE_STEPS)))?.is_none() {
+                    self.offload()?;
                 }
             }
         }
         Ok(())
     }
 
-    fn send_away(&mut self) -> Result<()> {
+    fn offload(&mut self) -> Result<()> {
         let (sender, receiver) = mpsc::channel();
-        let Self::Here(mut work) = std::mem::replace(self, Self::Away(receiver)) else {
+        let Self::Inline(mut state) = std::mem::replace(self, Self::Offloaded(receiver)) else {
             return Ok(());
         };
         let engine = thread::current();
         let finish = move || {
             // Nobody listens if the request has been cancelled meanwhile.
-            let _ = sender.send(catch_panic(|| work.run(None)).map(|_| work));
+            let _ = sender.send(catch_panic(|| state.run(None)).map(|_| state));
             engine.unpark();
         };
         match thread::Builder::new().name("rushlight-mask".into()).spawn(finish) {
@@ -85,7 +89,7 @@ impl Constraint {
     }
 }
 
-impl Work {
+impl MaskState {
     pub fn mask(&self) -> &[u32] {
         &self.mask
     }

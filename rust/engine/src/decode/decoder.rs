@@ -15,15 +15,23 @@ use crate::decode::{Sampler, TokenTable, mask};
 use crate::output_queue::OutputQueue;
 use crate::{Finish, Generation, Output, Resumption, Sampling};
 
+/// The logits from which one token is sampled.
+pub(crate) struct Logits<'a> {
+    pub main: &'a mut [f32],
+    /// Under classifier-free guidance, those after the negative prompt.
+    pub negative: Option<&'a [f32]>,
+}
+
+/// One generation's sampling state, grammar and text.
 pub(crate) struct TokenDecoder {
     sampling: Sampling,
     logprobs: Option<usize>,
     ignore_eos: bool,
-    /// The tokens that weren't generated.
+    /// The length of the prompt.
     prompt: usize,
-    /// How often each of the others has come.
+    /// How often each token has been generated.
     generated: BTreeMap<Token, usize>,
-    /// Mirostat's.
+    /// Mirostat's `mu`.
     level: Option<f64>,
     /// Whether it had met a stop string before it was resumed.
     stopped: bool,
@@ -37,8 +45,8 @@ pub(crate) struct TokenDecoder {
 }
 
 impl TokenDecoder {
-    /// One that goes on after `tokens`, with `room` for so many more. If some of them are its own,
-    /// also returns the text that they came to.
+    /// A decoder that goes on after `tokens`, with `room` in the context for so many more. If it
+    /// resumes a generation, also returns the text of the tokens generated so far.
     pub fn new(
         generation: Generation,
         tokens: &[Token],
@@ -92,7 +100,8 @@ impl TokenDecoder {
         Ok((decoder, text))
     }
 
-    /// Goes through a token that it has written before, and returns the text that it released.
+    /// Feeds a resumed generation's earlier token to the grammar and the text, and returns the text
+    /// that it released.
     fn replay(
         &mut self,
         token: Token,
@@ -113,13 +122,13 @@ impl TokenDecoder {
         Ok(entry.output.text)
     }
 
-    /// Whether it can't go on until another thread has made its mask.
-    pub fn is_blocked(&self) -> bool {
+    /// Whether another thread is computing the mask of the next token.
+    pub fn waits_for_mask(&self) -> bool {
         self.constraint.as_ref().is_some_and(|constraint| constraint.ready().is_none())
     }
 
-    /// Gets ready for the next token, or finds that there is to be none.
-    pub(crate) fn settle(&mut self, output: &OutputQueue) -> Result<Option<Finish>> {
+    /// Starts on the mask of the next token. Returns why the generation ends, if there is none.
+    pub(crate) fn prepare_next(&mut self, output: &OutputQueue) -> Result<Option<Finish>> {
         if self.stopped {
             return Ok(Some(Finish::StopString));
         } else if let Some(constraint) = &mut self.constraint {
@@ -136,8 +145,8 @@ impl TokenDecoder {
         Ok((self.room == 0).then_some(Finish::Length))
     }
 
-    /// Guesses at what follows `tokens`, each likelier than `cost` to be kept.
-    pub(crate) fn guess(
+    /// Draft tokens to follow `tokens`, each with a chance of acceptance above `cost`.
+    pub(crate) fn propose(
         &mut self,
         tokens: &[Token],
         tokenizer: &TokenTable,
@@ -151,23 +160,23 @@ impl TokenDecoder {
         let grammar = next.map(|next| (next.matcher(), next.mask()));
         // The last token that there is room for needs no pass of its own.
         self.drafter
-            .guess((tokens, self.prompt), grammar, tokenizer, cost)
+            .propose((tokens, self.prompt), grammar, tokenizer, cost)
             .take(self.room.saturating_sub(1))
     }
 
-    /// Chooses the next of `tokens`. Under guidance there are `negative` logits too.
-    pub(crate) fn write(
+    /// Samples a token, appends it to `tokens` and sends its text. Returns why the generation ends,
+    /// if it does.
+    pub(crate) fn decode(
         &mut self,
-        (logits, negative): (&mut [f32], Option<&[f32]>),
+        Logits { main: logits, negative }: Logits<'_>,
         tokens: &mut Vec<Token>,
         sampler: &mut Sampler,
         tokenizer: &TokenTable,
         output: &OutputQueue,
     ) -> Result<Option<Finish>> {
-        let next = self
-            .constraint
-            .as_ref()
-            .map(|constraint| constraint.ready().expect("it isn't blocked"));
+        let next = self.constraint.as_ref().map(|constraint| {
+            constraint.ready().expect("a request that waits for its mask doesn't run")
+        });
         if let Some(next) = next {
             next.mask().clone_into(&mut self.mask);
             if next.is_complete() && !self.ignore_eos {
@@ -205,7 +214,7 @@ impl TokenDecoder {
         if let Some(constraint) = self.constraint.as_mut().filter(|_| entry.in_answer) {
             constraint.push(token);
         }
-        self.settle(output)
+        self.prepare_next(output)
     }
 
     fn end(&mut self, output: &OutputQueue) -> Finish {

@@ -1,7 +1,8 @@
-//! Guesses a generation's next tokens, so that one pass can check several.
+//! Speculative decoding: proposes draft tokens, so that one forward pass can verify several.
 //!
-//! A guess is kept only if the sampler chooses it anyway, so it can't change an answer. Guesses are
-//! scored whether or not they are run, and run only while their kind has been paying.
+//! Drafts are the text that the grammar forces, or else come from prompt lookup. A draft token is
+//! accepted only if the sampler chooses it anyway, so it can't change an answer. Drafts are scored
+//! whether or not they are run, and run only while their kind has been paying.
 
 use std::collections::VecDeque;
 
@@ -16,7 +17,7 @@ const HORIZON: usize = 8192;
 const STYLE_TOKENS: usize = 96;
 /// Tokens before a forced text that decide how it is cut into tokens.
 const CONTEXT_TOKENS: usize = 2;
-/// The weight of the latest guess in a kind's record.
+/// The weight of the latest draft token in a kind's record.
 const LEARNING_RATE: f32 = 0.12;
 
 /// Kind 0 is text that the grammar forces. Kind `n` continues a match of `n` tokens, or more.
@@ -26,31 +27,31 @@ const FREE_ODDS: [f32; KINDS] = [0.0, 0.1, 0.3, 0.5, 0.7];
 const CONSTRAINED_ODDS: [f32; KINDS] = [0.9, 0.5, 0.6, 0.7, 0.8];
 
 pub(super) struct Drafter {
-    /// How often each kind of guess has come true.
+    /// How often each kind of draft token has been accepted.
     odds: [f32; KINDS],
-    guesses: VecDeque<(Token, usize)>,
+    drafts: VecDeque<(Token, usize)>,
 }
 
 impl Drafter {
     pub fn new(constrained: bool) -> Self {
         Self {
             odds: if constrained { CONSTRAINED_ODDS } else { FREE_ODDS },
-            guesses: VecDeque::new(),
+            drafts: VecDeque::new(),
         }
     }
 
-    /// Scores the next guess against the token that was chosen.
+    /// Scores the next draft token against the token that was chosen.
     pub fn observe(&mut self, token: Token) {
-        let Some((guess, kind)) = self.guesses.pop_front() else { return };
-        self.odds[kind] += LEARNING_RATE * (f32::from(guess == token) - self.odds[kind]);
-        if guess != token {
-            self.guesses.clear();
+        let Some((draft, kind)) = self.drafts.pop_front() else { return };
+        self.odds[kind] += LEARNING_RATE * (f32::from(draft == token) - self.odds[kind]);
+        if draft != token {
+            self.drafts.clear();
         }
     }
 
     /// The tokens after `tokens` that are likelier than `cost` to be kept. The first `prompt`
     /// weren't generated, and a grammar comes with the mask of its next token.
-    pub fn guess(
+    pub fn propose(
         &mut self,
         (tokens, prompt): (&[Token], usize),
         grammar: Option<(&Matcher, &[u32])>,
@@ -58,16 +59,16 @@ impl Drafter {
         cost: f32,
     ) -> impl Iterator<Item = Token> {
         let forced = grammar.map(|(matcher, _)| forced(matcher, &tokens[prompt..], tokenizer));
-        self.guesses =
+        self.drafts =
             forced.into_iter().flatten().take(MAX_TOKENS).map(|token| (token, 0)).collect();
-        if self.guesses.is_empty() {
+        if self.drafts.is_empty() {
             let allows = |token| grammar.is_none_or(|(_, mask)| mask::has(mask, token));
             let (following, matched) = continuation(tokens, tokenizer, allows);
             let kinds = (matched..).map(|length| length.min(KINDS - 1));
-            self.guesses.extend(following.iter().copied().zip(kinds).take(MAX_TOKENS));
+            self.drafts.extend(following.iter().copied().zip(kinds).take(MAX_TOKENS));
         }
         let (odds, mut chance) = (self.odds, 1.0);
-        self.guesses.iter().map_while(move |&(token, kind)| {
+        self.drafts.iter().map_while(move |&(token, kind)| {
             chance *= odds[kind];
             (chance > cost).then_some(token)
         })

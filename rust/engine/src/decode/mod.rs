@@ -1,6 +1,7 @@
 //! From logits to text: sampling, grammar constraints, stop strings, and draft tokens for
 //! speculative decoding.
 
+mod collector;
 mod constraint;
 mod decoder;
 mod draft;
@@ -11,7 +12,8 @@ mod thinking;
 mod token_table;
 mod transcript;
 
-pub(crate) use self::decoder::TokenDecoder;
+pub(crate) use self::collector::Collector;
+pub(crate) use self::decoder::{Logits, TokenDecoder};
 pub(crate) use self::sampler::Sampler;
 pub use self::sampler::{Logprob, Mirostat, Sampling};
 pub use self::token_table::TokenTable;

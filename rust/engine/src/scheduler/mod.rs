@@ -1,16 +1,20 @@
 //! Continuous batching: one thread runs every request of a model, step by step.
+//!
+//! `thread` is the loop and `step` is one turn of it. `status` lists the states of a request, and
+//! `preemption` decides who gives up KV memory when there isn't enough.
 
-mod cache_manager;
-mod collector;
+mod batch;
 #[cfg(test)]
-mod rig;
-#[allow(clippy::module_inception)]
-mod scheduler;
-mod sequence;
+mod harness;
+mod preemption;
+mod queue;
+mod request_state;
+mod status;
+mod step;
 #[cfg(test)]
 mod tests;
 mod thread;
 
-pub(crate) use self::collector::Collector;
-pub(crate) use self::scheduler::Scheduler;
+pub(crate) use self::step::Scheduler;
+pub use self::step::SchedulerOptions;
 pub(crate) use self::thread::Engine;

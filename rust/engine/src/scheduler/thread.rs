@@ -1,4 +1,4 @@
-//! The engine thread, and the queue through which requests reach it.
+//! The engine thread, and the intake through which requests reach it from other threads.
 
 use std::collections::HashMap;
 use std::sync::{Arc, Mutex};
@@ -8,25 +8,21 @@ use std::time::{Duration, Instant};
 use rushlight_plan::{Error, Result, lock};
 
 use super::Scheduler;
-use super::sequence::Sequence;
+use super::request_state::RequestState;
 use crate::Stats;
 use crate::output_queue::{OutputQueue, RequestHandle};
 use crate::process::Process;
 use crate::request::Request;
 
+/// What callers' threads and the engine thread share, under one lock.
 #[derive(Default)]
-struct RequestQueue {
-    arrivals: Vec<Sequence>,
-    /// The output of every request that has not been retired, by its address.
-    admitted: HashMap<usize, Arc<OutputQueue>>,
+struct Intake {
+    /// Requests that the scheduler has yet to be given.
+    arrivals: Vec<RequestState>,
+    /// The output queue of every request that counts against the capacity, by its address.
+    in_flight: HashMap<usize, Arc<OutputQueue>>,
     stats: Stats,
     closed: bool,
-}
-
-impl RequestQueue {
-    fn arrived(&self) -> usize {
-        self.arrivals.iter().filter(|sequence| !sequence.is_shadow()).count()
-    }
 }
 
 fn address(output: &Arc<OutputQueue>) -> usize {
@@ -34,7 +30,7 @@ fn address(output: &Arc<OutputQueue>) -> usize {
 }
 
 pub(crate) struct Engine {
-    queue: Arc<Mutex<RequestQueue>>,
+    intake: Arc<Mutex<Intake>>,
     thread: Thread,
     joiner: Mutex<Option<JoinHandle<()>>>,
     process: Process,
@@ -44,13 +40,13 @@ pub(crate) struct Engine {
 
 impl Engine {
     pub fn start(scheduler: Scheduler, capacity: usize) -> Result<Self> {
-        let queue = Arc::<Mutex<RequestQueue>>::default();
-        let shared = CloseOnExit(Arc::clone(&queue));
+        let intake = Arc::<Mutex<Intake>>::default();
+        let shared = CloseOnExit(Arc::clone(&intake));
         let joiner = (thread::Builder::new().name("rushlight".into()))
             .spawn(move || serve(scheduler, &shared))
             .map_err(|error| Error::Failed(format!("can't start the engine thread: {error}")))?;
         let (thread, process) = (joiner.thread().clone(), Process::current());
-        Ok(Self { queue, thread, joiner: Mutex::new(Some(joiner)), process, capacity })
+        Ok(Self { intake, thread, joiner: Mutex::new(Some(joiner)), process, capacity })
     }
 
     /// Fails in the child of a fork.
@@ -58,49 +54,49 @@ impl Engine {
         self.process.check()
     }
 
-    pub fn submit(&self, order: Request, timeout: Option<Duration>) -> Result<RequestHandle> {
+    pub fn submit(&self, request: Request, timeout: Option<Duration>) -> Result<RequestHandle> {
         self.process.check()?;
         let output =
             OutputQueue::new(timeout.and_then(|timeout| Instant::now().checked_add(timeout)));
-        let mut queue = lock(&self.queue);
-        if queue.closed {
+        let mut intake = lock(&self.intake);
+        if intake.closed {
             return Err(Error::Closed);
         }
-        // An abandoned request gives up its place at once, though its step may still be running.
-        if queue.admitted.len() >= self.capacity {
-            queue.admitted.retain(|_, output| output.abandoned().is_none());
+        // An abandoned request stops counting at once, though its step may still be running.
+        if intake.in_flight.len() >= self.capacity {
+            intake.in_flight.retain(|_, output| output.abandoned().is_none());
         }
-        // The snapshot of a stream comes in on that stream's place.
-        if order.options.stream.is_none() {
-            if queue.admitted.len() >= self.capacity {
+        // The snapshot of a stream doesn't count, since its stream does.
+        if request.sequences[0].options.stream.is_none() {
+            if intake.in_flight.len() >= self.capacity {
                 return Err(Error::Overloaded { limit: self.capacity });
             }
-            queue.admitted.insert(address(&output), Arc::clone(&output));
+            intake.in_flight.insert(address(&output), Arc::clone(&output));
         }
-        queue.arrivals.extend(Sequence::of(order, &output));
-        drop(queue);
+        intake.arrivals.push(RequestState::new(request, Arc::clone(&output)));
+        drop(intake);
         self.thread.unpark();
         Ok(RequestHandle::new(output, self.thread.clone()))
     }
 
     pub fn stats(&self) -> Result<Stats> {
         self.process.check()?;
-        let queue = lock(&self.queue);
-        Ok(Stats { waiting: queue.stats.waiting + queue.arrived(), ..queue.stats })
+        let intake = lock(&self.intake);
+        Ok(Stats { waiting: intake.stats.waiting + intake.arrivals.len(), ..intake.stats })
     }
 
     /// Fails every request after the current step, and waits until the model's memory is freed.
     pub fn close(&self) {
-        if self.close_queue() {
+        if self.close_intake() {
             // A panic of the thread has been printed, and has failed its requests.
             let _ = lock(&self.joiner).take().map(JoinHandle::join);
         }
     }
 
-    fn close_queue(&self) -> bool {
+    fn close_intake(&self) -> bool {
         let ours = self.process.check().is_ok();
         if ours {
-            lock(&self.queue).closed = true;
+            lock(&self.intake).closed = true;
             self.thread.unpark();
         }
         ours
@@ -110,7 +106,7 @@ impl Engine {
 /// Doesn't wait for the thread: a garbage collector may drop a model anywhere.
 impl Drop for Engine {
     fn drop(&mut self) {
-        if !self.close_queue() {
+        if !self.close_intake() {
             // The child of a fork has no such thread to detach.
             std::mem::forget(self.joiner.get_mut().map(Option::take));
         }
@@ -118,35 +114,41 @@ impl Drop for Engine {
 }
 
 /// However the thread ends, requests are turned away and not left waiting.
-struct CloseOnExit(Arc<Mutex<RequestQueue>>);
+struct CloseOnExit(Arc<Mutex<Intake>>);
 
 impl Drop for CloseOnExit {
     fn drop(&mut self) {
-        let mut queue = lock(&self.0);
-        let stats =
-            Stats { running: 0, waiting: 0, paused: 0, kv_pages: 0, cache_pages: 0, ..queue.stats };
-        *queue = RequestQueue { closed: true, stats, ..RequestQueue::default() };
+        let mut intake = lock(&self.0);
+        let stats = Stats {
+            running: 0,
+            waiting: 0,
+            paused: 0,
+            kv_pages: 0,
+            cache_pages: 0,
+            ..intake.stats
+        };
+        *intake = Intake { closed: true, stats, ..Intake::default() };
     }
 }
 
-fn serve(mut scheduler: Scheduler, CloseOnExit(queue): &CloseOnExit) {
+fn serve(mut scheduler: Scheduler, CloseOnExit(intake): &CloseOnExit) {
     loop {
-        let retired = scheduler.retire();
-        // Callers wait for the queue with the GIL, so this is counted outside it.
+        let retired = scheduler.retire(Instant::now());
+        // Callers wait for the lock with the GIL held, so the statistics are counted outside it.
         let stats = scheduler.stats();
-        let mut queue = lock(queue);
-        if queue.closed {
+        let mut intake = lock(intake);
+        if intake.closed {
             return;
         }
-        queue.stats = Stats { waiting: stats.waiting + queue.arrived(), ..stats };
-        queue.arrivals.drain(..).for_each(|sequence| scheduler.add(sequence));
-        for sequence in &retired {
-            queue.admitted.remove(&address(&sequence.output));
+        intake.stats = Stats { waiting: stats.waiting + intake.arrivals.len(), ..stats };
+        intake.arrivals.drain(..).for_each(|request| scheduler.add(request));
+        for request in &retired {
+            intake.in_flight.remove(&address(&request.output));
         }
-        drop(queue);
-        // Callers hear of the end only now, when their place is free and the figures are current.
-        // Shadows go first, so that they have let go of a snapshot by then too.
-        retired.into_iter().rev().for_each(drop);
+        drop(intake);
+        // Callers hear of the end only now, when there is room for their next request and the
+        // statistics are current.
+        drop(retired);
 
         let now = Instant::now();
         if !scheduler.step(now) {

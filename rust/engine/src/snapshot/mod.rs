@@ -41,13 +41,17 @@ enum Body {
 }
 
 /// A snapshot that lacks only its cache.
-pub(crate) struct Pending {
-    pub tokens: Vec<Token>,
-    pub generation: Option<String>,
-    pub model: Arc<Identity>,
+pub(crate) struct PendingSnapshot {
+    tokens: Vec<Token>,
+    generation: Option<String>,
+    model: Arc<Identity>,
 }
 
-impl Pending {
+impl PendingSnapshot {
+    pub fn new(tokens: Vec<Token>, generation: Option<String>, model: Arc<Identity>) -> Self {
+        Self { tokens, generation, model }
+    }
+
     pub fn finish(&mut self, table: &Table) -> Result<Snapshot> {
         let body = Body::Taken(table.lent(self.model.layout)?, Arc::clone(&self.model));
         Ok(Snapshot::new(std::mem::take(&mut self.tokens), self.generation.take(), body))

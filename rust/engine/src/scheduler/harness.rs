@@ -9,11 +9,13 @@ use rushlight_kernels::{Isa, PAGE_TOKENS, PageLayout};
 use rushlight_plan::{BatchLimits, Executor, KvPool, Page, Result, Segment, Token, TokenCodec};
 
 use super::Scheduler;
-use super::sequence::Sequence;
-use crate::Generation;
-use crate::decode::{TokenDecoder, TokenTable};
+use super::request_state::RequestState;
+use crate::cache::{CacheOptions, ContextShift};
+use crate::decode::{Collector, TokenDecoder, TokenTable};
 use crate::output_queue::{OutputQueue, RequestHandle};
-use crate::request::{CacheOptions, ContextShift, Request, Task};
+use crate::request::{Request, Task};
+use crate::sequence::{Sequence, Wants};
+use crate::{Generation, SchedulerOptions};
 
 pub const VOCABULARY: usize = 26;
 pub const POISON: Token = 99;
@@ -101,44 +103,41 @@ impl TokenCodec for Letters {
     }
 }
 
-pub struct Rig {
+pub struct Harness {
     pub scheduler: Scheduler,
     pub now: Instant,
     tokenizer: Arc<TokenTable>,
     log: Log,
 }
 
-impl Rig {
+impl Harness {
     pub fn new(pages: usize, tokens: usize, max_concurrency: usize) -> Self {
         let tokenizer = Arc::new(TokenTable::new(Arc::new(Letters)));
         let (log, limits) =
             (Log::default(), BatchLimits { tokens, outputs: (2 * max_concurrency).min(tokens) });
         let executor = Box::new(Hasher(Vec::new(), Arc::clone(&log), limits));
+        let options =
+            SchedulerOptions { isa: Isa::best(), limits, max_concurrency, draft_cost: None };
         let pool = KvPool::new(LAYOUT, pages);
         Self {
-            scheduler: Scheduler::new(
-                executor,
-                pool,
-                Arc::clone(&tokenizer),
-                Isa::best(),
-                limits,
-                max_concurrency,
-                None,
-            ),
+            scheduler: Scheduler::new(executor, pool, Arc::clone(&tokenizer), options),
             now: Instant::now(),
             tokenizer,
             log,
         }
     }
 
-    pub fn submit(&mut self, prompt: &[Token], options: CacheOptions, task: Task) -> RequestHandle {
-        self.order(Request::new(prompt.to_vec(), options, task))
+    fn submit(&mut self, request: Request) -> RequestHandle {
+        let output = OutputQueue::new(None);
+        self.scheduler.add(RequestState::new(request, Arc::clone(&output)));
+        RequestHandle::new(output, std::thread::current())
     }
 
-    fn order(&mut self, order: Request) -> RequestHandle {
-        let output = OutputQueue::new(None);
-        Sequence::of(order, &output).for_each(|sequence| self.scheduler.add(sequence));
-        RequestHandle::new(output, std::thread::current())
+    /// Asks for the logits of the second half of `prompt`.
+    pub fn logits(&mut self, prompt: &[Token], options: CacheOptions) -> RequestHandle {
+        let wants = Wants::Logits { first: prompt.len() / 2 };
+        let task = Task::Collect(Collector::Logits(Vec::new()));
+        self.submit(Request::new(task, Sequence::new(prompt.to_vec(), wants, options)))
     }
 
     /// With a scale of 0, which follows the `negative` prompt alone.
@@ -152,8 +151,10 @@ impl Rig {
         generation.sampling.guidance_scale = 0.0;
         let (decoder, _) =
             TokenDecoder::new(generation, prompt, None, tokens, &self.tokenizer).unwrap();
-        let order = Request::new(prompt.to_vec(), options, Task::Generate(Box::new(decoder)));
-        self.order(Request { shadow: Some(negative.to_vec()), ..order })
+        let sequence =
+            |tokens: &[Token]| Sequence::new(tokens.to_vec(), Wants::NextToken, options.clone());
+        let sequences = vec![sequence(prompt), sequence(negative)];
+        self.submit(Request { task: Task::Generate(Box::new(decoder)), sequences })
     }
 
     pub fn generate(&mut self, prompt: &[Token], tokens: usize) -> RequestHandle {
@@ -169,7 +170,8 @@ impl Rig {
         let (decoder, _) =
             TokenDecoder::new(Generation::default(), prompt, None, tokens, &self.tokenizer)
                 .unwrap();
-        self.submit(prompt, options, Task::Generate(Box::new(decoder)))
+        let sequence = Sequence::new(prompt.to_vec(), Wants::NextToken, options);
+        self.submit(Request::new(Task::Generate(Box::new(decoder)), sequence))
     }
 
     /// The tokens of `prompt` that a request doesn't have to compute.
@@ -181,7 +183,7 @@ impl Rig {
     }
 
     pub fn step(&mut self) -> bool {
-        self.scheduler.retire();
+        self.scheduler.retire(self.now);
         self.scheduler.step(self.now)
     }
 
@@ -214,7 +216,7 @@ pub fn salted(salt: &str) -> CacheOptions {
 }
 
 pub fn shifting(context: usize, keep: usize) -> CacheOptions {
-    CacheOptions { window: Some(ContextShift { context, keep }), ..CacheOptions::default() }
+    CacheOptions { shift: Some(ContextShift { context, keep }), ..CacheOptions::default() }
 }
 
 pub fn solo(prompt: &[Token], count: usize) -> Vec<Token> {

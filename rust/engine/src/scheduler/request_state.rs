@@ -1,0 +1,262 @@
+//! Everything that the scheduler keeps for one request.
+
+use std::sync::Arc;
+use std::time::Instant;
+
+use rushlight_plan::{Error, Result};
+
+use super::status::Status;
+use crate::cache::Table;
+use crate::decode::{Logits, Sampler, TokenTable};
+use crate::output_queue::{FinalOutput, OutputQueue};
+use crate::request::{Request, Task};
+use crate::sequence::Sequence;
+use crate::{Finish, Summary};
+
+pub(crate) struct RequestState {
+    pub status: Status,
+    /// The prompt's sequence and, under guidance, the negative sequence. Each is cached, preempted
+    /// and shifted by itself, and both get every token that is sampled.
+    pub sequences: Vec<Sequence>,
+    pub output: Arc<OutputQueue>,
+    task: Task,
+    final_output: FinalOutput,
+    /// Whether it has stopped before a context shift until its caller has read every chunk.
+    held_before_shift: bool,
+    /// Prompt tokens that it has never had to compute. `None` until it is first admitted.
+    cached_tokens: Option<usize>,
+    /// The most tokens that shifting has taken out of its context.
+    dropped_tokens: usize,
+    arrived: Instant,
+    started: Option<Instant>,
+    first_token: Option<Instant>,
+}
+
+impl RequestState {
+    pub fn new(Request { task, sequences }: Request, output: Arc<OutputQueue>) -> Self {
+        Self {
+            status: Status::Waiting,
+            sequences,
+            output,
+            task,
+            final_output: FinalOutput::None,
+            held_before_shift: false,
+            cached_tokens: None,
+            dropped_tokens: 0,
+            arrived: Instant::now(),
+            started: None,
+            first_token: None,
+        }
+    }
+
+    pub fn is_finished(&self) -> bool {
+        matches!(self.status, Status::Finished(_))
+    }
+
+    /// Whether it has ever been admitted, even if it has been preempted since.
+    pub fn has_started(&self) -> bool {
+        self.started.is_some()
+    }
+
+    /// Whether it takes a snapshot of a stream, which usually finds its whole cache computed.
+    pub fn is_stream_snapshot(&self) -> bool {
+        self.sequences[0].options.stream.is_some()
+    }
+
+    pub fn generated(&self) -> usize {
+        self.sequences[0].generated()
+    }
+
+    /// Ends the request, unless it has ended already.
+    pub fn finish(&mut self, end: Result<Finish>) {
+        if !self.is_finished() {
+            self.status = Status::Finished(end);
+        }
+    }
+
+    /// Picks up a token mask that another thread has finished, which may end the request.
+    pub fn poll_mask(&mut self) {
+        if !self.is_finished()
+            && let Task::Generate(decoder) = &mut self.task
+            && let Some(end) = decoder.prepare_next(&self.output).transpose()
+        {
+            self.finish(end);
+        }
+    }
+
+    /// Derives the status from the reader, the grammar and the sequences.
+    pub fn update_status(&mut self, now: Instant) {
+        if self.is_finished() {
+            return;
+        }
+        // A shift can't be undone, so it waits until no snapshot can ask for a token before it.
+        // Being preempted meanwhile doesn't set the request going.
+        let main = &self.sequences[0];
+        let at_shift = self.held_before_shift || main.is_decoding() && main.must_shift();
+        self.held_before_shift = at_shift && !self.output.is_read();
+
+        self.status = if self.output.is_full() || self.held_before_shift {
+            let since = if let Status::Paused { since } = self.status { since } else { now };
+            Status::Paused { since }
+        } else if self.waits_for_mask() {
+            Status::WaitingForMask
+        } else if !self.sequences.iter().any(Sequence::is_admitted) {
+            if self.has_started() { Status::Preempted } else { Status::Waiting }
+        } else if self.sequences.iter().all(|it| it.is_decoding() || it.held_logits.is_some()) {
+            Status::Decoding
+        } else {
+            Status::Prefilling
+        };
+    }
+
+    fn waits_for_mask(&self) -> bool {
+        matches!(&self.task, Task::Generate(decoder) if decoder.waits_for_mask())
+    }
+
+    /// Records that a sequence has been admitted, and goes on from the pages in its table. At the
+    /// first admission of a prompt that may use the prefix cache, returns its cached tokens.
+    pub fn record_admission(&mut self, index: usize) -> Option<usize> {
+        self.started.get_or_insert_with(Instant::now);
+        if index > 0 {
+            return None;
+        }
+        let main = &self.sequences[0];
+        let found = main.table.computed.min(main.prompt_len);
+        let counts =
+            self.cached_tokens.is_none() && main.shares_pages() && !self.is_stream_snapshot();
+        self.cached_tokens = Some(self.cached_tokens.map_or(found, |cached| cached.min(found)));
+        counts.then_some(found)
+    }
+
+    /// Empties a sequence's table. Computing it again gives the same bits, so no answer changes.
+    pub fn release_pages(&mut self, index: usize) {
+        let sequence = &mut self.sequences[index];
+        if index == 0 {
+            self.dropped_tokens = self.dropped_tokens.max(sequence.table.dropped());
+        }
+        (sequence.table, sequence.scope) = (Table::default(), None);
+        if let Task::Collect(collector) = &mut self.task {
+            collector.clear();
+        }
+    }
+
+    /// Proposes up to `most` draft tokens to follow the one that is decoded next, and returns how
+    /// many. `cost` is the least chance of acceptance at which one pays.
+    pub fn propose_drafts(&mut self, most: usize, cost: f32, tokens: &TokenTable) -> usize {
+        // A guided request would need each draft token in both of its sequences.
+        let (Task::Generate(decoder), [sequence]) = (&mut self.task, &mut self.sequences[..])
+        else {
+            return 0;
+        };
+        let most = most.min(sequence.draft_room()).min(self.output.room().saturating_sub(1));
+        sequence.draft.clear();
+        sequence.draft.extend(sequence.tokens.last());
+        sequence.draft.extend(decoder.propose(&sequence.tokens, tokens, cost).take(most));
+        sequence.drafts()
+    }
+
+    /// Takes in the output `rows` of a sequence that has run its next `count` tokens and its draft
+    /// tokens. Returns how many of the latter were accepted: those that the sampler chose anyway.
+    pub fn advance(
+        &mut self,
+        index: usize,
+        count: usize,
+        rows: &mut [f32],
+        sampler: &mut Sampler,
+        tokens: &TokenTable,
+    ) -> usize {
+        let draft = std::mem::take(&mut self.sequences[index].draft);
+        let (first, others) = rows.split_at_mut(rows.len() / draft.len().max(1));
+        self.consume(index, count, first, sampler, tokens);
+        let mut accepted = 0;
+        for (token, row) in draft.iter().skip(1).zip(others.chunks_mut(first.len().max(1))) {
+            let was_sampled = self.sequences[index].tokens.last() == Some(token);
+            if self.is_finished() || self.waits_for_mask() || !was_sampled {
+                break;
+            }
+            self.consume(index, 1, row, sampler, tokens);
+            accepted += 1;
+        }
+        accepted
+    }
+
+    fn consume(
+        &mut self,
+        index: usize,
+        count: usize,
+        rows: &mut [f32],
+        sampler: &mut Sampler,
+        tokens: &TokenTable,
+    ) {
+        let is_guided = self.sequences.len() > 1;
+        let sequence = &mut self.sequences[index];
+        sequence.table.computed += count;
+        let caught_up = sequence.pending() == 0;
+        match &mut self.task {
+            Task::Collect(collector) => {
+                collector.add(rows);
+                if caught_up {
+                    self.final_output = FinalOutput::Numbers(collector.finish());
+                    self.finish(Ok(Finish::Length));
+                }
+            }
+            Task::Generate(_) if caught_up && is_guided => {
+                sequence.held_logits = Some(rows.to_vec());
+            }
+            Task::Generate(_) if caught_up => {
+                self.sample(Logits { main: rows, negative: None }, sampler, tokens);
+            }
+            Task::Snapshot(pending) if caught_up => {
+                let taken = pending.finish(&sequence.table);
+                let end = taken.map(|taken| self.final_output = FinalOutput::Snapshot(taken));
+                self.finish(end.map(|()| Finish::Length));
+            }
+            Task::Generate(_) | Task::Snapshot(_) => {}
+        }
+    }
+
+    /// Samples a guided request's next token, once both of its sequences hold their logits. They
+    /// needn't have run in one batch, so the request works with memory for only one at a time.
+    pub fn sample_guided(&mut self, sampler: &mut Sampler, tokens: &TokenTable) {
+        if self.is_finished() || self.sequences.iter().any(|it| it.held_logits.is_none()) {
+            return;
+        }
+        let [mut main, negative] =
+            [0, 1].map(|index| self.sequences[index].held_logits.take().unwrap_or_default());
+        let before = self.sequences[0].tokens.len();
+        self.sample(Logits { main: &mut main, negative: Some(&negative) }, sampler, tokens);
+        let sampled = self.sequences[0].tokens.get(before).copied();
+        self.sequences[1].tokens.extend(sampled);
+    }
+
+    fn sample(&mut self, logits: Logits<'_>, sampler: &mut Sampler, tokens: &TokenTable) {
+        let Task::Generate(decoder) = &mut self.task else { return };
+        let history = &mut self.sequences[0].tokens;
+        let end = decoder.decode(logits, history, sampler, tokens, &self.output).transpose();
+        end.into_iter().for_each(|end| self.finish(end));
+        self.first_token.get_or_insert_with(Instant::now);
+    }
+}
+
+/// A request reports its end when it is dropped, so that no path leaves a caller waiting.
+impl Drop for RequestState {
+    fn drop(&mut self) {
+        // By the time the caller hears, nothing here borrows its snapshot's buffer.
+        self.sequences.clear();
+        let now = Instant::now();
+        let (started, first_token) = (self.started.unwrap_or(now), self.first_token.unwrap_or(now));
+        let summarize = |finish| Summary {
+            finish,
+            cached: self.cached_tokens.unwrap_or(0),
+            dropped: self.dropped_tokens,
+            queued: started - self.arrived,
+            prefill: first_token - started,
+            decode: now - first_token,
+        };
+        let end = match &self.status {
+            Status::Finished(end) => end.clone().map(summarize),
+            _ => Err(Error::Closed),
+        };
+        self.output.finish(end, std::mem::take(&mut self.final_output));
+    }
+}

@@ -1,0 +1,338 @@
+//! The scheduler's step: admit requests, run one batch, and sample. It has no threads and no
+//! tensors, so tests drive it by hand.
+
+use std::sync::Arc;
+use std::time::Instant;
+
+use rushlight_kernels::Isa;
+use rushlight_plan::{BatchLimits, Executor, KvPool, Result, catch_panic};
+
+use super::batch::{self, Admitted, Share};
+use super::preemption::{grace_period_end, reserve_pages};
+use super::queue::{Queue, SequenceId};
+use super::request_state::RequestState;
+use super::status::Status;
+use crate::Stats;
+use crate::cache::{self, CacheManager};
+use crate::decode::{Sampler, TokenTable};
+
+/// The settings of a [`Scheduler`].
+#[derive(Clone, Copy, Debug)]
+pub struct SchedulerOptions {
+    /// The kernels that sampling uses.
+    pub isa: Isa,
+    /// The largest batch that the executor takes.
+    pub limits: BatchLimits,
+    /// The slots in a batch. A request takes one, however many sequences it has.
+    pub max_concurrency: usize,
+    /// What one more token adds to the time of a decoding step, as a share of that time. `None`
+    /// turns speculative decoding off.
+    pub draft_cost: Option<f32>,
+}
+
+pub(crate) struct Scheduler {
+    executor: Box<dyn Executor>,
+    cache: CacheManager,
+    tokens: Arc<TokenTable>,
+    sampler: Sampler,
+    options: SchedulerOptions,
+    queue: Queue,
+    totals: Stats,
+}
+
+/// The result of trying to admit a sequence to a step.
+enum Admission {
+    /// It has its pages, and runs.
+    Runs,
+    /// It takes a slot, but waits for another sequence to compute their common prefix.
+    FollowsLeader,
+    /// There is no memory for it yet.
+    NoMemory,
+    /// It has nothing to run.
+    Idle,
+}
+
+impl Scheduler {
+    pub fn new(
+        executor: Box<dyn Executor>,
+        pool: KvPool,
+        tokens: Arc<TokenTable>,
+        options: SchedulerOptions,
+    ) -> Self {
+        Self {
+            executor,
+            cache: CacheManager::new(pool),
+            tokens,
+            sampler: Sampler::new(options.isa),
+            options,
+            queue: Queue::default(),
+            totals: Stats::default(),
+        }
+    }
+
+    pub fn add(&mut self, request: RequestState) {
+        self.queue.requests.push(request);
+    }
+
+    /// Takes out the requests that have finished, timed out or been cancelled. Their pages go to
+    /// the prefix cache.
+    pub fn retire(&mut self, now: Instant) -> Vec<RequestState> {
+        for request in &mut self.queue.requests {
+            request.output.abandoned().into_iter().for_each(|cause| request.finish(Err(cause)));
+            request.update_status(now);
+        }
+        let finished = self.queue.requests.extract_if(.., |request| request.is_finished());
+        let mut retired: Vec<_> = finished.collect();
+        for request in &mut retired {
+            // The prefix cache takes no shifted pages, but the stream's snapshot will need them. If
+            // they can't be had from a device, the snapshot computes them again.
+            let main = &request.sequences[0];
+            if let (Some(scope), Some(_)) = (&main.scope, main.table.shifted)
+                && let Ok(table) = catch_panic(|| self.cache.export(&main.table))
+            {
+                request.output.keep_shifted_cache(scope.clone(), table);
+            }
+            for index in 0..request.sequences.len() {
+                self.cache.publish(&request.sequences[index]);
+                request.release_pages(index);
+            }
+        }
+        retired
+    }
+
+    /// Runs one batch. Returns false if nothing can happen until a caller acts, a mask is ready or
+    /// the [deadline](Self::deadline) comes.
+    pub fn step(&mut self, now: Instant) -> bool {
+        // After a panic in the bookkeeping no page can be trusted.
+        catch_panic(|| Ok(self.try_step(now))).unwrap_or_else(|error| {
+            self.cache.clear();
+            for request in &mut self.queue.requests {
+                request.finish(Err(error.clone()));
+                (0..request.sequences.len()).for_each(|index| request.release_pages(index));
+            }
+            true
+        })
+    }
+
+    pub fn stats(&self) -> Stats {
+        let (mut running, mut paused) = (0, 0);
+        for request in &self.queue.requests {
+            match request.status {
+                Status::Prefilling | Status::Decoding | Status::WaitingForMask => running += 1,
+                Status::Paused { .. } => paused += 1,
+                Status::Waiting | Status::Preempted | Status::Finished(_) => {}
+            }
+        }
+        // A stream that is read again keeps its pages, but may have to wait for a slot.
+        let running = running.min(self.options.max_concurrency);
+        let waiting = self.queue.requests.len() - running - paused;
+        let kv_pages = self.cache.held_by(self.queue.sequences().map(|(_, sequence)| sequence));
+        let (cache_pages, profile) = (self.cache.used() - kv_pages, self.executor.profile());
+        Stats { running, waiting, paused, kv_pages, cache_pages, profile, ..self.totals }
+    }
+
+    /// When the next request times out, or the next grace period after `now` is over.
+    pub fn deadline(&self, now: Instant) -> Option<Instant> {
+        let requests = &self.queue.requests;
+        let grace_ends = (self.queue.sequences())
+            .filter_map(|(id, sequence)| grace_period_end(&requests[id.request], sequence))
+            .filter(|&end| end > now);
+        requests.iter().filter_map(|request| request.output.deadline).chain(grace_ends).min()
+    }
+
+    fn try_step(&mut self, now: Instant) -> bool {
+        for request in &mut self.queue.requests {
+            request.poll_mask();
+            request.update_status(now);
+        }
+        // A stream's snapshot that finds its whole cache computed needn't wait for a slot.
+        for request in 0..self.queue.requests.len() {
+            let (state, id) = (&self.queue.requests[request], SequenceId { request, index: 0 });
+            if state.is_stream_snapshot() && state.status == Status::Waiting {
+                self.look_up_cache(id);
+                self.queue.requests[request].release_pages(0);
+            }
+        }
+        let admitted = self.admit(now);
+        let shares = batch::divide(&self.queue, &admitted, self.options.limits);
+        if shares.is_empty() {
+            return self.queue.requests.iter().any(RequestState::is_finished);
+        }
+        let outcome = catch_panic(|| {
+            self.propose_drafts(&shares);
+            // Embeddings are in a pass of their own, which stops at the hidden states.
+            let (embeddings, others): (Vec<_>, Vec<_>) =
+                shares.iter().partition(|share| self.queue[share.id].wants_hidden_states());
+            self.run(&others)?;
+            self.run(&embeddings)
+        });
+        if let Err(error) = outcome {
+            for share in shares {
+                self.queue.requests[share.id.request].finish(Err(error.clone()));
+            }
+        }
+        true
+    }
+
+    /// Goes through the requests from the oldest on, and gives each that can run a slot and the
+    /// pages that it writes next. A preempted request resumes here, in its old place in the queue.
+    ///
+    /// A paused stream holds no slot, or a caller who reads many streams in turn would wait on one
+    /// that is queued behind the others.
+    fn admit(&mut self, now: Instant) -> Vec<Admitted> {
+        let (mut admitted, mut slots, mut memory_is_short) = (Vec::new(), 0, false);
+        for request in 0..self.queue.requests.len() {
+            if slots == self.options.max_concurrency {
+                break;
+            }
+            let mut takes_a_slot = false;
+            for index in 0..self.queue.requests[request].sequences.len() {
+                let id = SequenceId { request, index };
+                // Younger sequences must not take the memory that an older one waits for.
+                if !self.queue.requests[request].status.is_schedulable()
+                    || self.queue[id].held_logits.is_some()
+                    || memory_is_short && !self.queue[id].is_admitted()
+                {
+                    continue;
+                }
+                match self.admit_sequence(id, &mut admitted, now) {
+                    Ok(Admission::Runs | Admission::FollowsLeader) => takes_a_slot = true,
+                    Ok(Admission::NoMemory) => memory_is_short = true,
+                    Ok(Admission::Idle) => {}
+                    Err(error) => self.queue.requests[request].finish(Err(error)),
+                }
+            }
+            slots += usize::from(takes_a_slot);
+        }
+        admitted
+    }
+
+    fn admit_sequence(
+        &mut self,
+        id: SequenceId,
+        admitted: &mut Vec<Admitted>,
+        now: Instant,
+    ) -> Result<Admission> {
+        if self.queue[id].is_admitted() {
+            return self.reserve(id, admitted, now);
+        }
+        // The sequence is new, or resumes after a preemption. Both start from the cache.
+        self.look_up_cache(id);
+        let running = admitted.iter().map(|it| &self.queue[it.id]);
+        let admission = if self.queue.requests[id.request].is_finished() {
+            Ok(Admission::Idle)
+        } else if let Some(leader) = cache::find_leader(&self.queue[id], running) {
+            let Admitted { id, tokens_to_go } = &mut admitted[leader.index];
+            let to_common = leader.common_tokens - self.queue[*id].table.computed;
+            *tokens_to_go = to_common.min(*tokens_to_go);
+            Ok(Admission::FollowsLeader)
+        } else {
+            self.reserve(id, admitted, now)
+        };
+        match admission {
+            Ok(Admission::Runs) => self.record_admission(id),
+            // The last page that it found may be one that a running sequence is about to write.
+            _ => self.queue.requests[id.request].release_pages(id.index),
+        }
+        admission
+    }
+
+    /// Gives a sequence the longest prefix that has been computed of it. A request for a snapshot
+    /// finishes here if that is all of it.
+    fn look_up_cache(&mut self, id: SequenceId) {
+        let others = self.queue.sequences().map(|(_, sequence)| sequence);
+        let (scope, table) = self.cache.look_up(&self.queue[id], others);
+        (self.queue[id].scope, self.queue[id].table) = (Some(scope), table);
+        if self.queue[id].pending() == 0 {
+            self.record_admission(id);
+            let request = &mut self.queue.requests[id.request];
+            request.advance(id.index, 0, &mut [], &mut self.sampler, &self.tokens);
+        }
+    }
+
+    fn record_admission(&mut self, id: SequenceId) {
+        if let Some(cached) = self.queue.requests[id.request].record_admission(id.index) {
+            self.totals.prompts += 1;
+            self.totals.cache_hits += u64::from(cached > 0);
+            self.totals.prompt_tokens += self.queue[id].prompt_len as u64;
+            self.totals.cached_tokens += cached as u64;
+        }
+    }
+
+    /// Shifts a sequence's context if that is full, reserves its pages, and adds it to `admitted`.
+    fn reserve(
+        &mut self,
+        id: SequenceId,
+        admitted: &mut Vec<Admitted>,
+        now: Instant,
+    ) -> Result<Admission> {
+        let Self { queue, cache, executor, .. } = self;
+        if queue[id].must_shift() {
+            cache.publish(&queue[id]);
+            if !reserve_pages(queue, cache, id, admitted.is_empty(), now)? {
+                return Ok(Admission::NoMemory);
+            }
+            queue[id].shift(&mut **executor)?;
+        }
+        if !reserve_pages(queue, cache, id, admitted.is_empty(), now)? {
+            return Ok(Admission::NoMemory);
+        }
+        admitted.push(Admitted { id, tokens_to_go: queue[id].pending() });
+        Ok(Admission::Runs)
+    }
+
+    /// Speculative decoding: fills up a batch that only decodes with draft tokens. Such a batch is
+    /// bound by memory bandwidth, so more tokens cost little, but each stream uses up some of that
+    /// slack.
+    fn propose_drafts(&mut self, shares: &[Share]) {
+        let SchedulerOptions { draft_cost: Some(cost), limits, .. } = self.options else { return };
+        if shares.iter().all(|share| self.queue[share.id].is_decoding()) {
+            let cost = (cost * shares.len() as f32).min(cost + (1.0 - cost) * 0.85);
+            let mut spare = limits.outputs.min(limits.tokens) - shares.len();
+            for share in shares {
+                let request = &mut self.queue.requests[share.id.request];
+                spare -= request.propose_drafts(spare, cost, &self.tokens);
+            }
+        }
+    }
+
+    /// Runs one forward pass, and hands each sequence its outputs.
+    fn run(&mut self, shares: &[Share]) -> Result<()> {
+        let Self { executor, queue, sampler, tokens, totals, .. } = self;
+        let Some(first) = shares.first() else { return Ok(()) };
+        let pass =
+            if queue[first.id].wants_hidden_states() { Executor::embed } else { Executor::forward };
+        let begun = Instant::now();
+        let sequences = queue.select(shares.iter().map(|share| share.id));
+        let mut batch: Vec<_> =
+            sequences.zip(shares).map(|(sequence, share)| sequence.segment(share.tokens)).collect();
+        let outputs: usize = batch.iter().map(|segment| segment.outputs).sum();
+        let size: usize = batch.iter().map(|segment| segment.tokens.len()).sum();
+        let mut rows = pass(&mut **executor, &mut batch)?;
+        let width = rows.len() / outputs.max(1);
+        let seconds_per_token = begun.elapsed().as_secs_f64() / size as f64;
+
+        totals.steps += 1;
+        for &Share { id, tokens: count } in shares {
+            let (drafts, was_decoding) = (queue[id].drafts(), queue[id].is_decoding());
+            let own = rows
+                .split_off_mut(..(queue[id].outputs(count) + drafts) * width)
+                .expect("a row for each output");
+            let request = &mut queue.requests[id.request];
+            let generated_before = request.generated();
+            let accepted = request.advance(id.index, count, own, sampler, tokens);
+            request.sample_guided(sampler, tokens);
+
+            let (phase_tokens, phase_seconds) = match was_decoding {
+                true => (&mut totals.decode_tokens, &mut totals.decode_seconds),
+                false => (&mut totals.prefill_tokens, &mut totals.prefill_seconds),
+            };
+            *phase_tokens += (count + accepted) as u64;
+            *phase_seconds += (count + drafts) as f64 * seconds_per_token;
+            totals.drafted_tokens += drafts as u64;
+            totals.accepted_tokens += accepted as u64;
+            totals.generated_tokens += (request.generated() - generated_before) as u64;
+        }
+        Ok(())
+    }
+}
