@@ -6,22 +6,11 @@ use rushlight_kernels::Layer;
 use crate::batch::Group;
 use crate::cache::Cache;
 use crate::error::Result;
-use crate::operations::Operations;
+use crate::operations::{Operations, View};
 use crate::rows::{flat, join};
 
 /// Head sizes that candle's `sdpa` has in single precision, for one token and for many.
 const FUSED_SIZES: &[usize] = &[32, 64, 96, 128];
-
-/// What attention works on. Its result has the shape of the queries.
-pub(crate) struct View<'a> {
-    /// `[piece][token][head][dim]`
-    queries: Tensor,
-    /// Both `[kv head][piece][position][dim]`
-    keys: Tensor,
-    values: Tensor,
-    group: &'a Group,
-    scale: f32,
-}
 
 /// Attends the queries at the start of each row to a cache that has their own keys already.
 pub(crate) fn apply(

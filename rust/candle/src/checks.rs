@@ -6,7 +6,8 @@ use rushlight_kernels::{Cpu, Heads, Isa, Pool};
 use rushlight_plan::{BatchLimits, Error, Executor, KvPool, Result, Segment, Token, catch_panic};
 
 use crate::executor::CandleExecutor;
-use crate::operations::{FastPath, Operations};
+use crate::fast_paths::FastPath;
+use crate::operations::Operations;
 use crate::probes::{self, Probe, VOCABULARY};
 
 /// The tokens of two sequences in each batch: prompts, a batch of streams, and a lone token. A

@@ -10,8 +10,8 @@ use rushlight_plan::{self as plan, Error, Loaded, Plan, Progress, catch_panic};
 use crate::checks::{self, Check};
 use crate::error::{Failure, Result, at_edge, cause};
 use crate::executor::CandleExecutor;
+use crate::fast_paths::FastPath;
 use crate::matrix::on_device;
-use crate::operations::FastPath;
 
 /// The process that first used candle. Its threads and its CUDA context don't survive a fork.
 static OWNER: OnceLock<u32> = OnceLock::new();

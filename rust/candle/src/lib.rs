@@ -1,6 +1,6 @@
 //! Runs a plan on a device of candle's: CUDA, Metal, or its CPU, which proves the code without one.
 //!
-//! Every operation is written in candle's portable ones. A few have a [fast path](operations),
+//! Every operation is written in candle's portable ones. A few have a [fast path](fast_paths),
 //! which is used only once it has agreed with its portable twin on the device itself.
 
 mod attention;
@@ -11,6 +11,7 @@ mod device;
 mod error;
 mod executor;
 mod experts;
+mod fast_paths;
 mod matrix;
 mod operations;
 mod probes;

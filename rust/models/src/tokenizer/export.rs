@@ -1,6 +1,6 @@
 //! Says a tokenizer in GGUF's metadata, or refuses if that would tokenize otherwise.
 
-use rushlight_plan::{Context, Result, Token, refuse};
+use rushlight_plan::{Context, Result, Token, TokenCodec, refuse};
 use serde::Deserialize;
 use tokenizers::pre_tokenizers::metaspace::PrependScheme;
 use tokenizers::{ModelWrapper, PreTokenizerWrapper};
@@ -90,28 +90,29 @@ fn describe(tokenizer: &Tokenizer, rows: usize) -> Result<Metadata> {
 /// The tokens that start and end a text, and the chat template.
 fn describe_roles(tokenizer: &Tokenizer, tokens: &[String], metadata: &mut Metadata) -> Result<()> {
     let named =
-        |variable: &str| tokenizer.library.token_to_id(tokenizer.chat.variables.get(variable)?);
+        |variable: &str| tokenizer.library.token_to_id(tokenizer.chat().variables.get(variable)?);
     // GGUF closes a text with this one.
-    let eos = tokenizer.closing.or(named("eos_token")).or(tokenizer.ends.first().copied());
+    let eos = tokenizer.closing().or(named("eos_token")).or(tokenizer.ends().first().copied());
     // These need naming, since readers know the others by their spellings.
     let unknown =
         |end: &Token| tokens.get(*end as usize).is_some_and(|text| !END_TOKENS.contains(&&**text));
-    let mut others = tokenizer.ends.iter().copied().filter(|&end| Some(end) != eos).filter(unknown);
+    let mut others =
+        tokenizer.ends().iter().copied().filter(|&end| Some(end) != eos).filter(unknown);
     let ids = NAMED.map(|(name, variable)| (name, named(variable))).into_iter();
     let roles =
-        [("bos", tokenizer.bos), ("eos", eos), ("eot", others.next()), ("eom", others.next())];
+        [("bos", tokenizer.bos()), ("eos", eos), ("eot", others.next()), ("eom", others.next())];
     if others.next().is_some() {
-        refuse!("GGUF has no way to say all {} of this model's end tokens", tokenizer.ends.len());
+        refuse!("GGUF has no way to say all {} of this model's end tokens", tokenizer.ends().len());
     }
     for (name, id) in ids.chain(roles) {
         if let Some(id) = id.map(|id| id as usize).filter(|&id| id < tokens.len()) {
             metadata.set(&format!("tokenizer.ggml.{name}_token_id"), id);
         }
     }
-    metadata.set("tokenizer.ggml.add_bos_token", tokenizer.bos.is_some());
-    metadata.set("tokenizer.ggml.add_eos_token", tokenizer.closing.is_some());
+    metadata.set("tokenizer.ggml.add_bos_token", tokenizer.bos().is_some());
+    metadata.set("tokenizer.ggml.add_eos_token", tokenizer.closing().is_some());
     for (key, template) in
-        TEMPLATES.into_iter().zip([&tokenizer.chat.template, &tokenizer.chat.tool_template])
+        TEMPLATES.into_iter().zip([&tokenizer.chat().template, &tokenizer.chat().tool_template])
     {
         template.iter().for_each(|template| metadata.set(key, template.as_str()));
     }

@@ -2,11 +2,11 @@
 
 use std::path::{Path, PathBuf};
 
-use rushlight_plan::{Result, TokenCodec, refuse};
+use rushlight_plan::{Result, Token, TokenCodec, refuse};
 use serde_json::Value;
 
 use super::gguf::{CONTROL, NORMAL, UNKNOWN, kind_of_piece};
-use super::{Tokenizer, export, gguf, json};
+use super::{Parts, Tokenizer, export, gguf, json};
 use crate::file::gguf::{Gguf, Metadata};
 use crate::file::{Container, llama2c, map_model_file};
 
@@ -15,6 +15,18 @@ pub(crate) enum Stored {
     /// With the file that it is from.
     Gguf(Metadata, PathBuf),
     Json(PathBuf),
+}
+
+impl Tokenizer {
+    /// Reads the tokenizer of a model of any kind, or a `tokenizer.json` or `tokenizer.bin` itself.
+    pub fn open(path: &Path) -> Result<Self> {
+        Stored::find(path)?.read()
+    }
+
+    /// Reads the text of a `tokenizer.json`, whatever its algorithm, and adds end tokens.
+    pub fn from_json(json: &str, ends: Vec<Token>) -> Result<Self> {
+        Self::read(|| Ok(Parts { ends, ..json::parse(json)? }))
+    }
 }
 
 impl Stored {

@@ -2,7 +2,7 @@
 //!
 //! It draws among the likeliest tokens, up to a level of surprise that each choice moves.
 
-use super::{Candidate, likeliest};
+use super::rank::{Candidate, likeliest};
 
 /// The tokens from whose ranks version 1 estimates how steeply probability falls.
 const ESTIMATE: usize = 100;

@@ -6,8 +6,8 @@
 
 mod mirostat;
 mod options;
+mod rank;
 
-use std::cmp::Ordering;
 use std::collections::BTreeMap;
 
 use rushlight_kernels::Isa;
@@ -15,6 +15,7 @@ use rushlight_plan::{Error, Result, Token};
 
 pub use self::mirostat::Mirostat;
 pub use self::options::Sampling;
+use self::rank::{Candidate, by_rank, likeliest};
 
 /// The natural log of a token's probability under the model itself, before any sampling option.
 #[derive(Clone, Debug, PartialEq)]
@@ -45,13 +46,6 @@ pub(crate) struct Choice {
     pub logprob: Option<Logprob>,
     /// Mirostat's, if that is on.
     pub level: Option<f64>,
-}
-
-type Candidate = (Token, f32);
-
-/// Likeliest first, and the lower id first among equals.
-fn by_rank(a: &Candidate, b: &Candidate) -> Ordering {
-    b.1.total_cmp(&a.1).then(a.0.cmp(&b.0))
 }
 
 /// Scratch for sampling. It holds nothing from one choice to the next.
@@ -287,26 +281,6 @@ fn running_sums(candidates: &[Candidate]) -> impl Iterator<Item = f64> {
         *sum += f64::from(candidate.1);
         Some(*sum)
     })
-}
-
-/// Puts the `count` greatest logits in `best`, in order of rank, in one pass over them.
-fn likeliest(logits: &[f32], count: usize, best: &mut Vec<Candidate>) {
-    const STRIDE: usize = 32;
-    best.clear();
-    let mut bar = f32::NEG_INFINITY;
-    for (index, logits) in logits.chunks(STRIDE).enumerate() {
-        // With no early exit this test vectorizes, and nearly every stride fails it.
-        if logits.iter().fold(false, |any, &logit| any | (logit > bar)) {
-            let first = (index * STRIDE) as Token;
-            best.extend((first..).zip(logits.iter().copied()).filter(|&(_, logit)| logit > bar));
-            if best.len() > 2 * count {
-                bar = best.select_nth_unstable_by(count, by_rank).1.1;
-                best.truncate(count);
-            }
-        }
-    }
-    best.sort_unstable_by(by_rank);
-    best.truncate(count);
 }
 
 /// The `index`th number in `[0, 1)` of a seed's SplitMix64 sequence.

@@ -5,7 +5,8 @@ use std::io::Write;
 use rushlight_kernels::{Format, Pool, Shape};
 use rushlight_plan::{Context, Progress, Result, Weight};
 
-use super::{DEFAULT_ALIGNMENT, Encode, MAGIC, Metadata};
+use super::reader::{DEFAULT_ALIGNMENT, MAGIC};
+use super::{Encode, Metadata};
 
 /// A tensor to be written.
 pub(crate) struct Entry {

@@ -1,0 +1,43 @@
+//! What GGUF metadata and `tokenizer.json` both say about a tokenizer.
+
+use std::collections::BTreeMap;
+
+use rushlight_plan::Token;
+
+use super::pieces::Spelling;
+
+/// Control tokens that end a turn or a text in some family, whatever its files call the end token.
+pub(super) const END_TOKENS: &[&str] = &[
+    "<|eot_id|>",
+    "<|eom_id|>",
+    "<|end_of_text|>",
+    "<|im_end|>",
+    "<|end|>",
+    "<|endoftext|>",
+    "<end_of_turn>",
+];
+
+/// What a chat template needs from the model's files.
+#[derive(Clone, Debug, Default)]
+pub struct ChatFormat {
+    /// The Jinja source.
+    pub template: Option<String>,
+    /// The one to take instead if there are tools.
+    pub tool_template: Option<String>,
+    /// Variables such as `bos_token`, with their spellings.
+    pub variables: BTreeMap<String, String>,
+}
+
+/// What the two kinds of file both come down to.
+pub(super) struct Parts {
+    pub library: tokenizers::Tokenizer,
+    /// Every token, by id.
+    pub spellings: Vec<String>,
+    pub spelling: Spelling,
+    /// The token that starts every text, if the model wants one.
+    pub bos: Option<Token>,
+    /// Likewise the one that closes a text to be embedded.
+    pub closing: Option<Token>,
+    pub ends: Vec<Token>,
+    pub chat: ChatFormat,
+}
