@@ -26,6 +26,7 @@ from ._load.loader import LoadOptions
 from ._load.tokenizer import Prompt, Tokenizer
 from ._model import AsyncModel, Model
 from ._results import (
+    CacheGroup,
     Chunk,
     Divergence,
     Logprob,
@@ -45,6 +46,7 @@ _pickles.alias_modules()
 __all__ = [
     "AsyncModel",
     "AsyncStream",
+    "CacheGroup",
     "Chunk",
     "ContextLengthError",
     "ConvertOptions",

@@ -5,7 +5,7 @@ from __future__ import annotations
 import builtins
 import json
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from typing import TYPE_CHECKING, Any, Generic, Literal, TypeVar
 
 from ._errors import OutputError
@@ -167,6 +167,23 @@ class Divergence:
 
 
 @dataclass(frozen=True, slots=True)
+class CacheGroup:
+    """Layers of a model that keep the same kind of cache."""
+
+    kind: Literal["full", "window", "recurrent", "shared"]
+    """Keys and values of every position, or of a sliding window; a state of fixed size; or nothing,
+    as the layers read an earlier layer's keys and values."""
+    layers: tuple[int, ...]
+    """Their indexes in the model."""
+    bytes: int
+    """The least `kv_memory` that the group needs for one request that fills the context."""
+    bytes_per_token: int
+    """What each position takes while it is kept. It is 0 for a recurrent or shared group."""
+    window: int | None
+    """The positions that a token attends to, in a window group."""
+
+
+@dataclass(frozen=True, slots=True)
 class ModelInfo:
     """A loaded model's sizes and settings."""
 
@@ -191,15 +208,37 @@ class ModelInfo:
     mmap: bool
     """Whether the weights are used from the mapped file, rather than from a private copy."""
     kv_bytes_per_token: int
+    """What a position takes in all layers together, until it falls behind a sliding window."""
     kv_memory: int
     """The budget in bytes for the KV cache of requests and for the prefix cache."""
     pooling: Literal["mean", "last"] = "mean"
     """The pooling that `embed` uses by default."""
+    cache_groups: tuple[CacheGroup, ...] = ()
+    """What the layers keep from one token to the next."""
 
     @property
     def weight_bytes(self) -> int:
         """The bytes of all weights."""
         return sum(self.formats.values())
+
+    def kv_bytes(self, tokens: int) -> int:
+        """Returns the bytes of cache that a sequence of this length has in use."""
+        return sum(
+            group.bytes
+            if group.kind == "recurrent"
+            else group.bytes_per_token * min(tokens, group.window or tokens)
+            for group in self.cache_groups
+        )
+
+
+def _restore_info(info: ModelInfo, state: list[object]) -> None:
+    """Unpickles a `ModelInfo`. Fields that are newer than the pickle get their defaults."""
+    for index, each in enumerate(fields(info)):
+        object.__setattr__(info, each.name, state[index] if index < len(state) else each.default)
+
+
+# Before Python 3.11.4, `dataclass` overwrites a method of this name in the class's body.
+setattr(ModelInfo, "__setstate__", _restore_info)  # noqa: B010
 
 
 @dataclass(frozen=True, slots=True)

@@ -48,7 +48,7 @@ def test_other_values_keep_their_fields(stored):
     assert stored["call"] == ToolCall("call_1", "time", "{}")
     assert stored["limits"] == Limits(choices=3)
     assert (stored["info"].architecture, stored["info"].context_length) == ("llama", 64)
-    assert stored["info"].pooling == "mean"
+    assert (stored["info"].pooling, stored["info"].cache_groups) == ("mean", ())
     assert (stored["stats"].prompts, stored["stats"].prompt_tokens) == (1, 2)
     assert (stored["divergence"].tokens, stored["divergence"].same_top) == (2, 1)
 

@@ -51,7 +51,7 @@ def test_the_file_is_as_the_manual_says(tmp_path):
     with Model.load(source.write_folder(tmp_path)) as model:
         data, longer = (model.prefill(TOKENS + more).to_bytes() for more in ([], [5] * 30))
     tensors, (header, body) = safetensors.numpy.load(data), split(data)
-    parts = [data[: -len(body)], *tensors["pages"], tensors["tail"], tensors["tokens"]]
+    parts = [data[: -len(body)], *tensors["pages.0"], tensors["tail.0"], tensors["tokens"]]
     assert tensors["checksums"].tolist() == list(map(zlib.crc32, parts))
     assert (tensors["tokens"].tolist(), len(parts[0]) % 64) == (TOKENS, 0)
 
@@ -63,9 +63,9 @@ def test_the_file_is_as_the_manual_says(tmp_path):
         * source.weights["model.layers.0.input_layernorm.weight"]
     )
     values = (x @ source.weights["model.layers.0.self_attn.v_proj.weight"].T).reshape(11, 2, 16)
-    keys, stored = np.split(tensors["tail"][0], 2, axis=-1)
+    keys, stored = np.split(tensors["tail.0"][0], 2, axis=-1)
     np.testing.assert_allclose(stored.reshape(2, 11, 16), values.swapaxes(0, 1), atol=0.01)
-    page = safetensors.numpy.load(longer)["pages"][2, 0, :, : 16 * 32]
+    page = safetensors.numpy.load(longer)["pages.0"][2, 0, :, : 16 * 32]
     assert np.array_equal(keys.reshape(2, 16, 11), page.reshape(2, 16, 32)[..., :11])
 
     labels = {f"{name} F32 {' '.join(map(str, w.shape))}": w for name, w in source.weights.items()}
@@ -147,16 +147,17 @@ def test_a_large_models_fingerprint_is_kept_until_its_file_changes(tmp_path, cac
 
 
 def test_each_kind_of_damage_has_its_message(data, model_file, tmp_path):
+    groups = split(data)[0]["__metadata__"]["groups"]
     for content, cause in [
         (data[:-1], "truncated"),
         (data[:100], "truncated"),
         (b"", "empty"),
         (data + b"\n", "stray bytes"),
         (data[:-5000] + bytes([data[-5000] ^ 1]) + data[-4999:], "page 1 .* checksum"),
-        (edited(data, version="2"), "newer format"),
+        (edited(data, version="3"), "newer format"),
         (edited(data, tokens=str(2**62)), "header"),
         (edited(data, dropped="99"), "header"),
-        (edited(data, layers="0"), "header"),
+        (edited(data, groups=groups.replace('"layers":2', '"layers":0')), "header"),
         (model_file.read_bytes(), "not a Rushlight snapshot"),
         (safetensors.numpy.save({"a": np.ones(2)}), "not a Rushlight snapshot"),
     ]:
@@ -174,7 +175,7 @@ def test_four_faults_have_four_messages_and_the_model_goes_on(model, data, tmp_p
             "other weights": other.prefill(TOKENS).to_bytes(),
             "truncated": data[:-1],
             "checksum": data[:-5000] + bytes([data[-5000] ^ 1]) + data[-4999:],
-            "newer format": edited(data, version="2"),
+            "newer format": edited(data, version="3"),
         }
     clean = model.generate(TOKENS, **EXACT).tokens
     for cause, content in faults.items():

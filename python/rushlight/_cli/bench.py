@@ -50,7 +50,7 @@ async def _bench(args: argparse.Namespace) -> None:
     profiles = {name: profile.shares(phase, info, bandwidth) for name, phase in phases.items()}
 
     depth = args.prompt_tokens + args.max_tokens / 2
-    step_bytes = info.active_bytes + args.streams * depth * info.kv_bytes_per_token
+    step_bytes = info.active_bytes + args.streams * info.kv_bytes(int(depth))
     limit = args.streams * bandwidth / step_bytes
     prefill, decode = ([run[index] for run in runs] for index in (0, 1))
     if args.json:

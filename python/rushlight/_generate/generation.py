@@ -17,7 +17,7 @@ from .._load.loader import LoadedModel
 from .._results import Chunk, Logprob, Reply, Timings, Usage
 from .._snapshot import Snapshot
 from .options import ResumeOptions, resolve_options
-from .prompts import is_chat, tokenize
+from .prompts import copied, is_chat, next_turn_prefix, tokenize
 from .request import PendingRequest
 from .resume import ResumeState
 
@@ -37,14 +37,19 @@ class Generation(PendingRequest):
 
     def prepare(self) -> _core.Order:
         options = self._options
-        tokens, chat = tokenize(
-            self._model, self._prompt, False, options["template_args"], options["tools"]
+        prompt, rendering = (
+            copied("a prompt", self._prompt),
+            (options["template_args"], options["tools"]),
         )
+        tokens, chat = tokenize(self._model, prompt, False, *rendering)
         grammar = options["response_format"] if options["grammar"] is None else options["grammar"]
         if grammar is not None and not isinstance(grammar, Grammar):
             grammar = Grammar.json_schema(grammar)
         self._parse = grammar._parse if grammar else json.loads
         self._engine_prompt = self._core_prompt(tokens, None)
+        if chat and any(group.kind == "recurrent" for group in self._model.info.cache_groups):
+            shared = next_turn_prefix(self._model, list(prompt), tokens, *rendering)
+            self._engine_prompt["next_turn_prefix"] = shared
         calls, grammar = self._with_calls(tokens, grammar)
         negative = self._negative_prompt_ids(tokens)
         settled = {**options, "grammar": grammar, "negative_prompt": negative}

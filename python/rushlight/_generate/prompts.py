@@ -44,3 +44,25 @@ def tokenize(
     if isinstance(items, str):
         return model.tokenizer.encode(items, special=special, add_bos=True), False
     return _checks.token_ids(items, model.info.vocab_size), False
+
+
+def next_turn_prefix(
+    model: LoadedModel,
+    messages: list[Any],
+    tokens: list[int],
+    template_args: Mapping[str, Any] | None,
+    tools: Sequence[Tool] | None,
+) -> int | None:
+    """Returns how many of a chat's `tokens` the prompt of its next turn will begin with.
+
+    Templates that drop earlier reasoning part from the prompt before its end, and a recurrent
+    state has to be saved at that very token. Returns `None` if the template refuses another turn.
+    """
+    # A reply's leading newline could merge with the last token of the assistant's opening.
+    turn = [{"role": "assistant", "content": "\n."}, {"role": "user", "content": "."}]
+    try:
+        later, _ = tokenize(model, [*messages, *turn], False, template_args, tools)
+    except ValueError:
+        return None
+    differences = (at for at, (a, b) in enumerate(zip(tokens, later, strict=False)) if a != b)
+    return next(differences, len(tokens))

@@ -101,6 +101,7 @@ class PendingRequest(ABC):
             "salt": options["cache_salt"],
             "snapshot": options["snapshot"] and options["snapshot"]._core,
             "keep_tokens": options["keep_tokens"] if options["overflow"] == "shift" else None,
+            "next_turn_prefix": None,
             "resumes": resumes,
         }
 

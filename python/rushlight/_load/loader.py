@@ -11,7 +11,7 @@ from typing import TypeAlias, TypedDict
 from .. import _checks, _core
 from .._log import log
 from .._progress import Progress
-from .._results import ModelInfo
+from .._results import CacheGroup, ModelInfo
 from . import devices, sources, system
 from .sources import Source
 from .tokenizer import Tokenizer
@@ -97,7 +97,8 @@ def load(source: Source, options: LoadOptions, progress: Progress) -> LoadedMode
     with closing(progress):
         core = _core.Model(path, settings, progress.report)
     concurrency = options.get("max_concurrency", MAX_CONCURRENCY)
-    info = ModelInfo(**core.info(), device=device, max_concurrency=concurrency)
+    groups = tuple(CacheGroup(**group) for group in core.cache_groups())
+    info = ModelInfo(**core.info(), device=device, max_concurrency=concurrency, cache_groups=groups)
 
     log("info", f"loaded {source} on {device}: {info.kernels} kernels, {info.threads} threads")
     notes, warnings = core.remarks()

@@ -7,10 +7,10 @@ use std::time::Duration;
 
 use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
-use pyo3::types::PyDict;
+use pyo3::types::{PyDict, PyTuple};
 use rushlight_engine::{self as engine, Generation, Mirostat, Prompt, Resumption, Sampling};
 use rushlight_kernels::{KvType, PAGE_TOKENS};
-use rushlight_loader::{LoadOptions, LoadedModel};
+use rushlight_loader::{Info, LoadOptions, LoadedModel};
 use rushlight_models::RopeOverrides;
 use rushlight_plan::{Cost, Pooling, Token};
 
@@ -88,6 +88,31 @@ impl Model {
         )
     }
 
+    fn cache_groups<'py>(&self, py: Python<'py>) -> PyResult<Vec<CacheGroupInfo<'py>>> {
+        let Info { cache, context_length, .. } = &self.0.info;
+        let mut groups = Vec::new();
+        for group in &cache.groups {
+            groups.push(CacheGroupInfo {
+                kind: group.kind_name(),
+                layers: PyTuple::new(py, &group.layers)?,
+                bytes: group.peak_pages(*context_length, PAGE_TOKENS) * group.page_bytes(),
+                bytes_per_token: group.token_bytes(),
+                window: group.window(),
+            });
+        }
+        if !cache.shared_layers.is_empty() {
+            let (layers, window) = (PyTuple::new(py, &cache.shared_layers)?, None);
+            groups.push(CacheGroupInfo {
+                kind: "shared",
+                layers,
+                bytes: 0,
+                bytes_per_token: 0,
+                window,
+            });
+        }
+        Ok(groups)
+    }
+
     /// What the load has for the log: notes, and warnings.
     fn remarks(&self) -> (Vec<String>, Vec<String>) {
         (self.0.info.notes.clone(), self.0.info.warnings.clone())
@@ -99,14 +124,28 @@ impl Model {
 
     fn stats<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyDict>> {
         let stats = brief(|| self.0.model.stats())?;
-        let page_bytes = PAGE_TOKENS * self.0.info.kv_bytes_per_token;
         to_items!(
-            py, stats,
+            py,
+            stats,
             [
-                running, waiting, paused, prompts, cache_hits, prompt_tokens, cached_tokens, prefill_tokens,
-                decode_tokens, drafted_tokens, accepted_tokens, generated_tokens, prefill_seconds, decode_seconds, steps
-            ],
-            kv_bytes: stats.kv_pages * page_bytes, cache_bytes: stats.cache_pages * page_bytes
+                running,
+                waiting,
+                paused,
+                prompts,
+                cache_hits,
+                prompt_tokens,
+                cached_tokens,
+                prefill_tokens,
+                decode_tokens,
+                drafted_tokens,
+                accepted_tokens,
+                generated_tokens,
+                prefill_seconds,
+                decode_seconds,
+                steps,
+                kv_bytes,
+                cache_bytes
+            ]
         )
     }
 
@@ -184,6 +223,16 @@ impl Model {
     }
 }
 
+/// The fields of `rushlight.CacheGroup`, which become a dict.
+#[derive(IntoPyObject)]
+struct CacheGroupInfo<'py> {
+    kind: &'static str,
+    layers: Bound<'py, PyTuple>,
+    bytes: usize,
+    bytes_per_token: usize,
+    window: Option<usize>,
+}
+
 /// A checked request, until it is submitted.
 #[pyclass(frozen, module = "rushlight._core")]
 pub struct Order(Mutex<Option<engine::Request>>);
@@ -201,7 +250,7 @@ fn read_prompt(prompt: &Bound<'_, PyAny>) -> PyResult<Prompt> {
         resumes.map(|(prompt, flushed_at, level)| Resumption { prompt, flushed_at, level });
     let snapshot = snapshot.map(|snapshot| snapshot.0.clone());
     Ok(
-        from_items!(prompt, Prompt { tokens, salt, keep_tokens; snapshot: snapshot, resumes: resumes }),
+        from_items!(prompt, Prompt { tokens, salt, keep_tokens, next_turn_prefix; snapshot: snapshot, resumes: resumes }),
     )
 }
 

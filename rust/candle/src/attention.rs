@@ -1,7 +1,6 @@
 //! Attention of a group of sequences to their gathered pages.
 
 use candle_core::Tensor;
-use rushlight_kernels::Layer;
 
 use crate::batch::Group;
 use crate::cache::Cache;
@@ -16,14 +15,15 @@ const FUSED_SIZES: &[usize] = &[32, 64, 96, 128];
 pub(crate) fn apply(
     operations: &Operations,
     rows: &Tensor,
-    (cache, layer): (&Cache, Layer),
+    (cache, layer): (&Cache, usize),
+    scale: f32,
     groups: &[Group],
 ) -> Result<Tensor> {
     let heads = cache.heads;
     let queries = rows.narrow(1, 0, heads.queries * heads.dim)?;
     let attend = |group: &Group| {
         let (pieces, rows) = (group.seen.len(), group.rows.len());
-        let cells = cache.gather(layer.index, &group.frames)?;
+        let cells = cache.gather(layer, &group.frames)?;
         let cells = cells.reshape((cache.parts(), pieces, (), heads.dim))?;
         let queries = queries.narrow(0, group.rows.start, rows)?;
         let attended = (operations.attend)(&View {
@@ -32,7 +32,7 @@ pub(crate) fn apply(
             // A latent is its own value. Its rotary end is summed too, and cut off below.
             values: cells.narrow(0, cache.parts() - heads.kv, heads.kv)?,
             group,
-            scale: layer.scale,
+            scale,
         })?;
         Ok(attended.narrow(3, 0, heads.value_dim())?.reshape((rows, ()))?)
     };

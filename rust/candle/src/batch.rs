@@ -16,14 +16,20 @@ const MAX_VALUES: usize = 32 << 20;
 
 pub(crate) struct Batch {
     pub tokens: Tensor,
-    /// Where each token's keys and values go.
-    pub targets: Tensor,
     /// The rows that want logits, if any do.
     pub outputs: Option<Tensor>,
     /// For each rope, cosines and sines of `[token][1][pairs]`.
-    pub turns: Vec<[Tensor; 2]>,
-    /// For each of the model's windows, groups that cover the rows in order.
-    pub groups: Vec<Vec<Group>>,
+    pub cos_sin: Vec<[Tensor; 2]>,
+    /// For each cache group that has keys and values.
+    pub paging: Vec<Option<Paging>>,
+}
+
+/// Where a batch writes and reads one cache group's pages.
+pub(crate) struct Paging {
+    /// Where each token's keys and values go.
+    pub targets: Tensor,
+    /// These cover the rows in order.
+    pub groups: Vec<Group>,
 }
 
 /// Pieces of sequences that are attended together. All have as many tokens, and about as many pages.
@@ -40,7 +46,7 @@ pub(crate) struct Group {
 /// Tokens of one sequence, with positions that count from the first page that they see.
 struct Piece<'a> {
     positions: Range<usize>,
-    pages: &'a [Page],
+    pages: &'a [Option<Page>],
 }
 
 /// Numbers on their way to the device. The integers among them are exact in single precision.
@@ -70,95 +76,129 @@ pub(crate) fn indexes(floats: Tensor) -> Result<Tensor> {
 }
 
 /// Splits rows of cosines and then sines.
-pub(crate) fn split_turns(turns: &Tensor, rope: &Rope) -> Result<[Tensor; 2]> {
-    let turns = turns.reshape(((), 2, rope.frequencies.len()))?;
-    Ok([flat(&turns.narrow(1, 0, 1)?)?, flat(&turns.narrow(1, 1, 1)?)?])
+pub(crate) fn split_cos_sin(cos_sin: &Tensor, rope: &Rope) -> Result<[Tensor; 2]> {
+    let cos_sin = cos_sin.reshape(((), 2, rope.frequencies.len()))?;
+    Ok([flat(&cos_sin.narrow(1, 0, 1)?)?, flat(&cos_sin.narrow(1, 1, 1)?)?])
 }
 
-pub(crate) fn frame(page: &Page) -> usize {
-    page.frame().expect("the pages of a batch are on its device")
+pub(crate) fn frame(page: &Option<Page>) -> usize {
+    page.as_ref().and_then(Page::frame).expect("the pages of a batch are on its device")
 }
 
 /// The place of a position among all those of the cache.
-pub(crate) fn place(pages: &[Page], position: usize) -> usize {
+pub(crate) fn place(pages: &[Option<Page>], position: usize) -> usize {
     frame(&pages[position / PAGE_TOKENS]) * PAGE_TOKENS + position % PAGE_TOKENS
 }
 
 impl Batch {
-    /// `ruler` counts up from 0, as far as the cache has positions.
-    pub fn new(
-        segments: &[Segment<'_>],
-        cache: &Cache,
+    /// Describes the rows at the `positions` of each segment. `ruler` counts up from 0, as far as
+    /// any cache has positions.
+    pub fn new<'a>(
+        segments: &[Segment<'a>],
+        positions: fn(&Segment<'a>) -> Range<usize>,
+        caches: &[Option<Cache>],
         ropes: &[Rope],
-        windows: &[Option<usize>],
         ruler: &Tensor,
     ) -> Result<Self> {
         let mut upload = Upload::default();
-        let positions =
-            |segment: &Segment<'_>| segment.position..segment.position + segment.tokens.len();
         let tokens =
             upload.add(segments.iter().flat_map(|it| it.tokens).map(|&token| token as usize));
-        let places =
-            upload.add(segments.iter().flat_map(|it| positions(it).map(|at| place(it.pages, at))));
         let mut end = 0;
         let outputs = upload.add(segments.iter().flat_map(|segment| {
             end += segment.tokens.len();
             end - segment.outputs..end
         }));
-        let mut add_turns = |rope: &Rope| {
-            let mut turns = vec![0.0; tokens.len() * 2 * rope.frequencies.len()];
-            rope.fill_turns(segments.iter().flat_map(positions), &mut turns);
-            upload.add_floats(turns)
+        let rows = segments.iter().flat_map(positions).count();
+        let mut add_cos_sin = |rope: &Rope| {
+            let mut cos_sin = vec![0.0; rows * 2 * rope.frequencies.len()];
+            rope.fill_cos_sin(segments.iter().flat_map(positions), &mut cos_sin);
+            upload.add_floats(cos_sin)
         };
-        let turns: Vec<_> = ropes.iter().map(&mut add_turns).collect();
-
-        let mut drafts = Vec::new();
-        for (index, &window) in windows.iter().enumerate() {
-            let layer = Layer { index: 0, scale: 1.0, window };
-            let mut row = 0;
-            for pieces in group(segments, cache.heads, layer) {
-                let pages = pieces.iter().map(|piece| piece.pages.len()).max().unwrap_or(0);
-                let frames = upload.add(pieces.iter().flat_map(|piece| {
-                    (0..pages).map(|page| frame(&piece.pages[page.min(piece.pages.len() - 1)]))
-                }));
-                let own = upload.add(pieces.iter().flat_map(|piece| piece.positions.clone()));
-                let ends = pieces.iter().map(|piece| piece.positions.end);
-                let seen: Vec<_> = ends.map(|end| layer.first_seen(end - 1)..end).collect();
-                drafts.push((index, row..row + own.len(), frames, own.clone(), seen));
-                row += own.len();
-            }
-        }
+        let cos_sin: Vec<_> = ropes.iter().map(&mut add_cos_sin).collect();
+        let mut add_paging = |(index, cache): (usize, &Option<Cache>)| {
+            let sequences = segments.iter().map(|it| (positions(it), &it.pages[index][..]));
+            Some(PendingPaging::new(&Vec::from_iter(sequences), cache.as_ref()?, &mut upload))
+        };
+        let paging: Vec<_> = caches.iter().enumerate().map(&mut add_paging).collect();
 
         let read = upload.send(ruler.device())?;
-        let mut groups: Vec<_> = windows.iter().map(|_| Vec::new()).collect();
-        for (index, rows, frames, positions, seen) in drafts {
-            let ruler = ruler.narrow(0, 0, frames.len() / seen.len() * PAGE_TOKENS)?;
-            let mask =
-                mask(&read(&positions)?.reshape((seen.len(), (), 1))?, &ruler, windows[index])?;
-            groups[index].push(Group { rows, frames: indexes(read(&frames)?)?, mask, seen });
-        }
-        let split = |(turns, rope)| split_turns(&read(turns)?, rope);
+        let finish = |(paging, cache): (Option<PendingPaging>, &Option<Cache>)| {
+            paging.zip(cache.as_ref()).map(|(it, cache)| it.finish(cache, ruler, &read)).transpose()
+        };
+        let split = |(cos_sin, rope)| split_cos_sin(&read(cos_sin)?, rope);
         Ok(Self {
             tokens: indexes(read(&tokens)?)?,
-            targets: cache.targets(&read(&places)?)?,
             outputs: (!outputs.is_empty()).then(|| indexes(read(&outputs)?)).transpose()?,
-            turns: turns.iter().zip(ropes).map(split).collect::<Result<_>>()?,
-            groups,
+            cos_sin: cos_sin.iter().zip(ropes).map(split).collect::<Result<_>>()?,
+            paging: paging.into_iter().zip(caches).map(finish).collect::<Result<_>>()?,
         })
     }
 }
 
+/// A sequence's positions in the batch, and its pages of one cache group.
+type Sequence<'a> = (Range<usize>, &'a [Option<Page>]);
+
+/// A [`Paging`] whose numbers are parts of an upload that has yet to be sent.
+struct PendingPaging {
+    places: Range<usize>,
+    groups: Vec<PendingGroup>,
+}
+
+struct PendingGroup {
+    rows: Range<usize>,
+    frames: Range<usize>,
+    positions: Range<usize>,
+    seen: Vec<Range<usize>>,
+}
+
+impl PendingPaging {
+    fn new(sequences: &[Sequence<'_>], cache: &Cache, upload: &mut Upload) -> Self {
+        let places = upload
+            .add(sequences.iter().flat_map(|(run, pages)| run.clone().map(|at| place(pages, at))));
+        let (layer, mut row) = (Layer { scale: 1.0, window: cache.window }, 0);
+        let add_group = |pieces: Vec<Piece<'_>>| {
+            let pages = pieces.iter().map(|piece| piece.pages.len()).max().unwrap_or(0);
+            let frames = upload.add(pieces.iter().flat_map(|piece| {
+                (0..pages).map(|page| frame(&piece.pages[page.min(piece.pages.len() - 1)]))
+            }));
+            let positions = upload.add(pieces.iter().flat_map(|piece| piece.positions.clone()));
+            let ends = pieces.iter().map(|piece| piece.positions.end);
+            let seen = ends.map(|end| layer.first_seen(end - 1)..end).collect();
+            row += positions.len();
+            PendingGroup { rows: row - positions.len()..row, frames, positions, seen }
+        };
+        let groups = group(sequences, cache.heads, layer).into_iter().map(add_group).collect();
+        Self { places, groups }
+    }
+
+    fn finish(
+        self,
+        cache: &Cache,
+        ruler: &Tensor,
+        read: impl Fn(&Range<usize>) -> Result<Tensor>,
+    ) -> Result<Paging> {
+        let finish = |PendingGroup { rows, frames, positions, seen }| {
+            let ruler = ruler.narrow(0, 0, frames.len() / seen.len() * PAGE_TOKENS)?;
+            let mask =
+                mask(&read(&positions)?.reshape((seen.len(), (), 1))?, &ruler, cache.window)?;
+            Ok(Group { rows, frames: indexes(read(&frames)?)?, mask, seen })
+        };
+        let groups = self.groups.into_iter().map(finish).collect::<Result<_>>()?;
+        Ok(Paging { targets: cache.targets(&read(&self.places)?)?, groups })
+    }
+}
+
 /// Cuts long segments, and joins neighbours that are alike, such as streams that decode.
-fn group<'a>(segments: &'a [Segment<'_>], heads: Heads, layer: Layer) -> Vec<Vec<Piece<'a>>> {
+fn group<'a>(sequences: &[Sequence<'a>], heads: Heads, layer: Layer) -> Vec<Vec<Piece<'a>>> {
     let mut groups: Vec<Vec<Piece<'_>>> = Vec::new();
-    for segment in segments {
-        let end = segment.position + segment.tokens.len();
+    for (positions, pages) in sequences {
+        let end = positions.end;
         let step = (MAX_VALUES / (heads.queries * end)).max(1);
-        for start in (segment.position..end).step_by(step) {
+        for start in positions.clone().step_by(step) {
             let (first, end) = (layer.first_seen(start) / PAGE_TOKENS, end.min(start + step));
             let piece = Piece {
                 positions: start - first * PAGE_TOKENS..end - first * PAGE_TOKENS,
-                pages: &segment.pages[first..end.div_ceil(PAGE_TOKENS)],
+                pages: &pages[first..end.div_ceil(PAGE_TOKENS)],
             };
             let fits = |group: &&mut Vec<Piece<'_>>| {
                 let pages = || group.iter().chain([&piece]).map(|piece| piece.pages.len());

@@ -1,4 +1,4 @@
-//! The KV cache on the device: every frame of the budget, allocated at load.
+//! One cache group's keys and values on the device: all its frames, allocated at load.
 
 use std::ops::Range;
 
@@ -17,6 +17,10 @@ const MAX_CELLS: usize = 1 << 31;
 #[derive(Clone)]
 pub(crate) struct Cache {
     pub heads: Heads,
+    pub window: Option<usize>,
+    /// Which RoPE its keys are rotated with.
+    pub rope: usize,
+    frames: usize,
     /// For each layer `[part][frame * PAGE_TOKENS][dim]`, in F16. The parts are the heads' keys
     /// and then their values, or a latent alone.
     layers: Vec<Tensor>,
@@ -25,7 +29,12 @@ pub(crate) struct Cache {
 }
 
 impl Cache {
-    pub fn new(heads: Heads, layers: usize, frames: usize, device: &Device) -> Result<Self> {
+    pub fn new(
+        (heads, window, rope): (Heads, Option<usize>, usize),
+        layers: usize,
+        frames: usize,
+        device: &Device,
+    ) -> Result<Self> {
         let most = MAX_POSITIONS.min(MAX_CELLS / heads.kv_width()) / PAGE_TOKENS;
         if frames > most {
             let bytes = most * heads.layout(layers).bytes();
@@ -40,7 +49,18 @@ impl Cache {
         let layers =
             (0..layers).map(|_| Tensor::zeros(shape, DType::F16, maker)?.to_device(device));
         let [least, most] = [f16::MIN, f16::MAX].map(|end| Tensor::new(end.to_f32(), device));
-        Ok(Self { heads, layers: layers.collect::<Result<_, _>>()?, range: [least?, most?] })
+        Ok(Self {
+            heads,
+            window,
+            rope,
+            frames,
+            layers: layers.collect::<Result<_, _>>()?,
+            range: [least?, most?],
+        })
+    }
+
+    pub fn layers(&self) -> usize {
+        self.layers.len()
     }
 
     pub fn parts(&self) -> usize {
@@ -93,6 +113,10 @@ impl Cache {
 }
 
 impl Frames for Cache {
+    fn count(&self) -> usize {
+        self.frames
+    }
+
     fn clear(&self, frame: usize) -> plan::Result<()> {
         let shape = (self.parts(), PAGE_TOKENS, self.heads.dim);
         at_edge(|| {

@@ -95,7 +95,7 @@ fn lone_thread() -> Result<Pool> {
 
 fn on_cpu(probe: &Probe) -> Result<Results> {
     let (plan, cpu) = (probe.plan(), Cpu { isa: Isa::best(), pool: lone_thread()? });
-    let pool = KvPool::new(plan.layout(), 2 * PAGES);
+    let pool = KvPool::new(plan.cache.clone(), usize::MAX);
     run(
         &mut CpuExecutor::new(plan, cpu, LIMITS, Residence::default(), &mut |_, _, _| Ok(()))?,
         pool,
@@ -104,24 +104,33 @@ fn on_cpu(probe: &Probe) -> Result<Results> {
 
 fn on_device(probe: &Probe, device: &Device, operations: Operations) -> Result<Results> {
     let plan = probe.plan();
-    let (pool, threads) = (KvPool::new(plan.layout(), 2 * PAGES), &mut lone_thread()?);
+    let (pool, threads) = (KvPool::new(plan.cache.clone(), usize::MAX), &mut lone_thread()?);
+    let frames = vec![2 * PAGES; plan.cache.groups.len()];
     let mut loaded =
-        CandleExecutor::load(plan, device, operations, 2 * PAGES, threads, &mut |_, _, _| Ok(()))?;
+        CandleExecutor::load(plan, device, operations, &frames, threads, &mut |_, _, _| Ok(()))?;
     run(&mut *loaded.executor, pool.on(loaded.frames))
 }
 
 fn run(executor: &mut dyn Executor, mut pool: KvPool) -> Result<Results> {
-    let mut pages = (0..2 * PAGES).map(|_| pool.allocate()).collect::<Result<Vec<_>>>()?;
-    // So that no frame is where its position would put it.
-    pages.reverse();
+    let mut tables = [Vec::new(), Vec::new()];
+    for group in 0..pool.layout().groups.len() {
+        let count = if pool.layout().groups[group].is_recurrent() { 1 } else { PAGES };
+        for table in &mut tables {
+            let pages = (0..count).map(|_| pool.allocate(group).map(Some));
+            let mut pages = pages.collect::<Result<Vec<_>>>()?;
+            // So that no frame is where its position would put it.
+            pages.reverse();
+            table.push(pages);
+        }
+    }
     let tokens: Vec<_> = (0..2 * LIMITS.tokens).map(|at| (at * 7 % VOCABULARY) as Token).collect();
     let mut positions = [0; 2];
     let mut pass = |counts: [usize; 2]| {
         let mut batch = Vec::new();
-        for (index, pages) in pages.chunks_mut(PAGES).enumerate().filter(|it| counts[it.0] > 0) {
+        for (index, pages) in tables.iter_mut().enumerate().filter(|it| counts[it.0] > 0) {
             let (position, outputs) = (positions[index], counts[index]);
             let tokens = &tokens[50 * index + position..][..outputs];
-            batch.push(Segment { tokens, position, pages, outputs });
+            batch.push(Segment::new(tokens, position, pages, outputs));
             positions[index] += outputs;
         }
         Ok(executor.forward(&mut batch)?.to_vec())

@@ -137,7 +137,7 @@ impl plan::Device for Gpu {
     fn load(
         &self,
         plan: Plan,
-        pages: usize,
+        pages: &[usize],
         pool: &mut Pool,
         progress: &mut Progress<'_>,
     ) -> plan::Result<Loaded> {

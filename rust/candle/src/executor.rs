@@ -6,11 +6,12 @@ use std::sync::Arc;
 use candle_core::{Device, Tensor};
 use rushlight_kernels::{PAGE_TOKENS, Pool, Write};
 use rushlight_plan::{
-    self as plan, Executor, Loaded, Op, Page, Plan, Progress, Rope, Segment, Slot,
+    self as plan, CacheKind, Executor, Frames, Loaded, Op, Page, PageList, Plan, Progress, Rope,
+    Segment, Slot,
 };
 
 use crate::attention;
-use crate::batch::{Batch, Upload, frame, indexes, place, split_turns};
+use crate::batch::{Batch, Upload, frame, indexes, place, split_cos_sin};
 use crate::cache::Cache;
 use crate::error::{Result, at_edge};
 use crate::experts::Experts;
@@ -26,8 +27,6 @@ pub(crate) struct CandleExecutor {
     model: Model,
     /// The number of slots, and the one that has the result.
     slots: (usize, Slot),
-    /// 0, 1, 2 and so on, for masks.
-    ruler: Tensor,
     /// What the last pass gave.
     rows: Vec<f32>,
 }
@@ -35,16 +34,17 @@ pub(crate) struct CandleExecutor {
 /// What the steps share.
 struct Model {
     operations: Operations,
-    cache: Cache,
+    /// For each cache group, unless it is recurrent.
+    caches: Vec<Option<Cache>>,
     ropes: Vec<Rope>,
-    layer_ropes: Vec<usize>,
-    /// The different windows that layers have.
-    windows: Vec<Option<usize>>,
+    /// 0, 1, 2 and so on, for masks.
+    ruler: Tensor,
 }
 
-type Step = Box<dyn Fn(&Model, &mut Pass) -> Result<()> + Send>;
+type Step = Box<dyn Fn(&Model, &mut Pass<'_, '_>) -> Result<()> + Send>;
 
-struct Pass {
+struct Pass<'a, 's> {
+    segments: &'a [Segment<'s>],
     batch: Batch,
     slots: Vec<Option<Tensor>>,
     to_states: bool,
@@ -52,7 +52,7 @@ struct Pass {
     result: Option<Vec<f32>>,
 }
 
-impl Pass {
+impl Pass<'_, '_> {
     fn get(&self, slot: Slot) -> &Tensor {
         self.slots[slot.0].as_ref().expect("a plan writes a slot before it reads it")
     }
@@ -68,12 +68,17 @@ impl Pass {
 fn writing(
     out: Slot,
     write: Write,
-    compute: impl Fn(&Model, &Pass) -> Result<Tensor> + Send + 'static,
+    compute: impl Fn(&Model, &Pass<'_, '_>) -> Result<Tensor> + Send + 'static,
 ) -> Step {
     Box::new(move |model, pass| pass.set(out, write, compute(model, pass)?))
 }
 
-fn step(op: Op, model: &mut Model, uploader: &mut Uploader<'_, '_>) -> Result<Step> {
+fn step(
+    op: Op,
+    model: &Model,
+    attends_after_last_write: bool,
+    uploader: &mut Uploader<'_, '_>,
+) -> Result<Step> {
     use Write::{Add, Replace};
     Ok(match op {
         Op::Embed { table, scale, out } => {
@@ -134,29 +139,25 @@ fn step(op: Op, model: &mut Model, uploader: &mut Uploader<'_, '_>) -> Result<St
         Op::Rope { slot, parts, rope } => writing(slot, Replace, move |model, pass| {
             let Rope { frequencies, pairing, .. } = &model.ropes[rope];
             rotate_parts(pass.get(slot), parts, 2 * frequencies.len(), |x| {
-                (model.operations.rotate)(x, &pass.batch.turns[rope], *pairing)
+                (model.operations.rotate)(x, &pass.batch.cos_sin[rope], *pairing)
             })
         }),
-        Op::Attention { queries, kv, layer, out } => {
-            let window = model.windows.iter().position(|&window| window == layer.window);
-            let window = window.unwrap_or_else(|| {
-                model.windows.push(layer.window);
-                model.windows.len() - 1
-            });
-            writing(out, Replace, move |Model { operations, cache, .. }, pass| {
-                let ((rows, width), heads) = (pass.get(kv).dims2()?, cache.heads);
-                let new = pass.get(kv).narrow(1, width - heads.kv_width(), heads.kv_width())?;
-                cache.store(
-                    layer.index,
-                    &pass.batch.targets,
-                    &new.reshape((rows, (), heads.dim))?,
-                )?;
-                attention::apply(
-                    operations,
-                    pass.get(queries),
-                    (cache, layer),
-                    &pass.batch.groups[window],
-                )
+        Op::Attention { queries, kv, cache: layer, scale, out } => {
+            writing(out, Replace, move |Model { operations, caches, .. }, pass| {
+                let paged =
+                    caches[layer.group].as_ref().zip(pass.batch.paging[layer.group].as_ref());
+                let (cache, paging) = paged.expect("the group has keys and values");
+                if let Some(kv) = kv {
+                    let ((rows, width), heads) = (pass.get(kv).dims2()?, cache.heads);
+                    let new = pass.get(kv).narrow(1, width - heads.kv_width(), heads.kv_width())?;
+                    cache.store(
+                        layer.index,
+                        &paging.targets,
+                        &new.reshape((rows, (), heads.dim))?,
+                    )?;
+                }
+                let queries = pass.get(queries);
+                attention::apply(operations, queries, (cache, layer.index), scale, &paging.groups)
             })
         }
         Op::Experts { input, scores, routing, weights, out } => {
@@ -168,11 +169,15 @@ fn step(op: Op, model: &mut Model, uploader: &mut Uploader<'_, '_>) -> Result<St
         Op::SoftCap { slot, cap } => writing(slot, Replace, move |_, pass| {
             Ok(((pass.get(slot) / f64::from(cap))?.tanh()? * f64::from(cap))?)
         }),
-        Op::KeepOutputs { slots } => Box::new(move |_, pass| {
+        Op::KeepOutputs { slots } => Box::new(move |Model { caches, ropes, ruler, .. }, pass| {
             pass.result = pass.batch.outputs.is_none().then(Vec::new);
             let Some(outputs) = pass.batch.outputs.clone() else { return Ok(()) };
             for &slot in &slots {
                 pass.set(slot, Replace, flat(pass.get(slot))?.index_select(&outputs, 0)?)?;
+            }
+            if attends_after_last_write {
+                pass.batch =
+                    Batch::new(pass.segments, Segment::output_positions, caches, ropes, ruler)?;
             }
             Ok(())
         }),
@@ -180,28 +185,38 @@ fn step(op: Op, model: &mut Model, uploader: &mut Uploader<'_, '_>) -> Result<St
 }
 
 impl CandleExecutor {
-    /// Uploads a plan's weights, and allocates so many pages.
+    /// Uploads a plan's weights, and allocates so many pages of each cache group.
     pub fn load(
         plan: Plan,
         device: &Device,
         operations: Operations,
-        pages: usize,
+        pages: &[usize],
         pool: &mut Pool,
         progress: &mut Progress<'_>,
     ) -> Result<Loaded> {
-        let Plan { sizes, ropes, layer_ropes, ops, slots, logits, weights, .. } = plan;
-        let cache = Cache::new(sizes.heads, sizes.layers, pages, device)?;
-        let frames = Arc::new(cache.clone());
-        let mut model = Model { operations, cache, ropes, layer_ropes, windows: Vec::new() };
+        let Plan { ropes, cache, ops, slots, logits, weights, .. } = plan;
+        let (mut caches, mut frames) = (Vec::new(), Vec::<Arc<dyn Frames>>::new());
+        for (group, &count) in cache.groups.iter().zip(pages) {
+            let CacheKind::Attention { heads, window, rope } = group.kind else {
+                unreachable!("no operation has a recurrent state")
+            };
+            let cache = Cache::new((heads, window, rope), group.layers.len(), count, device)?;
+            frames.push(Arc::new(cache.clone()));
+            caches.push(Some(cache));
+        }
+        let positions = pages.iter().max().map_or(1, |pages| pages * PAGE_TOKENS);
+        let ruler = Tensor::from_iter((0..positions).map(|at| at as f32), device)?;
+        let model = Model { operations, caches, ropes, ruler };
+        let attends_after_last_write = !cache.shared_layers.is_empty();
         let mut uploader = Uploader::new(device, &weights, pool, progress);
-        let steps = ops.into_iter().map(|op| step(op, &mut model, &mut uploader));
+        let steps =
+            ops.into_iter().map(|op| step(op, &model, attends_after_last_write, &mut uploader));
         let steps = steps.collect::<Result<_>>()?;
-        let ruler = Tensor::from_iter((0..pages * PAGE_TOKENS).map(|at| at as f32), device)?;
         device.synchronize()?;
         let note = |format| format!("candle has no {format}, so those weights became {STAND_IN}");
         let slots = (slots.len(), logits);
         Ok(Loaded {
-            executor: Box::new(Self { steps, model, slots, ruler, rows: Vec::new() }),
+            executor: Box::new(Self { steps, model, slots, rows: Vec::new() }),
             frames,
             notes: uploader.converted.iter().map(note).collect(),
             warnings: Vec::new(),
@@ -209,41 +224,48 @@ impl CandleExecutor {
     }
 
     fn run(&self, segments: &[Segment<'_>], to_states: bool) -> Result<Vec<f32>> {
-        let Self { steps, model, slots: (count, logits), ruler, .. } = self;
-        let batch = Batch::new(segments, &model.cache, &model.ropes, &model.windows, ruler)?;
-        let mut pass = Pass { batch, slots: vec![None; *count], to_states, result: None };
+        let Self { steps, model, slots: (count, logits), .. } = self;
+        let batch =
+            Batch::new(segments, Segment::positions, &model.caches, &model.ropes, &model.ruler)?;
+        let mut pass = Pass { segments, batch, slots: vec![None; *count], to_states, result: None };
         for step in steps {
             step(model, &mut pass)?;
             if let Some(result) = pass.result {
                 // Otherwise a prompt would queue up on the device, beyond the reach of cancelling.
-                ruler.device().synchronize()?;
+                model.ruler.device().synchronize()?;
                 return Ok(result);
             }
         }
         download(pass.get(*logits))
     }
 
-    fn move_back(&self, pages: &[Page], positions: Range<usize>, distance: usize) -> Result<()> {
-        let Model { operations, cache, ropes, layer_ropes, .. } = &self.model;
-        let (heads, mut upload) = (cache.heads, Upload::default());
+    fn move_back(
+        &self,
+        group: usize,
+        pages: &[Option<Page>],
+        positions: Range<usize>,
+        distance: usize,
+    ) -> Result<()> {
+        let Model { operations, caches, ropes, ruler } = &self.model;
+        let cache = caches[group].as_ref().expect("only keys and values are shifted");
+        let (heads, rope, mut upload) = (cache.heads, &ropes[cache.rope], Upload::default());
         let held = &pages[positions.start / PAGE_TOKENS..positions.end.div_ceil(PAGE_TOKENS)];
         let frames = upload.add(held.iter().map(frame));
         let places = upload.add(positions.clone().map(|at| place(pages, at - distance)));
-        let turns: Vec<_> =
-            ropes.iter().map(|rope| upload.add_floats(rope.turns_back(distance))).collect();
-        let read = upload.send(self.ruler.device())?;
+        let cos_sin = upload.add_floats(rope.cos_sin_back(distance));
+        let read = upload.send(ruler.device())?;
         let (frames, targets) = (indexes(read(&frames)?)?, cache.targets(&read(&places)?)?);
+        let cos_sin = split_cos_sin(&read(&cos_sin)?, rope)?;
 
-        for (layer, &index) in layer_ropes.iter().enumerate() {
-            let (rope, cells) = (&ropes[index], cache.gather(layer, &frames)?);
+        for layer in 0..cache.layers() {
+            let cells = cache.gather(layer, &frames)?;
             let cells = cells.narrow(1, positions.start % PAGE_TOKENS, positions.len())?;
             let rotary = (2, heads.latent.unwrap_or(0), 2 * rope.frequencies.len());
-            let turns = split_turns(&read(&turns[index])?, rope)?;
             let moved = within(&cells, (0, 0, heads.kv), |keys| {
                 within(&keys, rotary, |x| {
-                    // All turn alike, as if they were the heads of one token.
+                    // All keys rotate alike, as if they were the heads of one token.
                     let heads = x.reshape((1, (), rotary.2))?;
-                    Ok((operations.rotate)(&heads, &turns, rope.pairing)?.reshape(x.shape())?)
+                    Ok((operations.rotate)(&heads, &cos_sin, rope.pairing)?.reshape(x.shape())?)
                 })
             })?;
             cache.store(layer, &targets, &moved.transpose(0, 1)?)?;
@@ -263,15 +285,21 @@ impl Executor for CandleExecutor {
         Ok(&mut self.rows)
     }
 
+    fn accept_drafts(&mut self, _: &mut [PageList], _: Range<usize>) -> plan::Result<()> {
+        // Keys and values are in place already.
+        Ok(())
+    }
+
     fn shift(
         &mut self,
-        pages: &mut [Page],
+        group: usize,
+        pages: &mut [Option<Page>],
         positions: Range<usize>,
         distance: usize,
     ) -> plan::Result<()> {
         for start in positions.clone().step_by(SHIFT_STEP) {
             let piece = start..positions.end.min(start + SHIFT_STEP);
-            at_edge(|| self.move_back(pages, piece, distance))?;
+            at_edge(|| self.move_back(group, pages, piece, distance))?;
         }
         Ok(())
     }

@@ -1,10 +1,8 @@
 //! Small plans with random weights, each of which shows one kind of operation in its result.
 
 use fastrand::Rng;
-use rushlight_kernels::{
-    Activation, Format, Heads, Layer, Pairing, Rotated, Routing, Shape, Write,
-};
-use rushlight_plan::{Op, Plan, Rope, Sizes, Slot, Weight};
+use rushlight_kernels::{Activation, Format, Heads, Pairing, Rotated, Routing, Shape, Write};
+use rushlight_plan::{CacheKind, Op, Plan, Rope, Sizes, Slot, Weight};
 
 /// The rows of a probe's table of embeddings.
 pub(crate) const VOCABULARY: usize = 64;
@@ -21,8 +19,7 @@ pub(crate) struct Probe {
 impl Probe {
     pub fn plan(&self) -> Plan {
         let mut b = Builder { plan: Plan::default(), rng: Rng::with_seed(0) };
-        let heads = Heads { queries: 1, kv: 1, dim: 16, ..Heads::default() };
-        b.plan.sizes = Sizes { layers: 1, hidden: WIDTH, heads, ..Sizes::default() };
+        b.plan.sizes = Sizes { layers: 1, hidden: WIDTH, ..Sizes::default() };
         b.plan.logits = (self.build)(&mut b);
         b.plan
     }
@@ -151,9 +148,9 @@ impl Builder {
     fn attention(&mut self, heads: Heads, window: Option<usize>) -> Slot {
         let rows = self.embed(Format::F16, heads.qkv_width());
         let out = self.slot(heads.queries * heads.value_dim());
-        let layer = Layer { index: 0, scale: 2.0 / (heads.dim as f32).sqrt(), window };
-        self.plan.sizes.heads = heads;
-        self.plan.ops.push(Op::Attention { queries: rows, kv: rows, layer, out });
+        let cache = self.plan.cache.add(CacheKind::Attention { heads, window, rope: 0 }, 0);
+        let scale = 2.0 / (heads.dim as f32).sqrt();
+        self.plan.ops.push(Op::Attention { queries: rows, kv: Some(rows), cache, scale, out });
         out
     }
 

@@ -4,14 +4,13 @@ use std::io;
 use std::ops::Range;
 use std::time::Instant;
 
-use rushlight_kernels::{
-    Attention, Buffer, Cpu, Experts, Heads, History, Linear, Matrix, PAGE_TOKENS, ScratchSize, f16,
-};
+use rushlight_kernels::{Buffer, Cpu, Experts, Linear, Matrix, ScratchSize};
 use rushlight_plan::{
-    BatchLimits, Context, Cost, Executor, Op, Page, Plan, Profile, Progress, Result, Rope, Segment,
-    Slot, page_buffer,
+    BatchLimits, CacheGroup, CacheKind, Context, Cost, Executor, Op, Page, PageList, Plan, Profile,
+    Progress, Result, Rope, Segment, Slot,
 };
 
+use crate::kv::KvGroup;
 use crate::matrices::{self, Residence};
 use crate::slots::Slots;
 use crate::work::Workload;
@@ -21,14 +20,13 @@ pub struct CpuExecutor {
     cpu: Cpu,
     ops: Vec<Op>,
     matrices: Vec<Matrix>,
-    heads: Heads,
     /// Each with its `[token][cosines, sines]`.
     ropes: Vec<(Rope, Buffer<f32>)>,
-    layer_ropes: Vec<usize>,
     logits: Slot,
     slots: Slots,
     linear: Linear,
-    attention: Attention,
+    /// For each cache group, unless it is recurrent.
+    kv_groups: Vec<Option<KvGroup>>,
     experts: Option<Experts>,
     profile: Profile,
 }
@@ -43,10 +41,14 @@ impl CpuExecutor {
         progress: &mut Progress<'_>,
     ) -> Result<Self> {
         let matrices = matrices::load(&plan.weights, residence, &mut cpu, progress)?;
-        let Plan { sizes, ropes, layer_ropes, ops, slots, logits, .. } = plan;
+        let Plan { sizes, ropes, cache, ops, slots, logits, .. } = plan;
         let (tokens, threads) = (limits.tokens, cpu.pool.threads());
-        let with_turns = |rope: Rope| {
-            Buffer::zeroed(tokens * 2 * rope.frequencies.len()).map(|turns| (rope, turns))
+        let with_table = |rope: Rope| {
+            Buffer::zeroed(tokens * 2 * rope.frequencies.len()).map(|cos_sin| (rope, cos_sin))
+        };
+        let kv_group = |group: &CacheGroup| {
+            let CacheKind::Attention { heads, window, rope } = group.kind else { return Ok(None) };
+            KvGroup::new((heads, window, rope), group.layers.len(), tokens, threads).map(Some)
         };
         let experts = ops.iter().find_map(|op| {
             let Op::Experts { routing, weights, .. } = op else { return None };
@@ -55,16 +57,14 @@ impl CpuExecutor {
         let scratch = || -> io::Result<Self> {
             Ok(Self {
                 slots: Slots::new(&slots, logits, limits)?,
-                ropes: ropes.into_iter().map(with_turns).collect::<io::Result<_>>()?,
+                ropes: ropes.into_iter().map(with_table).collect::<io::Result<_>>()?,
                 linear: Linear::new(scratch_size(&ops, &matrices, tokens), threads)?,
-                attention: Attention::new(sizes.heads, tokens, threads)?,
+                kv_groups: cache.groups.iter().map(kv_group).collect::<io::Result<_>>()?,
                 experts: experts.transpose()?,
                 profile: Profile::default(),
-                heads: sizes.heads,
                 cpu,
                 ops,
                 matrices,
-                layer_ropes,
                 logits,
             })
         };
@@ -72,7 +72,7 @@ impl CpuExecutor {
     }
 }
 
-/// What the largest product of a batch needs.
+/// What the largest matmul of a batch needs.
 fn scratch_size(ops: &[Op], matrices: &[Matrix], tokens: usize) -> ScratchSize {
     ops.iter().fold(ScratchSize::default().and(tokens, matrices), |scratch, op| match op {
         Op::PerHead { heads, .. } => scratch.and(tokens * heads.len(), &matrices[heads.clone()]),
@@ -85,7 +85,7 @@ fn scratch_size(ops: &[Op], matrices: &[Matrix], tokens: usize) -> ScratchSize {
 
 impl CpuExecutor {
     fn run(&mut self, index: usize, batch: &mut [Segment<'_>]) {
-        let Self { cpu, matrices, slots, linear, heads, .. } = self;
+        let Self { cpu, matrices, slots, linear, .. } = self;
         let rows = slots.rows;
         match self.ops[index] {
             Op::Embed { table, scale, out } => {
@@ -122,15 +122,18 @@ impl CpuExecutor {
                 linear.per_head(cpu, rows, input, &matrices[heads.clone()], out);
             }
             Op::Rope { slot, parts, rope } => {
-                let ((rope, turns), width) = (&self.ropes[rope], slots.width(slot));
-                let turns = &turns[..rows * 2 * rope.frequencies.len()];
-                cpu.rotate(slots.get(slot), width, parts, turns, rope.pairing);
+                let ((rope, cos_sin), width) = (&self.ropes[rope], slots.width(slot));
+                let cos_sin = &cos_sin[..rows * 2 * rope.frequencies.len()];
+                cpu.rotate(slots.get(slot), width, parts, cos_sin, rope.pairing);
             }
-            Op::Attention { queries, kv, layer, out } => {
-                let width = slots.width(kv);
-                store(cpu, *heads, (slots.get(kv), width), batch, layer.index);
-                let (queries, out) = slots.pair(queries, out);
-                self.attention.apply(cpu, queries, batch, layer, out);
+            Op::Attention { queries, kv, cache, scale, out } => {
+                let group = self.kv_groups[cache.group].as_mut().expect("it has keys and values");
+                if let Some(kv) = kv {
+                    let width = slots.width(kv);
+                    group.store(cpu, slots.get(kv), width, batch, cache);
+                }
+                let positions = slots.positions();
+                group.attend(cpu, slots.pair(queries, out), (batch, positions), cache, scale);
             }
             Op::Experts { input, scores, ref routing, ref weights, out } => {
                 let experts = self.experts.as_mut().expect("a plan with experts has their scratch");
@@ -139,20 +142,30 @@ impl CpuExecutor {
                 experts.apply(cpu, linear, input, &matrices[weights.clone()], out);
             }
             Op::SoftCap { slot, cap } => cpu.soft_cap(slots.get(slot), cap),
-            Op::KeepOutputs { slots: ref kept } => slots.keep_outputs(kept, batch),
+            Op::KeepOutputs { slots: ref kept } => {
+                slots.keep_outputs(kept, batch);
+                if self.ops[index..].iter().any(|op| matches!(op, Op::Rope { .. })) {
+                    self.fill_rope_tables(batch);
+                }
+            }
             Op::States { .. } => {}
+        }
+    }
+
+    /// Computes the cosines and sines for the rows that are in use.
+    fn fill_rope_tables(&mut self, batch: &[Segment<'_>]) {
+        for (rope, cos_sin) in &mut self.ropes {
+            rope.fill_cos_sin(batch.iter().flat_map(self.slots.positions()), cos_sin);
         }
     }
 
     /// Runs the plan to its end, or only `to_states`.
     fn pass(&mut self, batch: &mut [Segment<'_>], to_states: bool) -> &mut [f32] {
         let mut clock = (Instant::now(), self.cpu.pool.shared_time());
-        self.slots.rows = batch.iter().map(|segment| segment.tokens.len()).sum();
-        for (rope, turns) in &mut self.ropes {
-            rope.fill_turns(batch.iter().flat_map(History::positions), turns);
-        }
+        self.slots.begin(batch);
+        self.fill_rope_tables(batch);
         for index in 0..self.ops.len() {
-            // What follows the last attention is only for logits.
+            // What follows the last write to the cache is only for logits.
             if self.slots.rows == 0 {
                 break;
             } else if to_states && let Op::States { slot } = self.ops[index] {
@@ -163,7 +176,8 @@ impl CpuExecutor {
                 rows: self.slots.rows,
                 matrices: &self.matrices,
                 logits: self.logits,
-                heads: self.heads,
+                kv_groups: &self.kv_groups,
+                positions: self.slots.positions(),
                 chosen_experts: self.experts.as_ref().map_or(0, Experts::chosen),
             };
             let (kind, work) = workload.cost(&self.ops[index], batch);
@@ -190,67 +204,19 @@ impl Executor for CpuExecutor {
         self.profile
     }
 
+    fn accept_drafts(&mut self, _: &mut [PageList], _: Range<usize>) -> Result<()> {
+        // Keys and values are in place already.
+        Ok(())
+    }
+
     fn shift(
         &mut self,
-        pages: &mut [Page],
+        group: usize,
+        pages: &mut [Option<Page>],
         positions: Range<usize>,
         distance: usize,
     ) -> Result<()> {
-        let Self { cpu, heads, ropes, layer_ropes, .. } = self;
-        let turns_back = |(rope, _): &(Rope, _)| rope.turns_back(distance);
-        let (turns, layout): (Vec<_>, _) =
-            (ropes.iter().map(turns_back).collect(), heads.layout(layer_ropes.len()));
-        let of_layer =
-            |layer: usize| (&turns[layer_ropes[layer]][..], ropes[layer_ropes[layer]].0.pairing);
-        let mut scratch = page_buffer(layout)?;
-
-        // Each run lies within one page before the move, and within one after it.
-        let mut from = positions.start;
-        while from < positions.end {
-            let (slot, to) = (from % PAGE_TOKENS, from - distance);
-            let len = (PAGE_TOKENS - slot.max(to % PAGE_TOKENS)).min(positions.end - from);
-            scratch.copy_from_slice(pages[from / PAGE_TOKENS].bytes());
-            cpu.rotate_keys(
-                bytemuck::cast_slice_mut(&mut scratch),
-                *heads,
-                slot..slot + len,
-                of_layer,
-            );
-            let target = pages[to / PAGE_TOKENS].bytes_mut();
-            layout.copy(&scratch, slot..slot + len, target, to % PAGE_TOKENS);
-            from += len;
-        }
-        Ok(())
-    }
-}
-
-/// Writes the keys and values at the end of each row into one layer of their pages.
-fn store(
-    cpu: &mut Cpu,
-    heads: Heads,
-    (mut rows, width): (&[f32], usize),
-    batch: &mut [Segment<'_>],
-    layer: usize,
-) {
-    for segment in batch {
-        let Range { start, end } = segment.positions();
-        let first_page = start / PAGE_TOKENS;
-        cpu.pool.for_chunks(
-            &mut segment.pages[first_page..end.div_ceil(PAGE_TOKENS)],
-            1,
-            |index, page| {
-                let values: &mut [f16] = bytemuck::cast_slice_mut(page[0].bytes_mut());
-                let values = &mut values[layer * heads.layer_len()..][..heads.layer_len()];
-                let page_start = (first_page + index) * PAGE_TOKENS;
-                for position in start.max(page_start)..end.min(page_start + PAGE_TOKENS) {
-                    heads.store(
-                        &rows[(position - start) * width..][width - heads.kv_width()..width],
-                        values,
-                        position - page_start,
-                    );
-                }
-            },
-        );
-        rows = &rows[(end - start) * width..];
+        let group = self.kv_groups[group].as_ref().expect("only keys and values are shifted");
+        group.shift(&mut self.cpu, &self.ropes[group.rope].0, pages, positions, distance)
     }
 }

@@ -1,6 +1,7 @@
 //! The CPU executor: runs a plan on the vector kernels, with the same bits on every machine.
 
 mod executor;
+mod kv;
 mod matrices;
 mod slots;
 mod work;

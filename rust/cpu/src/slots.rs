@@ -5,6 +5,9 @@ use std::ops::Range;
 use rushlight_kernels::Buffer;
 use rushlight_plan::{BatchLimits, Segment, Slot};
 
+/// Gives the positions of the rows that a segment has in the slots.
+pub(crate) type RowPositions<'a> = fn(&Segment<'a>) -> Range<usize>;
+
 /// The plan's slots, in one arena.
 pub(crate) struct Slots {
     arena: Buffer<f32>,
@@ -12,6 +15,8 @@ pub(crate) struct Slots {
     places: Vec<(usize, usize)>,
     /// Rows in use.
     pub rows: usize,
+    /// Whether those are only the tokens that want logits.
+    outputs_only: bool,
 }
 
 impl Slots {
@@ -24,7 +29,17 @@ impl Slots {
             (start, width)
         };
         let places = widths.iter().enumerate().map(place).collect();
-        Ok(Self { arena: Buffer::huge(end)?, places, rows: 0 })
+        Ok(Self { arena: Buffer::huge(end)?, places, rows: 0, outputs_only: false })
+    }
+
+    /// Starts a pass with a row for every token of the batch.
+    pub fn begin(&mut self, batch: &[Segment<'_>]) {
+        self.rows = batch.iter().map(|segment| segment.tokens.len()).sum();
+        self.outputs_only = false;
+    }
+
+    pub fn positions<'a>(&self) -> RowPositions<'a> {
+        if self.outputs_only { Segment::output_positions } else { Segment::positions }
     }
 
     pub fn width(&self, slot: Slot) -> usize {
@@ -60,5 +75,6 @@ impl Slots {
             }
         }
         self.rows = batch.iter().map(|segment| segment.outputs).sum();
+        self.outputs_only = true;
     }
 }

@@ -1,20 +1,24 @@
 //! Counts the work of an operation that has just run.
 
-use rushlight_kernels::{Heads, History, Matrix};
+use rushlight_kernels::Matrix;
 use rushlight_plan::{Cost, Op, OpKind, Segment, Slot};
 
+use crate::kv::KvGroup;
+use crate::slots::RowPositions;
+
 /// What the cost of an operation depends on, besides the operation and its batch.
-pub(crate) struct Workload<'a> {
+pub(crate) struct Workload<'a, 's> {
     pub rows: usize,
     pub matrices: &'a [Matrix],
     pub logits: Slot,
-    pub heads: Heads,
+    pub kv_groups: &'a [Option<KvGroup>],
+    pub positions: RowPositions<'s>,
     /// The experts that the batch chose in the latest layer.
     pub chosen_experts: usize,
 }
 
-impl Workload<'_> {
-    pub fn cost(&self, op: &Op, batch: &[Segment<'_>]) -> (OpKind, Cost) {
+impl<'s> Workload<'_, 's> {
+    pub fn cost(&self, op: &Op, batch: &[Segment<'s>]) -> (OpKind, Cost) {
         let rows = self.rows;
         let matmuls = |matrices: &[Matrix]| {
             let shapes = matrices.iter().map(Matrix::shape);
@@ -35,22 +39,15 @@ impl Workload<'_> {
                 let chosen = self.chosen_experts;
                 (OpKind::Experts, (bytes * chosen, multiply_adds * routing.used))
             }
-            Op::Attention { layer, .. } => {
-                let (heads, seen) = (self.heads, |position: usize| {
-                    (position + 1).min(layer.window.unwrap_or(usize::MAX))
-                });
-                let read: usize = batch
-                    .iter()
-                    .map(|segment| seen(segment.position) + segment.tokens.len() - 1)
-                    .sum();
-                let scores: usize = batch.iter().flat_map(History::positions).map(seen).sum();
-                (
-                    OpKind::Attention,
-                    (
-                        read * heads.layout(1).token_bytes(),
-                        scores * heads.queries * (heads.dim + heads.value_dim()),
-                    ),
-                )
+            Op::Attention { cache, .. } => {
+                let KvGroup { heads, window, .. } =
+                    self.kv_groups[cache.group].as_ref().expect("it has keys and values");
+                let seen = |position: usize| (position + 1).min(window.unwrap_or(usize::MAX));
+                let runs = || batch.iter().map(self.positions).filter(|run| !run.is_empty());
+                let read: usize = runs().map(|run| seen(run.start) + run.len() - 1).sum();
+                let scores: usize = runs().flatten().map(seen).sum();
+                let per_score = heads.queries * (heads.dim + heads.value_dim());
+                (OpKind::Attention, (read * heads.layout(1).token_bytes(), scores * per_score))
             }
             _ => (OpKind::Other, (0, 0)),
         };

@@ -4,7 +4,9 @@ use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use rushlight_kernels::PAGE_TOKENS;
-use rushlight_plan::{Error, Executor, KvPool, Pooling, Result, Token, lock};
+use rushlight_plan::{
+    CacheGroup, CacheLayout, Error, Executor, KvPool, Pooling, Result, Token, lock,
+};
 
 use crate::cache::{CacheOptions, ContextShift};
 use crate::decode::{Collector, TokenDecoder, TokenTable};
@@ -22,10 +24,8 @@ pub struct EngineOptions {
     pub scheduler: SchedulerOptions,
     /// Requests that may wait beyond those that run, or any number.
     pub max_queue: Option<usize>,
-    pub context_length: usize,
     pub vocab_size: usize,
     pub hidden_size: usize,
-    pub kv_bytes_per_token: usize,
     pub kv_memory: usize,
 }
 
@@ -35,6 +35,9 @@ pub struct EngineOptions {
 pub struct Model {
     options: EngineOptions,
     tokens: Arc<TokenTable>,
+    layout: CacheLayout,
+    /// The bytes that two full contexts take, if the pool can't hold them.
+    lacks_two_contexts: Option<usize>,
     /// Holds the model's files open for its fingerprint, so closing the model drops it.
     identity: Mutex<Option<Arc<Identity>>>,
     engine: Engine,
@@ -49,11 +52,22 @@ impl Model {
         identity: Identity,
         options: EngineOptions,
     ) -> Result<Self> {
+        let layout = pool.layout().clone();
+        let one = layout.peak_pages(options.scheduler.context_length, PAGE_TOKENS);
+        let two: Vec<_> = one.iter().map(|pages| 2 * pages).collect();
+        let lacks_two_contexts = (!pool.fits(&two)).then(|| layout.bytes(&two));
         let scheduler = Scheduler::new(executor, pool, Arc::clone(&tokens), options.scheduler);
         let running = options.scheduler.max_concurrency;
         let capacity = options.max_queue.map_or(usize::MAX, |queue| queue.saturating_add(running));
         let engine = Engine::start(scheduler, capacity)?;
-        Ok(Self { options, tokens, identity: Mutex::new(Some(Arc::new(identity))), engine })
+        Ok(Self {
+            options,
+            tokens,
+            layout,
+            lacks_two_contexts,
+            identity: Mutex::new(Some(Arc::new(identity))),
+            engine,
+        })
     }
 
     /// Makes a request to generate. If it resumes a stream, also returns that stream's text so far.
@@ -85,7 +99,8 @@ impl Model {
             .map(|negative| self.negative_sequence(negative, generated, &main.options))
             .transpose()?;
         let longest = len.max(negative.as_ref().map_or(0, |it| it.tokens.len()));
-        let room = if shifts { usize::MAX } else { self.options.context_length - longest };
+        let room =
+            if shifts { usize::MAX } else { self.options.scheduler.context_length - longest };
         let (decoder, text) =
             TokenDecoder::new(generation, &main.tokens, resumes, room, &self.tokens)?;
         let mut request = Request::new(Task::Generate(Box::new(decoder)), main);
@@ -103,11 +118,10 @@ impl Model {
         self.check_tokens(&negative, "negative_prompt")?;
         self.check_length(negative.len(), 1)?;
         let tokens = [&negative, generated].concat();
-        let EngineOptions { context_length, kv_bytes_per_token, kv_memory, .. } = self.options;
-        let both = 2 * context_length.next_multiple_of(PAGE_TOKENS) * kv_bytes_per_token;
         if options.shift.is_none() {
             self.check_length(tokens.len(), 0)?;
-        } else if kv_memory < both {
+        } else if let Some(both) = self.lacks_two_contexts {
+            let kv_memory = self.options.kv_memory;
             // The two would preempt each other at every token, and a shifted sequence resumes by
             // computing its whole history.
             return Err(Error::Invalid(format!(
@@ -144,7 +158,8 @@ impl Model {
 
     /// Makes a request for a snapshot of a prompt.
     pub fn prefill(&self, prompt: Prompt) -> Result<Request> {
-        let sequence = self.sequence(prompt, Wants::CacheOnly)?;
+        let one_back = !self.layout.groups.iter().all(CacheGroup::is_full);
+        let sequence = self.sequence(prompt, Wants::CacheOnly { one_back })?;
         self.check_length(sequence.tokens.len(), 0)?;
         let pending = PendingSnapshot::new(sequence.tokens.clone(), None, self.identity()?);
         Ok(Request::new(Task::Snapshot(Box::new(pending)), sequence))
@@ -158,7 +173,7 @@ impl Model {
         stream: &RequestHandle,
         resume_state: String,
     ) -> Result<Request> {
-        let mut sequence = self.sequence(prompt, Wants::CacheOnly)?;
+        let mut sequence = self.sequence(prompt, Wants::CacheOnly { one_back: false })?;
         let pending =
             PendingSnapshot::new(sequence.tokens.clone(), Some(resume_state), self.identity()?);
         // Whoever resumes needs the logits of the last token, and so runs it.
@@ -193,16 +208,23 @@ impl Model {
 
     /// Checks a prompt, and makes a sequence of it.
     fn sequence(&self, prompt: Prompt, wants: Wants) -> Result<Sequence> {
-        let (Prompt { tokens, salt, snapshot, keep_tokens, resumes }, context) =
-            (prompt, self.options.context_length);
+        let (Prompt { tokens, salt, snapshot, keep_tokens, next_turn_prefix, resumes }, context) =
+            (prompt, self.options.scheduler.context_length);
         if let Some(snapshot) = &snapshot {
-            snapshot.admit(&self.identity()?)?;
+            snapshot.bind_to(&self.identity()?)?;
         }
         self.check_tokens(&tokens, "the prompt")?;
         if let Some(keep) = keep_tokens.filter(|&keep| keep >= context) {
             return Err(Error::Invalid(format!(
                 "keep_tokens is {keep}, which leaves nothing to shift in a context of {context}"
             )));
+        }
+        if keep_tokens.is_some() && self.layout.recurrent_group().is_some() {
+            return Err(Error::Invalid(
+                "overflow=\"shift\" can't take tokens out of this model's recurrent state; leave \
+                 it out, or load the model with a larger context_length"
+                    .into(),
+            ));
         }
         let options = CacheOptions {
             salt: salt.map(Arc::from),
@@ -211,11 +233,26 @@ impl Model {
             resumes: resumes.is_some(),
             stream: None,
         };
-        Ok(Sequence::new(tokens, wants, options))
+        let mut sequence = Sequence::new(tokens, wants, options);
+        if wants == Wants::NextToken
+            && let Some(position) = next_turn_prefix.or_else(|| self.last_message(&sequence.tokens))
+        {
+            sequence.branch_points.insert(position.min(sequence.reusable().len()));
+        }
+        Ok(sequence)
+    }
+
+    /// Where the last message starts, if these tokens are a chat that the caller has rendered: at
+    /// a control token near the end, other than the tags around reasoning.
+    fn last_message(&self, tokens: &[Token]) -> Option<usize> {
+        let tags = self.tokens.thinking_tags();
+        let starts_message =
+            |&at: &usize| self.tokens.is_control(tokens[at]) && !tags.contains(&Some(tokens[at]));
+        (tokens.len().saturating_sub(PAGE_TOKENS).max(1)..tokens.len()).rfind(starts_message)
     }
 
     fn check_length(&self, prompt: usize, room: usize) -> Result<()> {
-        let context = self.options.context_length;
+        let context = self.options.scheduler.context_length;
         if prompt + room > context { Err(Error::ContextLength { prompt, context }) } else { Ok(()) }
     }
 

@@ -116,6 +116,12 @@ impl OutputQueue {
         if state.draining { usize::MAX } else { CAPACITY.saturating_sub(state.unread.len()) }
     }
 
+    /// The chunks that the caller has yet to read. Each has one token at most.
+    pub fn unread(&self) -> usize {
+        let state = self.lock();
+        if state.draining { 0 } else { state.unread.len() }
+    }
+
     /// Whether the caller has had every chunk, or wants none. If not, the engine is told when.
     pub fn is_read(&self) -> bool {
         let mut state = self.lock();

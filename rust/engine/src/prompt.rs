@@ -16,6 +16,9 @@ pub struct Prompt {
     pub snapshot: Option<Snapshot>,
     /// When the context is full, keeps this many first tokens and shifts. `None` stops there.
     pub keep_tokens: Option<usize>,
+    /// In a chat, how many of the tokens the next turn's prompt is expected to begin with. That is
+    /// fewer than all if the template drops a reply's reasoning.
+    pub next_turn_prefix: Option<usize>,
     /// Set if the tokens are those of the snapshot's generation, which is to go on.
     pub resumes: Option<Resumption>,
 }

@@ -3,9 +3,9 @@
 use std::ops::Range;
 
 use rushlight_kernels::PAGE_TOKENS;
-use rushlight_plan::{Executor, Result, Segment, Token};
+use rushlight_plan::{CacheLayout, Executor, Result, Segment, Token};
 
-use crate::cache::{CacheOptions, Scope, Shifted, Table};
+use crate::cache::{BranchPoints, CacheOptions, PrefixHashes, Scope, Shifted, Table};
 
 /// What a sequence needs from the model, besides its KV cache.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -16,14 +16,18 @@ pub(crate) enum Wants {
     Logits { first: usize },
     /// The hidden states of every token from this index on.
     HiddenStates { first: usize },
-    /// Nothing else: the cache becomes a snapshot.
-    CacheOnly,
+    /// Nothing else: the cache becomes a snapshot. With `one_back`, the snapshot must also serve a
+    /// prompt that runs its last token again, so that token runs by itself, from a state that is kept.
+    CacheOnly { one_back: bool },
 }
 
 pub(crate) struct Sequence {
     /// The prompt, then what has been generated.
     pub tokens: Vec<Token>,
     pub prompt_len: usize,
+    /// The keys of its pages in the prefix cache.
+    pub hashes: PrefixHashes,
+    pub branch_points: BranchPoints,
     pub wants: Wants,
     pub options: CacheOptions,
     /// The pages of the tokens that have gone through the model.
@@ -39,7 +43,11 @@ pub(crate) struct Sequence {
 
 impl Sequence {
     pub fn new(tokens: Vec<Token>, wants: Wants, options: CacheOptions) -> Self {
+        let mut hashes = PrefixHashes::default();
+        hashes.extend(&tokens);
         Self {
+            hashes,
+            branch_points: BranchPoints::default(),
             prompt_len: tokens.len(),
             tokens,
             wants,
@@ -56,19 +64,38 @@ impl Sequence {
         self.scope.is_some()
     }
 
+    /// Starts the sequence from a cache hit. `divergence` is where it parts from all that has been
+    /// seen before, which is where the next prompt like it will too.
+    pub fn start_from(&mut self, scope: Scope, table: Table, divergence: usize) {
+        self.branch_points.insert(table.computed);
+        self.branch_points.insert_unless_near(divergence);
+        if self.wants == Wants::NextToken {
+            // The same prompt again has to run its last token, and so goes on from one token back.
+            self.branch_points.insert_unless_near(self.prompt_len - 1);
+        }
+        (self.scope, self.table) = (Some(scope), table);
+    }
+
+    /// Forgets the recurrent states after a failed batch, which may have left them half updated.
+    pub fn discard_states(&mut self, layout: &CacheLayout) {
+        self.table.checkpoints.clear();
+        layout.recurrent_group().inspect(|&group| self.table.pages[group].clear());
+    }
+
     /// Whether it takes part in prefix caching. A request for logits or an embedding has no
     /// `cache_salt` option, so it could be any tenant's, and shares only if it is given a salt.
     pub fn shares_pages(&self) -> bool {
-        matches!(self.wants, Wants::NextToken | Wants::CacheOnly) || self.options.salt.is_some()
+        matches!(self.wants, Wants::NextToken | Wants::CacheOnly { .. })
+            || self.options.salt.is_some()
     }
 
     /// The tokens whose cache may come from elsewhere. A token whose output is wanted has to run.
     pub fn reusable(&self) -> &[Token] {
         let len = match self.wants {
             _ if !self.shares_pages() => 0,
-            Wants::NextToken => self.tokens.len() - 1,
+            Wants::NextToken | Wants::CacheOnly { one_back: true } => self.tokens.len() - 1,
             Wants::Logits { first } | Wants::HiddenStates { first } => first,
-            Wants::CacheOnly => self.tokens.len(),
+            Wants::CacheOnly { one_back: false } => self.tokens.len(),
         };
         &self.tokens[..len]
     }
@@ -79,7 +106,7 @@ impl Sequence {
     }
 
     /// The pending tokens that fit before the next context shift.
-    fn runnable(&self) -> usize {
+    pub fn runnable(&self) -> usize {
         let room = self.options.shift.map(|shift| shift.context - self.table.positions());
         self.pending().min(room.unwrap_or(usize::MAX))
     }
@@ -98,25 +125,20 @@ impl Sequence {
         self.runnable() == 0 && self.pending() > 0
     }
 
-    /// The indexes of the pages that are written next: by a shift, or else by the pending tokens.
-    pub fn pages_to_write(&self) -> Range<usize> {
-        let positions = match self.options.shift.filter(|_| self.must_shift()) {
-            Some(shift) => shift.keep..shift.remaining(),
-            None => self.table.positions()..self.table.positions() + self.runnable(),
-        };
-        positions.start / PAGE_TOKENS..positions.end.div_ceil(PAGE_TOKENS)
-    }
-
     /// Shifts the context, once the pages that this writes are the sequence's own.
-    pub fn shift(&mut self, executor: &mut dyn Executor) -> Result<()> {
+    pub fn shift(&mut self, executor: &mut dyn Executor, layout: &CacheLayout) -> Result<()> {
         let shift = self.options.shift.expect("only a context that shifts fills up");
         let (table, distance) = (&mut self.table, shift.distance());
         // If the executor fails half way, `at` leaves only the kept tokens fit for the prefix cache.
         table.shifted =
             Some(Shifted { kept: shift.keep, dropped: table.dropped() + distance, at: usize::MAX });
-        executor.shift(&mut table.pages, shift.keep + distance..shift.context, distance)?;
+        for (index, (group, pages)) in layout.groups.iter().zip(&mut table.pages).enumerate() {
+            let Range { start, end } = shift.targets(group);
+            executor.shift(index, pages, start + distance..end + distance, distance)?;
+            pages.truncate(end.div_ceil(PAGE_TOKENS));
+        }
+        table.release_before(layout, shift.remaining(), Some(shift));
         table.shifted.iter_mut().for_each(|shifted| shifted.at = table.computed);
-        table.pages.truncate(table.positions().div_ceil(PAGE_TOKENS));
         Ok(())
     }
 
@@ -125,6 +147,7 @@ impl Sequence {
         let tokens = tokens.min(self.runnable());
         match self.wants {
             Wants::NextToken if logit_rows == 0 => tokens.min(self.pending() - 1),
+            Wants::CacheOnly { one_back: true } => tokens.min((self.pending() - 1).max(1)),
             Wants::Logits { first } => {
                 tokens.min(first.saturating_sub(self.table.computed) + logit_rows)
             }
@@ -139,7 +162,7 @@ impl Sequence {
             Wants::Logits { first } | Wants::HiddenStates { first } => {
                 (self.table.computed + tokens).saturating_sub(first).min(tokens)
             }
-            Wants::CacheOnly => 0,
+            Wants::CacheOnly { .. } => 0,
         }
     }
 
@@ -168,6 +191,7 @@ impl Sequence {
     pub fn segment(&mut self, tokens: usize) -> Segment<'_> {
         Segment {
             outputs: self.outputs(tokens) + self.drafts(),
+            drafts: self.drafts(),
             tokens: if self.draft.is_empty() {
                 &self.tokens[self.table.computed..][..tokens]
             } else {
@@ -175,6 +199,7 @@ impl Sequence {
             },
             position: self.table.positions(),
             pages: &mut self.table.pages,
+            checkpoints: &mut self.table.checkpoints,
         }
     }
 }

@@ -11,10 +11,10 @@ pub struct Stats {
     pub waiting: usize,
     /// Streams that wait for their reader.
     pub paused: usize,
-    /// KV pages that requests hold.
-    pub kv_pages: usize,
-    /// KV pages that only the prefix cache holds.
-    pub cache_pages: usize,
+    /// Bytes of KV memory that requests hold.
+    pub kv_bytes: usize,
+    /// Bytes of KV memory that only the prefix cache holds.
+    pub cache_bytes: usize,
     /// Prompts that have been started on.
     pub prompts: u64,
     /// Those of which a part had been computed before.

@@ -84,7 +84,8 @@ fn matmuls(cpu: &mut Cpu, format: Format) -> std::io::Result<()> {
     Ok(())
 }
 
-struct Cache<'a>(Range<usize>, &'a [Buffer<f16>]);
+/// The positions that attend, the pages, and the cells of one layer in a page.
+struct Cache<'a>(Range<usize>, &'a [Buffer<f16>], Range<usize>);
 
 impl History for Cache<'_> {
     fn positions(&self) -> Range<usize> {
@@ -92,7 +93,7 @@ impl History for Cache<'_> {
     }
 
     fn page(&self, index: usize) -> &[u8] {
-        bytemuck::cast_slice(&self.1[index])
+        bytemuck::cast_slice(&self.1[index][self.2.clone()])
     }
 }
 
@@ -106,14 +107,16 @@ fn attention(cpu: &mut Cpu, heads: Heads) -> std::io::Result<()> {
     let (qkv, mut out) =
         (noise(256 * heads.qkv_width()), vec![0.0; 256 * heads.queries * heads.dim]);
     let mut run = |tokens: usize, layers: usize| {
-        let cache = [Cache(depth - tokens..depth, &pages)];
         let all = || {
             (0..layers).for_each(|index| {
-                let layer = Layer { index, scale: 0.125, window: None };
+                let cells = index * heads.layer_len()..(index + 1) * heads.layer_len();
+                let cache = |_| Cache(depth - tokens..depth, &pages, cells.clone());
+                let layer = Layer { scale: 0.125, window: None };
                 attention.apply(
                     cpu,
                     &qkv[..tokens * heads.qkv_width()],
                     &cache,
+                    1,
                     layer,
                     black_box(&mut out),
                 )

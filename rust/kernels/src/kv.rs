@@ -139,10 +139,9 @@ impl Heads {
     }
 
     /// One head's transposed keys and its value rows, in one layer of a page.
-    pub(crate) fn head(self, page: &[u8], layer: usize, head: usize) -> (&[u8], &[u8]) {
+    pub(crate) fn head(self, layer: &[u8], head: usize) -> (&[u8], &[u8]) {
         let bytes = self.head_len() * F16_BYTES;
-        page[(layer * self.kv + head) * bytes..][..bytes]
-            .split_at(self.layout(1).key_size * PAGE_TOKENS * F16_BYTES)
+        layer[head * bytes..][..bytes].split_at(self.layout(1).key_size * PAGE_TOKENS * F16_BYTES)
     }
 
     /// [`Self::value_dim`], padded to whole vectors of the widest instruction set.
@@ -205,17 +204,18 @@ impl PageLayout {
 }
 
 impl Cpu {
-    /// Applies RoPE to the keys at some slots of a page. `cos_sin(layer)` gives the cosines of a
-    /// layer's angles followed by their sines, and the layer's pairing.
-    pub fn rotate_keys<'a>(
+    /// Applies RoPE to the keys at some slots of a page. `cos_sin` has the cosines of the angles,
+    /// followed by their sines.
+    pub fn rotate_keys(
         &mut self,
         page: &mut [f16],
         heads: Heads,
         slots: Range<usize>,
-        cos_sin: impl Fn(usize) -> (&'a [f32], Pairing) + Sync,
+        cos_sin: &[f32],
+        pairing: Pairing,
     ) {
-        self.pool.for_chunks(page, heads.head_len(), |index, head| {
-            let ((cos_sin, pairing), mut key) = (cos_sin(index / heads.kv), vec![0.0; heads.dim]);
+        self.pool.for_chunks(page, heads.head_len(), |_, head| {
+            let mut key = vec![0.0; heads.dim];
             for (start, stride) in slots.clone().map(|slot| heads.key_cells(slot)) {
                 heads.storage.read(&head[start..], stride, &mut key);
                 pairing.rotate(&mut key[heads.latent.unwrap_or(0)..], cos_sin);

@@ -13,6 +13,7 @@ struct Sequence {
     pages: Vec<Vec<f16>>,
 }
 
+#[derive(Clone)]
 struct Window<'a>(&'a Sequence, Range<usize>);
 
 impl History for Window<'_> {
@@ -26,15 +27,15 @@ impl History for Window<'_> {
 }
 
 impl Sequence {
-    /// Its cache is in layer 1. Wherever nothing has been stored, the pages hold NaN.
+    /// Wherever nothing has been stored, the pages hold NaN.
     fn random(heads: Heads, len: usize, rng: &mut fastrand::Rng) -> Self {
         let value = |_| f16::from_f32(4.0 * rng.f32() - 2.0).to_f32();
         let qkv: Vec<_> = (0..len * heads.qkv_width()).map(value).collect();
-        let mut pages = vec![vec![f16::NAN; 2 * heads.layer_len()]; len.div_ceil(PAGE_TOKENS)];
+        let mut pages = vec![vec![f16::NAN; heads.layer_len()]; len.div_ceil(PAGE_TOKENS)];
         for (position, row) in qkv.chunks(heads.qkv_width()).enumerate() {
             heads.store(
                 &row[heads.queries * heads.dim..],
-                &mut pages[position / PAGE_TOKENS][heads.layer_len()..],
+                &mut pages[position / PAGE_TOKENS],
                 position % PAGE_TOKENS,
             );
         }
@@ -74,8 +75,9 @@ fn attend(isa: Isa, threads: usize, window: usize, batch: &[Window<'_>]) -> Vec<
     Attention::new(heads, tokens, threads).unwrap().apply(
         &mut cpu,
         &qkv,
-        batch,
-        Layer { index: 1, scale: SCALE, window: Some(window) },
+        &|index| batch[index].clone(),
+        batch.len(),
+        Layer { scale: SCALE, window: Some(window) },
         &mut out,
     );
     out

@@ -2,17 +2,12 @@
 
 use std::collections::BTreeMap;
 
-use rushlight_kernels::{Cpu, Format, Heads, PAGE_TOKENS};
+use rushlight_kernels::{Cpu, Format, Heads};
 use rushlight_models::{Checkpoint, Recommended};
-use rushlight_plan::{Error, Plan, Pooling, Result};
+use rushlight_plan::{CacheLayout, Plan, Pooling, Result};
 
 use crate::LoadOptions;
-use crate::memory::{device_memory, host_memory};
-
-/// The longest context that a model gets without being asked.
-const DEFAULT_CONTEXT: usize = 32_768;
-/// Contexts that a device's cache has room for by default.
-const DEVICE_CONTEXTS: usize = 4;
+use crate::memory::Budget;
 
 /// Facts about a loaded model.
 #[derive(Clone, Debug)]
@@ -34,6 +29,7 @@ pub struct Info {
     pub kernels: &'static str,
     pub mmap: bool,
     pub kv_bytes_per_token: usize,
+    pub cache: CacheLayout,
     pub kv_memory: usize,
     pub recommended: Recommended,
     /// The one that it was trained for, or else the mean.
@@ -48,26 +44,9 @@ pub(crate) fn describe(
     plan: &Plan,
     cpu: &Cpu,
     options: &LoadOptions,
+    budget: Budget,
 ) -> Result<Info> {
-    let (sizes, page_bytes) = (plan.sizes, plan.layout().bytes());
-    let wanted = options.context_length.unwrap_or(sizes.context.min(DEFAULT_CONTEXT));
-    let bytes_for = |tokens: usize| tokens.div_ceil(PAGE_TOKENS).saturating_mul(page_bytes);
-    let (mmap, kv_memory) = match &options.device {
-        None => host_memory(plan.weight_bytes(), bytes_for(wanted), options)?,
-        Some(device) => {
-            let ample = bytes_for(DEFAULT_CONTEXT.max(DEVICE_CONTEXTS * wanted));
-            (false, device_memory(&**device, plan, ample, options)?)
-        }
-    };
-    let kv_tokens = kv_memory / page_bytes * PAGE_TOKENS;
-    let context_length = options.context_length.unwrap_or(wanted.min(kv_tokens).max(1));
-    if context_length > kv_tokens {
-        let needed = context_length.div_ceil(PAGE_TOKENS) * page_bytes;
-        return Err(Error::Invalid(format!(
-            "kv_memory is {kv_memory} bytes, but a context_length of {context_length} needs {needed}; change one of them"
-        )));
-    }
-
+    let (sizes, Budget { mmap, kv_memory, context_length }) = (plan.sizes, budget);
     let mut formats = BTreeMap::new();
     for weight in &plan.weights {
         *formats.entry(weight.shape.format).or_default() += weight.shape.bytes();
@@ -86,7 +65,8 @@ pub(crate) fn describe(
         threads: cpu.pool.threads(),
         kernels: if options.device.is_some() { "candle" } else { cpu.isa.name() },
         mmap,
-        kv_bytes_per_token: page_bytes / PAGE_TOKENS,
+        kv_bytes_per_token: plan.cache.token_bytes(),
+        cache: plan.cache.clone(),
         kv_memory,
         recommended: checkpoint.recommended()?,
         pooling: checkpoint.pooling()?.unwrap_or(Pooling::Mean),

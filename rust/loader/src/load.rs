@@ -13,6 +13,7 @@ use rushlight_plan::{BatchLimits, Context, Device, Error, Executor, KvPool, Op, 
 
 use crate::LoadOptions;
 use crate::info::{Info, describe};
+use crate::memory::Budget;
 
 /// Rows of logits that a batch has room for even with few streams, for the sake of `logits`.
 const MIN_OUTPUTS: usize = 32;
@@ -59,13 +60,12 @@ impl LoadedModel {
             scheduler: SchedulerOptions {
                 isa,
                 limits,
+                context_length: info.context_length,
                 max_concurrency: options.max_concurrency,
                 draft_cost: options.drafting.then_some(draft_cost),
             },
-            context_length: info.context_length,
             vocab_size: info.vocab_size,
             hidden_size: info.hidden_size,
-            kv_bytes_per_token: info.kv_bytes_per_token,
             kv_memory: info.kv_memory,
             max_queue: options.max_queue,
         };
@@ -104,18 +104,20 @@ impl Running {
         }
         planned.add_adapters(&options.lora)?;
         let mut plan = planned.plan;
-        let mut info = describe(checkpoint, &plan, &cpu, options)?;
+        let budget = Budget::new(&plan, options)?;
+        let mut info = describe(checkpoint, &plan, &cpu, options, budget)?;
         plan.set_context(info.context_length);
         let device = options.device.as_deref();
         let made_on = format!("{} {}", device.map_or("cpu", Device::name), info.kernels);
         let identity = Identity::new(&info.architecture, &plan, &made_on, &options.cache);
-        let pool = KvPool::new(plan.layout(), info.kv_memory / plan.layout().bytes());
+        let pool = KvPool::new(plan.cache.clone(), budget.kv_memory);
         let Some(device) = device else {
             let residence = Residence { mmap: info.mmap, mlock: options.mlock };
             let executor = Box::new(CpuExecutor::new(plan, cpu, limits, residence, progress)?);
             return Ok(Self { info, identity, executor, pool });
         };
-        let loaded = device.load(plan, pool.capacity(), &mut cpu.pool, progress)?;
+        let frames = budget.frames(&plan.cache, options);
+        let loaded = device.load(plan, &frames, &mut cpu.pool, progress)?;
         (info.notes, info.warnings) = (loaded.notes, loaded.warnings);
         Ok(Self { info, identity, executor: loaded.executor, pool: pool.on(loaded.frames) })
     }

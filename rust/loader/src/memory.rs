@@ -1,16 +1,87 @@
-//! Divides the memory between the weights and the KV cache.
+//! Divides the memory between the weights and the KV cache, and sizes the context to fit.
 
-use rushlight_kernels::Shape;
-use rushlight_plan::{Device, Error, Plan, Result, refuse};
+use rushlight_kernels::{PAGE_TOKENS, Shape};
+use rushlight_plan::{CacheGroup, CacheLayout, Device, Error, Plan, Result, refuse};
 
 use crate::LoadOptions;
 
+/// The longest context that a model gets without being asked.
+const DEFAULT_CONTEXT: usize = 32_768;
+/// Contexts that a device's cache has room for by default.
+const DEVICE_CONTEXTS: usize = 4;
+
+/// How a load uses memory.
+#[derive(Clone, Copy)]
+pub(crate) struct Budget {
+    /// Whether the weights stay in their files.
+    pub mmap: bool,
+    pub kv_memory: usize,
+    /// One sequence of this length always fits in `kv_memory`.
+    pub context_length: usize,
+}
+
+impl Budget {
+    pub fn new(plan: &Plan, options: &LoadOptions) -> Result<Self> {
+        let cache = &plan.cache;
+        let wanted = options.context_length.unwrap_or(plan.sizes.context.min(DEFAULT_CONTEXT));
+        let (mmap, kv_memory) = match &options.device {
+            None => {
+                let one_context = cache.bytes(&cache.peak_pages(wanted, options.batch_tokens));
+                host_memory(plan.weight_bytes(), one_context, options)?
+            }
+            Some(device) => {
+                let ample = cache.bytes(&ample_pages(cache, wanted, options));
+                (false, device_memory(&**device, plan, ample, options)?)
+            }
+        };
+        let needed = |context: usize| cache.bytes(&cache.peak_pages(context, PAGE_TOKENS));
+        let context_length = options.context_length.unwrap_or_else(|| {
+            let lengths = (1..=wanted.div_ceil(PAGE_TOKENS)).map(|pages| pages * PAGE_TOKENS);
+            lengths
+                .take_while(|&length| needed(length) <= kv_memory)
+                .last()
+                .unwrap_or(1)
+                .min(wanted)
+        });
+        if needed(context_length) > kv_memory {
+            return Err(Error::Invalid(format!(
+                "kv_memory is {kv_memory} bytes, but a context_length of {context_length} needs {}; change one of them",
+                needed(context_length)
+            )));
+        }
+        Ok(Self { mmap, kv_memory, context_length })
+    }
+
+    /// The frames of each cache group on a device, which allocates them at load. Each group gets
+    /// what one context needs, and the rest goes in proportion to what the group could use.
+    pub fn frames(self, cache: &CacheLayout, options: &LoadOptions) -> Vec<usize> {
+        let least = cache.peak_pages(self.context_length, PAGE_TOKENS);
+        let ample = ample_pages(cache, self.context_length, options);
+        let wished: Vec<_> = ample
+            .iter()
+            .zip(&least)
+            .map(|(ample, &least)| ample.saturating_sub(least).max(1))
+            .collect();
+        let (spare, all_wished) = (self.kv_memory - cache.bytes(&least), cache.bytes(&wished));
+        let share = |wished: usize| (wished as u128 * spare as u128 / all_wished as u128) as usize;
+        least.iter().zip(wished).map(|(least, wished)| least + share(wished)).collect()
+    }
+}
+
+/// The pages of each group that a device gets by default, if it has the memory.
+fn ample_pages(cache: &CacheLayout, context: usize, options: &LoadOptions) -> Vec<usize> {
+    let full = DEFAULT_CONTEXT.max(DEVICE_CONTEXTS * context).div_ceil(PAGE_TOKENS);
+    // A window or a state for every running request, and as many again in the prefix cache.
+    let sequences = 2 * options.max_concurrency;
+    let pages = |group: &CacheGroup| match group.is_full() {
+        true => full,
+        false => full.min(sequences * group.peak_pages(context, options.batch_tokens)),
+    };
+    cache.groups.iter().map(pages).collect()
+}
+
 /// Whether to run from the file, and the bytes for the KV cache.
-pub(crate) fn host_memory(
-    weights: usize,
-    one_context: usize,
-    options: &LoadOptions,
-) -> Result<(bool, usize)> {
+fn host_memory(weights: usize, one_context: usize, options: &LoadOptions) -> Result<(bool, usize)> {
     let limit = options.memory_limit;
     let mmap = options.mmap.unwrap_or(weights > limit / 2);
     if weights > limit && !mmap {
@@ -24,7 +95,7 @@ pub(crate) fn host_memory(
 }
 
 /// The bytes for the KV cache, all of which a device allocates at load.
-pub(crate) fn device_memory(
+fn device_memory(
     device: &dyn Device,
     plan: &Plan,
     ample: usize,

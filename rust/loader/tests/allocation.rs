@@ -28,19 +28,16 @@ fn run(path: &Path, mmap: bool) {
     cpu.pool.run(3, |_, _| _ = started.wait());
     let limits = BatchLimits { tokens: 301, outputs: 8 };
     let (mut executor, mut pool) = models::executor(path, cpu, limits, mmap);
-    let [mut first, mut second] =
-        [(); 2].map(|()| (0..10).map(|_| pool.allocate().unwrap()).collect::<Vec<_>>());
+    let [mut first, mut second] = [(); 2].map(|()| models::pages(&mut pool, 10));
     let tokens: Vec<_> = (0..300).map(|token| token % 256).collect();
 
     let region = Region::new(ALLOCATOR);
     // A prefill, then a deep decode beside another prefill.
-    executor
-        .forward(&mut [Segment { tokens: &tokens, position: 0, pages: &mut first, outputs: 0 }])
-        .unwrap();
+    executor.forward(&mut [Segment::new(&tokens, 0, &mut first, 0)]).unwrap();
     let logits = executor
         .forward(&mut [
-            Segment { tokens: &[7], position: 300, pages: &mut first, outputs: 1 },
-            Segment { tokens: &tokens, position: 0, pages: &mut second, outputs: 7 },
+            Segment::new(&[7], 300, &mut first, 1),
+            Segment::new(&tokens, 0, &mut second, 7),
         ])
         .unwrap();
     let change = region.change();

@@ -14,12 +14,12 @@ fn last_logits(path: &Path, isa: Isa, threads: usize, chunk: usize, mmap: bool) 
     let (cpu, limits) =
         (Cpu { isa, pool: Pool::new(threads).unwrap() }, BatchLimits { tokens: chunk, outputs: 1 });
     let (mut executor, mut pool) = models::executor(path, cpu, limits, mmap);
-    let mut pages: Vec<_> = (0..9).map(|_| pool.allocate().unwrap()).collect();
+    let mut pages = models::pages(&mut pool, 9);
     let all: Vec<_> = (0..TOKENS).map(|index| (index * 7 % models::WIDTH) as u32).collect();
     let mut logits = Vec::new();
     for (position, tokens) in (0..).step_by(chunk).zip(all.chunks(chunk)) {
         logits = executor
-            .forward(&mut [Segment { tokens, position, pages: &mut pages, outputs: 1 }])
+            .forward(&mut [Segment::new(tokens, position, &mut pages, 1)])
             .unwrap()
             .to_vec();
     }

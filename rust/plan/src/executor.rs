@@ -4,9 +4,9 @@ use std::fmt::Debug;
 use std::ops::Range;
 use std::sync::Arc;
 
-use rushlight_kernels::{Format, History, Pool};
+use rushlight_kernels::{Format, Pool};
 
-use crate::{Frames, Page, Plan, Profile, Progress, Result, Token};
+use crate::{Frames, Page, PageList, Plan, Profile, Progress, Result, Token};
 
 /// The largest batch that an executor is prepared for.
 #[derive(Clone, Copy, Debug)]
@@ -23,19 +23,46 @@ pub struct Segment<'a> {
     pub tokens: &'a [Token],
     /// The position of the first of them.
     pub position: usize,
-    /// The sequence's cache: filled up to `position`, with room for these tokens.
-    pub pages: &'a mut [Page],
+    /// The sequence's pages of each cache group: filled up to `position`, with room for these tokens.
+    pub pages: &'a mut [PageList],
     /// How many of the last tokens want logits.
     pub outputs: usize,
+    /// How many of the last tokens are drafts, which may yet be rejected. Keys and values past a
+    /// sequence's end do no harm, but a recurrent state can't be rewound. It therefore stops before
+    /// the drafts, and takes in those that are [accepted](Executor::accept_drafts) afterwards.
+    pub drafts: usize,
+    /// Pages to copy the recurrent state to on the way, in order of position.
+    pub checkpoints: &'a mut [Checkpoint],
 }
 
-impl History for Segment<'_> {
-    fn positions(&self) -> Range<usize> {
+/// A copy of a sequence's recurrent state.
+#[derive(Clone)]
+pub struct Checkpoint {
+    /// The number of tokens that it has taken in.
+    pub position: usize,
+    /// A page of the recurrent group.
+    pub state: Page,
+}
+
+impl<'a> Segment<'a> {
+    /// A segment with no draft tokens and no checkpoints.
+    pub fn new(
+        tokens: &'a [Token],
+        position: usize,
+        pages: &'a mut [PageList],
+        outputs: usize,
+    ) -> Self {
+        Self { tokens, position, pages, outputs, drafts: 0, checkpoints: &mut [] }
+    }
+
+    /// The positions of its tokens.
+    pub fn positions(&self) -> Range<usize> {
         self.position..self.position + self.tokens.len()
     }
 
-    fn page(&self, index: usize) -> &[u8] {
-        self.pages[index].bytes()
+    /// The positions of the tokens that want logits.
+    pub fn output_positions(&self) -> Range<usize> {
+        self.positions().end - self.outputs..self.positions().end
     }
 }
 
@@ -52,10 +79,19 @@ pub trait Executor: Send {
         Profile::default()
     }
 
-    /// Moves the cache at `positions` back by `distance`, as if it had been computed there. The
-    /// pages that it lands in are the sequence's own.
-    fn shift(&mut self, pages: &mut [Page], positions: Range<usize>, distance: usize)
-    -> Result<()>;
+    /// Applies some draft tokens of the last batch to the recurrent state among a sequence's
+    /// `pages`, if it has one. `drafts` counts the draft tokens of all segments, in order.
+    fn accept_drafts(&mut self, pages: &mut [PageList], drafts: Range<usize>) -> Result<()>;
+
+    /// Moves one cache group's keys and values at `positions` back by `distance`, as if they had
+    /// been computed there. The pages that they land in are the sequence's own.
+    fn shift(
+        &mut self,
+        group: usize,
+        pages: &mut [Option<Page>],
+        positions: Range<usize>,
+        distance: usize,
+    ) -> Result<()>;
 }
 
 /// Something other than the CPU executor that can run a plan, in memory of its own.
@@ -69,11 +105,12 @@ pub trait Device: Debug + Send + Sync {
     /// The bytes that it has free, or `None` if its memory is the process's.
     fn free_memory(&self) -> Result<Option<usize>>;
 
-    /// Takes the plan's weights, and makes room for so many pages. `pool` is for converting.
+    /// Takes the plan's weights, and makes room for so many pages of each cache group.
+    /// `pool` is for converting.
     fn load(
         &self,
         plan: Plan,
-        pages: usize,
+        pages: &[usize],
         pool: &mut Pool,
         progress: &mut Progress<'_>,
     ) -> Result<Loaded>;
@@ -83,8 +120,8 @@ pub trait Device: Debug + Send + Sync {
 pub struct Loaded {
     /// Every page of its batches must be in one of the `frames`.
     pub executor: Box<dyn Executor>,
-    /// The memory of its cache.
-    pub frames: Arc<dyn Frames>,
+    /// The memory of each cache group.
+    pub frames: Vec<Arc<dyn Frames>>,
     /// What the user may want to know about the load.
     pub notes: Vec<String>,
     /// What the user should know.

@@ -4,6 +4,7 @@
 //! An [`Executor`] runs a plan on batches that the engine forms. Nothing here opens a file or starts
 //! a thread.
 
+mod cache;
 mod error;
 mod executor;
 mod lock;
@@ -11,6 +12,7 @@ mod op;
 mod page;
 mod place;
 mod plan;
+mod pool;
 mod pooling;
 mod profile;
 mod progress;
@@ -18,13 +20,15 @@ mod rope;
 mod tokenizer;
 mod weight;
 
+pub use cache::{CacheGroup, CacheKind, CacheLayer, CacheLayout};
 pub use error::{Context, Error, Result, catch_panic};
-pub use executor::{BatchLimits, Device, Executor, Loaded, Segment};
+pub use executor::{BatchLimits, Checkpoint, Device, Executor, Loaded, Segment};
 pub use lock::lock;
 pub use op::{Op, Slot, WeightId};
-pub use page::{Frames, KvPool, Page, page_buffer};
+pub use page::{Frames, Page, PageId, PageList, page_buffer};
 pub use place::{Dialect, Order, Place};
 pub use plan::{Plan, Sizes};
+pub use pool::KvPool;
 pub use pooling::Pooling;
 pub use profile::{Cost, OpKind, Profile};
 pub use progress::Progress;

@@ -3,7 +3,9 @@
 
 use std::ops::Range;
 
-use rushlight_kernels::{Activation, Layer, Rotated, Routing, Write};
+use rushlight_kernels::{Activation, Rotated, Routing, Write};
+
+use crate::CacheLayer;
 
 /// An index into `Plan::slots`.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -67,12 +69,14 @@ pub enum Op {
         parts: Rotated,
         rope: usize,
     },
-    /// Adds the keys and values at the end of `kv` to the cache, and attends to it with the
-    /// queries at the start of `queries`.
+    /// Adds the keys and values at the end of `kv` to a layer of the cache, and attends to that
+    /// with the queries at the start of `queries`. A layer with shared KV has no `kv`.
     Attention {
         queries: Slot,
-        kv: Slot,
-        layer: Layer,
+        kv: Option<Slot>,
+        cache: CacheLayer,
+        /// Multiplies the scores.
+        scale: f32,
         out: Slot,
     },
     /// Adds the work of the experts that `scores` choose. Each has a gate, up and down weight.

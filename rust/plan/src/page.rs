@@ -1,214 +1,179 @@
-//! The memory of the KV cache: counted pages under one budget.
-#![allow(missing_docs)]
+//! A page of the cache: reference-counted memory that is copied on write.
 
+use std::borrow::Cow;
 use std::collections::BTreeSet;
 use std::ops::Range;
 use std::sync::{Arc, Mutex};
 
-use rushlight_kernels::{Buffer, PageLayout, Shared};
+use rushlight_kernels::{Buffer, Shared};
 
 use crate::{Error, Result, lock};
 
-/// A device's memory for pages: a numbered frame for each place in the budget.
+/// A device's memory for the pages of one cache group, as numbered frames.
 pub trait Frames: Send + Sync {
-    /// What an earlier request left may not be finite, which no mask would hide.
+    /// The number of frames.
+    fn count(&self) -> usize;
+    /// Zeroes a frame. What an earlier request left may not be finite, which no mask would hide.
     fn clear(&self, frame: usize) -> Result<()>;
+    /// Copies one frame to another.
     fn copy(&self, from: usize, to: usize) -> Result<()>;
-    /// From the layout that a page has in a snapshot.
+    /// Fills a frame from a page in the host's layout.
     fn upload(&self, page: &[u8], frame: usize) -> Result<()>;
-    /// Into that layout. `page` starts out zeroed.
+    /// Writes a frame to a zeroed page in the host's layout.
     fn download(&self, frame: usize, page: &mut [u8]) -> Result<()>;
 }
 
-/// Hands out pages up to a budget. In the host's memory, a page is allocated when it is taken and
-/// freed when it is returned.
-pub struct KvPool {
-    layout: PageLayout,
-    capacity: usize,
-    places: Arc<Mutex<Places>>,
-    frames: Option<Arc<dyn Frames>>,
+/// One cache group's keys and values for a run of positions, or its recurrent state.
+///
+/// A page holds no pointers and has one layout on every machine. Clones share its memory, and only
+/// a sole holder may write it.
+#[derive(Clone)]
+pub struct Page {
+    pub(crate) memory: Memory,
+    /// Its share of `kv_memory`. A snapshot's pages have none, so that a caller who keeps snapshots
+    /// can't starve requests.
+    pub(crate) reservation: Option<Arc<Reservation>>,
 }
 
+/// A sequence's pages of one cache group, by `position / PAGE_TOKENS`. Those behind a sliding
+/// window are `None`. A recurrent group has one page, its state.
+pub type PageList = Vec<Option<Page>>;
+
+#[derive(Clone)]
+pub(crate) enum Memory {
+    Own(Arc<Buffer<u8>>),
+    /// Part of a snapshot's file or buffer.
+    Borrowed(Shared, Range<usize>),
+    /// The same with its layers apart: each lies in one of the ranges, counted from the offset.
+    Scattered(Shared, usize, Arc<[Range<usize>]>),
+    /// So many bytes, in the frame that the reservation names.
+    Device(Arc<dyn Frames>, usize),
+}
+
+/// Tells a page and its clones from all other pages that count against the budget.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct PageId {
+    /// Its cache group.
+    pub group: usize,
+    /// The lowest number that was free in that group. On a device it is the frame.
+    pub number: usize,
+}
+
+/// The page numbers of one group.
 #[derive(Default)]
-struct Places {
+pub(crate) struct FreeList {
     /// Those from here on have never been taken.
-    fresh: usize,
-    returned: BTreeSet<usize>,
+    pub fresh: usize,
+    pub returned: BTreeSet<usize>,
 }
 
-impl KvPool {
-    /// A pool of at most `capacity` pages.
-    pub fn new(layout: PageLayout, capacity: usize) -> Self {
-        Self { layout, capacity, places: Arc::default(), frames: None }
-    }
+/// Holds a page's number, and frees it when the last clone of the page is dropped.
+pub(crate) struct Reservation {
+    pub id: PageId,
+    pub free_lists: Arc<Mutex<Vec<FreeList>>>,
+}
 
-    /// The same, with its pages on a device.
-    pub fn on(self, frames: Arc<dyn Frames>) -> Self {
-        Self { frames: Some(frames), ..self }
-    }
-
-    /// Pages in the budget.
-    pub fn capacity(&self) -> usize {
-        self.capacity
-    }
-
-    /// Pages in use.
-    pub fn used(&self) -> usize {
-        let places = lock(&self.places);
-        places.fresh - places.returned.len()
-    }
-
-    /// Pages left in the budget.
-    pub fn free(&self) -> usize {
-        self.capacity - self.used()
-    }
-
-    /// Takes one of the free pages.
-    pub fn allocate(&mut self) -> Result<Page> {
-        let lease = self.lease();
-        let memory = match &self.frames {
-            Some(frames) => {
-                frames.clear(lease.place).map(|()| Memory::Device(Arc::clone(frames)))?
-            }
-            None => Memory::Own(Arc::new(page_buffer(self.layout)?)),
-        };
-        Ok(Page { memory, lease: Some(lease) })
-    }
-
-    /// Whether the executor can read a page where it lies. A device can't read a snapshot's.
-    pub fn reaches(&self, page: &Page) -> bool {
-        self.frames.is_none() || page.frame().is_some()
-    }
-
-    /// Copies a page if anyone else can see it, or if the executor can't. Unless it
-    /// [is private](Page::is_private), this takes one of the free pages.
-    pub fn make_writable(&mut self, page: &mut Page) -> Result<()> {
-        match &self.frames {
-            Some(_) if page.is_private() => {}
-            Some(frames) => {
-                let lease = self.lease();
-                match page.frame() {
-                    Some(frame) => frames.copy(frame, lease.place)?,
-                    None => frames.upload(page.bytes(), lease.place)?,
-                }
-                *page = Page { memory: Memory::Device(Arc::clone(frames)), lease: Some(lease) };
-            }
-            None => {
-                if !matches!(&page.memory, Memory::Own(buffer) if Arc::strong_count(buffer) == 1) {
-                    page.memory = page.copied(self.layout)?.memory;
-                }
-                if !page.is_private() {
-                    page.lease = Some(self.lease());
-                }
-            }
-        }
-        Ok(())
-    }
-
-    fn lease(&self) -> Arc<Lease> {
-        assert!(self.free() > 0, "the KV budget is spent");
-        let mut places = lock(&self.places);
-        let place = places.returned.pop_first().unwrap_or(places.fresh);
-        places.fresh = places.fresh.max(place + 1);
-        Arc::new(Lease { place, places: Arc::clone(&self.places) })
-    }
-
-    /// The shape of its pages.
-    pub fn layout(&self) -> PageLayout {
-        self.layout
+impl Drop for Reservation {
+    fn drop(&mut self) {
+        lock(&self.free_lists)[self.id.group].returned.insert(self.id.number);
     }
 }
 
-/// The memory for one page.
-pub fn page_buffer(layout: PageLayout) -> Result<Buffer<u8>> {
-    Buffer::huge(layout.bytes()).map_err(|error| {
+/// Zeroed memory for one page.
+pub fn page_buffer(bytes: usize) -> Result<Buffer<u8>> {
+    Buffer::huge(bytes).map_err(|error| {
         Error::Failed(format!("no memory for the KV cache ({error}); lower kv_memory"))
     })
 }
 
-/// A counted reference to the keys and values of a run of positions, in every layer.
-///
-/// A page holds no pointers and has one layout on every machine. Attention only reads it, and
-/// only its sole holder may write it.
-#[derive(Clone)]
-pub struct Page {
-    memory: Memory,
-    /// Its place in the budget. Snapshots hold none, so that keeping them can't starve requests.
-    lease: Option<Arc<Lease>>,
-}
-
-#[derive(Clone)]
-enum Memory {
-    Own(Arc<Buffer<u8>>),
-    Borrowed(Shared, Range<usize>),
-    /// In the frame that its lease names.
-    Device(Arc<dyn Frames>),
-}
-
-struct Lease {
-    place: usize,
-    places: Arc<Mutex<Places>>,
-}
-
-impl Drop for Lease {
-    fn drop(&mut self) {
-        lock(&self.places).returned.insert(self.place);
-    }
-}
-
 impl Page {
+    /// A page that doesn't count against the budget.
     pub fn outside_budget(buffer: Buffer<u8>) -> Self {
-        Self { memory: Memory::Own(Arc::new(buffer)), lease: None }
+        Self { memory: Memory::Own(Arc::new(buffer)), reservation: None }
     }
 
+    /// A read-only page in a snapshot's memory.
     pub fn borrowed(memory: &Shared, range: Range<usize>) -> Self {
-        Self { memory: Memory::Borrowed(Arc::clone(memory), range), lease: None }
+        Self { memory: Memory::Borrowed(Arc::clone(memory), range), reservation: None }
     }
 
-    /// The same without a place in the budget: its own memory, unless that is a device's.
-    pub fn lent(&self, layout: PageLayout) -> Result<Self> {
+    /// The same, if its `layers` lie apart in those ranges, counted from `start`.
+    pub fn scattered(memory: &Shared, start: usize, layers: &Arc<[Range<usize>]>) -> Self {
+        let memory = Memory::Scattered(Arc::clone(memory), start, Arc::clone(layers));
+        Self { memory, reservation: None }
+    }
+
+    /// The page without its reservation. Host memory is shared, and a device's is downloaded.
+    pub fn exported(&self) -> Result<Self> {
         match &self.memory {
-            Memory::Device(_) => self.copied(layout),
-            memory => Ok(Self { memory: memory.clone(), lease: None }),
+            Memory::Device(..) => self.copied(),
+            memory => Ok(Self { memory: memory.clone(), reservation: None }),
         }
     }
 
-    /// A copy in the host's memory, without a place in the budget.
-    pub fn copied(&self, layout: PageLayout) -> Result<Self> {
-        let mut buffer = page_buffer(layout)?;
-        match (&self.memory, self.place()) {
-            (Memory::Device(frames), Some(frame)) => frames.download(frame, &mut buffer)?,
-            _ => buffer.copy_from_slice(self.bytes()),
+    /// A copy in the host's memory, without a reservation.
+    pub fn copied(&self) -> Result<Self> {
+        if let (Memory::Device(frames, bytes), Some(id)) = (&self.memory, self.id()) {
+            let mut buffer = page_buffer(*bytes)?;
+            frames.download(id.number, &mut buffer)?;
+            return Ok(Self::outside_budget(buffer));
         }
+        let bytes = self.bytes();
+        let mut buffer = page_buffer(bytes.len())?;
+        buffer.copy_from_slice(&bytes);
         Ok(Self::outside_budget(buffer))
     }
 
-    /// Its place in the budget, as a number that only its clones have too.
-    pub fn place(&self) -> Option<usize> {
-        self.lease.as_ref().map(|lease| lease.place)
+    /// Its id, if it counts against the budget.
+    pub fn id(&self) -> Option<PageId> {
+        self.reservation.as_ref().map(|reservation| reservation.id)
     }
 
     /// Its frame, if it is on a device.
     pub fn frame(&self) -> Option<usize> {
-        self.place().filter(|_| matches!(self.memory, Memory::Device(_)))
+        self.id().filter(|_| matches!(self.memory, Memory::Device(..))).map(|id| id.number)
     }
 
-    /// Whether it has a place in the budget to itself, which dropping it would free.
-    pub fn is_private(&self) -> bool {
-        self.lease.as_ref().is_some_and(|lease| Arc::strong_count(lease) == 1)
+    /// The clones that share its reservation, itself included. It is 0 without a reservation.
+    pub fn holders(&self) -> usize {
+        self.reservation.as_ref().map_or(0, Arc::strong_count)
     }
 
-    pub fn bytes(&self) -> &[u8] {
+    /// All its bytes. They are copied only if its layers lie apart.
+    pub fn bytes(&self) -> Cow<'_, [u8]> {
         match &self.memory {
-            Memory::Own(buffer) => buffer,
-            Memory::Borrowed(memory, range) => &(**memory).as_ref()[range.clone()],
-            Memory::Device(_) => panic!("a device's page is read through its frame"),
+            Memory::Own(buffer) => Cow::Borrowed(buffer),
+            Memory::Borrowed(memory, range) => Cow::Borrowed(&(**memory).as_ref()[range.clone()]),
+            Memory::Scattered(_, _, layers) => {
+                let layers = layers.iter().enumerate();
+                Vec::from_iter(layers.map(|(at, range)| self.layer(at, range.len())))
+                    .concat()
+                    .into()
+            }
+            Memory::Device(..) => panic!("a device's page is read through its frame"),
         }
     }
 
+    /// One of its layers, each of which has `layer_bytes`. The bytes needn't be aligned.
+    #[inline]
+    pub fn layer(&self, index: usize, layer_bytes: usize) -> &[u8] {
+        let (memory, start): (&[u8], _) = match &self.memory {
+            Memory::Own(buffer) => (buffer, index * layer_bytes),
+            Memory::Borrowed(memory, range) => {
+                ((**memory).as_ref(), range.start + index * layer_bytes)
+            }
+            Memory::Scattered(memory, start, layers) => {
+                ((**memory).as_ref(), start + layers[index].start)
+            }
+            Memory::Device(..) => panic!("a device's page is read through its frame"),
+        };
+        &memory[start..][..layer_bytes]
+    }
+
+    /// All its bytes, for its sole holder to write.
     pub fn bytes_mut(&mut self) -> &mut [u8] {
         let Memory::Own(buffer) = &mut self.memory else {
-            panic!("a borrowed page is never written")
+            panic!("only a page in the host's own memory is written")
         };
         Arc::get_mut(buffer).expect("a shared page is never written")
     }

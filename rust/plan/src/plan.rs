@@ -2,10 +2,10 @@
 
 use std::ops::Range;
 
-use rushlight_kernels::{Heads, KvType, PageLayout};
+use rushlight_kernels::{Heads, KvType};
 
 use crate::weight::Weight;
-use crate::{Error, Op, Result, Rope, Slot, WeightId};
+use crate::{CacheKind, CacheLayout, Error, Op, Result, Rope, Slot, WeightId};
 
 /// The sizes that the rest of the engine needs to know.
 #[derive(Clone, Copy, Debug, Default)]
@@ -13,6 +13,7 @@ use crate::{Error, Op, Result, Rope, Slot, WeightId};
 pub struct Sizes {
     pub layers: usize,
     pub hidden: usize,
+    /// If layers differ, those of the layers with full attention.
     pub heads: Heads,
     pub vocabulary: usize,
     /// The context that the model was trained for.
@@ -25,8 +26,7 @@ pub struct Sizes {
 pub struct Plan {
     pub sizes: Sizes,
     pub ropes: Vec<Rope>,
-    /// Which of them each layer's keys have.
-    pub layer_ropes: Vec<usize>,
+    pub cache: CacheLayout,
     pub ops: Vec<Op>,
     /// The width of each slot.
     pub slots: Vec<usize>,
@@ -40,11 +40,6 @@ pub struct Plan {
 }
 
 impl Plan {
-    /// The shape of one page of this model's cache.
-    pub fn layout(&self) -> PageLayout {
-        self.sizes.heads.layout(self.sizes.layers)
-    }
-
     /// The size of all matrices.
     pub fn weight_bytes(&self) -> usize {
         self.weights.iter().map(|weight| weight.shape.bytes()).sum()
@@ -66,11 +61,15 @@ impl Plan {
 
     /// Chooses how the KV cache stores its values.
     pub fn set_kv_type(&mut self, storage: KvType) -> Result<()> {
-        let dim = self.sizes.heads.dim;
-        if storage == KvType::Q8_0 && !dim.is_multiple_of(32) {
-            return Err(Error::Invalid(format!(
-                "a kv_type of q8_0 needs heads of a multiple of 32 values, but this model's have {dim}"
-            )));
+        for group in &mut self.cache.groups {
+            let CacheKind::Attention { heads, .. } = &mut group.kind else { continue };
+            if storage == KvType::Q8_0 && !heads.dim.is_multiple_of(32) {
+                return Err(Error::Invalid(format!(
+                    "a kv_type of q8_0 needs heads of a multiple of 32 values, but this model's have {}",
+                    heads.dim
+                )));
+            }
+            heads.storage = storage;
         }
         self.sizes.heads.storage = storage;
         Ok(())

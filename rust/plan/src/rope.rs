@@ -16,9 +16,9 @@ pub struct Rope {
 
 impl Rope {
     /// Fills a row for each position: the cosines of its angles, and then their sines.
-    pub fn fill_turns(&self, positions: impl Iterator<Item = usize>, turns: &mut [f32]) {
+    pub fn fill_cos_sin(&self, positions: impl Iterator<Item = usize>, cos_sin: &mut [f32]) {
         let pairs = self.frequencies.len();
-        for (position, row) in positions.zip(turns.chunks_exact_mut(2 * pairs)) {
+        for (position, row) in positions.zip(cos_sin.chunks_exact_mut(2 * pairs)) {
             for (pair, frequency) in self.frequencies.iter().enumerate() {
                 // The angle is rounded to single precision, as it was in training.
                 let (sin, cos) = f64::from(position as f32 * frequency).sin_cos();
@@ -29,7 +29,7 @@ impl Rope {
     }
 
     /// Such a row that takes a key back by `distance` positions.
-    pub fn turns_back(&self, distance: usize) -> Vec<f32> {
+    pub fn cos_sin_back(&self, distance: usize) -> Vec<f32> {
         let angles = self.frequencies.iter().map(|&turn| -(distance as f64) * f64::from(turn));
         angles.clone().map(f64::cos).chain(angles.map(f64::sin)).map(|x| x as f32).collect()
     }

@@ -27,7 +27,12 @@ pub(super) struct Share {
 ///
 /// Every decoding stream gets its token. Of the rest, the oldest prompt is sure of half, so that it
 /// can't starve, and the shortest go first, so that none waits long behind a long one.
-pub(super) fn divide(queue: &Queue, admitted: &[Admitted], limits: BatchLimits) -> Vec<Share> {
+pub(super) fn divide(
+    queue: &Queue,
+    admitted: &[Admitted],
+    limits: BatchLimits,
+    max_chunk: usize,
+) -> Vec<Share> {
     let mut shares: Vec<_> = admitted.iter().map(|it| Share { id: it.id, tokens: 0 }).collect();
     let (decoding, mut prefilling): (Vec<_>, Vec<_>) =
         (0..admitted.len()).partition(|&at| queue[admitted[at].id].is_decoding());
@@ -40,7 +45,7 @@ pub(super) fn divide(queue: &Queue, admitted: &[Admitted], limits: BatchLimits) 
         let Share { id, tokens: had } = shares[at];
         let sequence = &queue[id];
         let logit_rows = left.outputs + sequence.logit_rows(had);
-        let tokens = sequence.fit(had + left.tokens.div_ceil(divisor), logit_rows);
+        let tokens = sequence.fit(max_chunk.min(had + left.tokens.div_ceil(divisor)), logit_rows);
         left.tokens -= tokens - had;
         left.outputs = logit_rows - sequence.logit_rows(tokens);
         shares[at].tokens = tokens;

@@ -1,128 +1,72 @@
-//! A scheduler over a stand-in for a model, for tests.
+//! A scheduler over a fake model, for tests to step by hand.
 
-use std::ops::Range;
-use std::sync::{Arc, Mutex};
+use std::path::Path;
+use std::sync::Arc;
 use std::task::{Poll, Waker};
 use std::time::Instant;
 
-use rushlight_kernels::{Isa, PAGE_TOKENS, PageLayout};
-use rushlight_plan::{BatchLimits, Executor, KvPool, Page, Result, Segment, Token, TokenCodec};
+use rushlight_kernels::{Isa, PAGE_TOKENS};
+use rushlight_plan::{BatchLimits, CacheGroup, KvPool, Plan, Result, Token};
 
 use super::Scheduler;
+use super::fake_model::{FakeExecutor, FakeModel, Letters, Log};
 use super::request_state::RequestState;
 use crate::cache::{CacheOptions, ContextShift};
 use crate::decode::{Collector, TokenDecoder, TokenTable};
-use crate::output_queue::{OutputQueue, RequestHandle};
+use crate::output_queue::{FinalOutput, OutputQueue, RequestHandle};
 use crate::request::{Request, Task};
 use crate::sequence::{Sequence, Wants};
-use crate::{Generation, SchedulerOptions};
+use crate::snapshot::PendingSnapshot;
+use crate::{Generation, Identity, SchedulerOptions, Snapshot};
 
-pub const VOCABULARY: usize = 26;
-pub const POISON: Token = 99;
-const LAYOUT: PageLayout = PageLayout { layers: 1, heads: 1, key_size: 1, value_size: 0 };
-
-/// The size of each segment of each batch.
-type Log = Arc<Mutex<Vec<Vec<usize>>>>;
-
-/// Keeps tokens in the pages, and predicts a hash of all that it finds there.
-struct Hasher(Vec<f32>, Log, BatchLimits);
-
-fn next_token(history: impl Iterator<Item = Token>) -> Token {
-    history.fold(1, |hash, token| (hash * 31 + token) % 65_521) % VOCABULARY as Token
-}
-
-impl Executor for Hasher {
-    fn forward(&mut self, batch: &mut [Segment<'_>]) -> Result<&mut [f32]> {
-        let Self(logits, log, limits) = self;
-        let sizes: Vec<_> = batch.iter().map(|segment| segment.tokens.len()).collect();
-        assert!(sizes.iter().sum::<usize>() <= limits.tokens);
-        log.lock().unwrap().push(sizes);
-        logits.clear();
-        for Segment { tokens, position, pages, outputs } in batch {
-            assert!(!tokens.contains(&POISON), "poisoned");
-            let end = *position + tokens.len();
-            for (at, &token) in (*position..).zip(tokens.iter()) {
-                pages[at / PAGE_TOKENS].bytes_mut()[at % PAGE_TOKENS] = token as u8;
-            }
-            for seen in end + 1 - *outputs..=end {
-                let next = next_token((0..seen).map(|at| read(pages, at).into()));
-                logits.extend((0..VOCABULARY as Token).map(|token| f32::from(token == next)));
-            }
-        }
-        assert!(logits.len() <= limits.outputs * VOCABULARY);
-        Ok(logits)
-    }
-
-    fn embed(&mut self, _: &mut [Segment<'_>]) -> Result<&mut [f32]> {
-        unreachable!("no test here asks for an embedding")
-    }
-
-    fn shift(
-        &mut self,
-        pages: &mut [Page],
-        positions: Range<usize>,
-        distance: usize,
-    ) -> Result<()> {
-        for (from, to) in positions.map(|from| (from, from - distance)) {
-            pages[to / PAGE_TOKENS].bytes_mut()[to % PAGE_TOKENS] = read(pages, from);
-        }
-        Ok(())
-    }
-}
-
-fn read(pages: &[Page], position: usize) -> u8 {
-    pages[position / PAGE_TOKENS].bytes()[position % PAGE_TOKENS]
-}
-
-/// A tokenizer with one token for each letter.
-struct Letters;
-
-impl TokenCodec for Letters {
-    fn size(&self) -> usize {
-        VOCABULARY
-    }
-
-    fn ends(&self) -> &[Token] {
-        &[]
-    }
-
-    fn piece(&self, token: Token) -> &[u8] {
-        b"abcdefghijklmnopqrstuvwxyz".get(token as usize..=token as usize).unwrap_or_default()
-    }
-
-    fn is_control(&self, _: Token) -> bool {
-        false
-    }
-
-    fn token_id(&self, _: &str) -> Option<Token> {
-        None
-    }
-
-    fn encode_text(&self, text: &str) -> Result<Vec<Token>> {
-        Ok(text.bytes().map(|letter| Token::from(letter - b'a')).collect())
-    }
+pub struct Setup {
+    pub model: FakeModel,
+    /// `kv_memory`, in bytes.
+    pub budget: usize,
+    pub context: usize,
+    pub batch_tokens: usize,
+    pub slots: usize,
+    /// Whether every draft token that can be proposed is run.
+    pub drafts: bool,
 }
 
 pub struct Harness {
     pub scheduler: Scheduler,
+    pub model: FakeModel,
     pub now: Instant,
-    tokenizer: Arc<TokenTable>,
+    tokens: Arc<TokenTable>,
+    identity: Arc<Identity>,
     log: Log,
 }
 
 impl Harness {
-    pub fn new(pages: usize, tokens: usize, max_concurrency: usize) -> Self {
-        let tokenizer = Arc::new(TokenTable::new(Arc::new(Letters)));
-        let (log, limits) =
-            (Log::default(), BatchLimits { tokens, outputs: (2 * max_concurrency).min(tokens) });
-        let executor = Box::new(Hasher(Vec::new(), Arc::clone(&log), limits));
-        let options =
-            SchedulerOptions { isa: Isa::best(), limits, max_concurrency, draft_cost: None };
-        let pool = KvPool::new(LAYOUT, pages);
+    /// One whose model has only full attention, with memory for so many pages.
+    pub fn new(pages: usize, batch_tokens: usize, slots: usize) -> Self {
+        let model = FakeModel::new(&[None], false);
+        let (budget, context) = (model.layout.bytes(&[pages]), pages * PAGE_TOKENS);
+        Self::with(Setup { model, budget, context, batch_tokens, slots, drafts: false })
+    }
+
+    pub fn with(Setup { model, budget, context, batch_tokens, slots, drafts }: Setup) -> Self {
+        let (tokens, log) = (Arc::new(TokenTable::new(Arc::new(Letters))), Log::default());
+        let outputs = (2 * slots + 8 * usize::from(drafts)).min(batch_tokens);
+        let limits = BatchLimits { tokens: batch_tokens, outputs };
+        let executor = Box::new(FakeExecutor::new(model.clone(), limits, Arc::clone(&log)));
+        let options = SchedulerOptions {
+            isa: Isa::best(),
+            limits,
+            context_length: context,
+            max_concurrency: slots,
+            draft_cost: drafts.then_some(0.0),
+        };
+        let pool = KvPool::new(model.layout.clone(), budget);
+        let plan = Plan { cache: model.layout.clone(), ..Plan::default() };
         Self {
-            scheduler: Scheduler::new(executor, pool, Arc::clone(&tokenizer), options),
+            scheduler: Scheduler::new(executor, pool, Arc::clone(&tokens), options),
+            identity: Arc::new(Identity::new("fake", &plan, "", Path::new(""))),
             now: Instant::now(),
-            tokenizer,
+            model,
+            tokens,
             log,
         }
     }
@@ -133,6 +77,41 @@ impl Harness {
         RequestHandle::new(output, std::thread::current())
     }
 
+    fn generation(&self, generation: Generation, prompt: &[Token], count: usize) -> Task {
+        let (decoder, _) =
+            TokenDecoder::new(generation, prompt, None, count, &self.tokens).unwrap();
+        Task::Generate(Box::new(decoder))
+    }
+
+    pub fn generate(&mut self, prompt: &[Token], count: usize) -> RequestHandle {
+        self.start(prompt, count, CacheOptions::default())
+    }
+
+    pub fn start(
+        &mut self,
+        prompt: &[Token],
+        count: usize,
+        options: CacheOptions,
+    ) -> RequestHandle {
+        let task = self.generation(Generation::default(), prompt, count);
+        self.submit(Request::new(task, Sequence::new(prompt.to_vec(), Wants::NextToken, options)))
+    }
+
+    /// Generates with a guidance scale of 0, which follows the `negative` prompt alone.
+    pub fn guide(
+        &mut self,
+        [prompt, negative]: [&[Token]; 2],
+        count: usize,
+        options: CacheOptions,
+    ) -> RequestHandle {
+        let mut generation = Generation::default();
+        generation.sampling.guidance_scale = 0.0;
+        let sequence =
+            |tokens: &[Token]| Sequence::new(tokens.to_vec(), Wants::NextToken, options.clone());
+        let sequences = vec![sequence(prompt), sequence(negative)];
+        self.submit(Request { task: self.generation(generation, prompt, count), sequences })
+    }
+
     /// Asks for the logits of the second half of `prompt`.
     pub fn logits(&mut self, prompt: &[Token], options: CacheOptions) -> RequestHandle {
         let wants = Wants::Logits { first: prompt.len() / 2 };
@@ -140,45 +119,34 @@ impl Harness {
         self.submit(Request::new(task, Sequence::new(prompt.to_vec(), wants, options)))
     }
 
-    /// With a scale of 0, which follows the `negative` prompt alone.
-    pub fn guide(
-        &mut self,
-        [prompt, negative]: [&[Token]; 2],
-        tokens: usize,
-        options: CacheOptions,
-    ) -> RequestHandle {
-        let mut generation = Generation::default();
-        generation.sampling.guidance_scale = 0.0;
-        let (decoder, _) =
-            TokenDecoder::new(generation, prompt, None, tokens, &self.tokenizer).unwrap();
-        let sequence =
-            |tokens: &[Token]| Sequence::new(tokens.to_vec(), Wants::NextToken, options.clone());
-        let sequences = vec![sequence(prompt), sequence(negative)];
-        self.submit(Request { task: Task::Generate(Box::new(decoder)), sequences })
+    /// Takes a snapshot of `tokens`, as a prompt or as the stream in `options`, and reads it back
+    /// from its bytes. Other requests go on meanwhile.
+    pub fn snapshot(&mut self, tokens: &[Token], options: CacheOptions) -> Snapshot {
+        let of_stream = options.stream.is_some();
+        let one_back = !of_stream && !self.model.layout.groups.iter().all(CacheGroup::is_full);
+        let computed = tokens[..tokens.len() - usize::from(of_stream)].to_vec();
+        let sequence = Sequence::new(computed, Wants::CacheOnly { one_back }, options);
+        let pending = PendingSnapshot::new(tokens.to_vec(), None, Arc::clone(&self.identity));
+        let handle = self.submit(Request::new(Task::Snapshot(Box::new(pending)), sequence));
+        self.finish(&handle).unwrap();
+        let Ok(FinalOutput::Snapshot(taken)) = handle.take_final_output() else { panic!("none") };
+        let mut bytes = vec![0; taken.size()];
+        taken.write_into(&mut bytes).unwrap();
+        let stored = Snapshot::from_memory(Arc::new(bytes), true).unwrap();
+        stored.bind_to(&self.identity).unwrap();
+        stored
     }
 
-    pub fn generate(&mut self, prompt: &[Token], tokens: usize) -> RequestHandle {
-        self.start(prompt, tokens, CacheOptions::default())
-    }
-
-    pub fn start(
-        &mut self,
-        prompt: &[Token],
-        tokens: usize,
-        options: CacheOptions,
-    ) -> RequestHandle {
-        let (decoder, _) =
-            TokenDecoder::new(Generation::default(), prompt, None, tokens, &self.tokenizer)
-                .unwrap();
-        let sequence = Sequence::new(prompt.to_vec(), Wants::NextToken, options);
-        self.submit(Request::new(Task::Generate(Box::new(decoder)), sequence))
+    /// What a request generates alone, in a context that doesn't shift.
+    pub fn solo(&self, prompt: &[Token], count: usize) -> Vec<Token> {
+        self.model.solo(prompt, count, None)
     }
 
     /// The tokens of `prompt` that a request doesn't have to compute.
     pub fn cached(&mut self, prompt: &[Token], options: CacheOptions) -> usize {
         let (handle, before) =
             (self.start(prompt, 1, options), self.scheduler.stats().cached_tokens);
-        assert_eq!(self.finish(&handle), Ok(solo(prompt, 1)));
+        assert_eq!(self.finish(&handle), Ok(self.solo(prompt, 1)));
         (self.scheduler.stats().cached_tokens - before) as usize
     }
 
@@ -187,10 +155,12 @@ impl Harness {
         self.scheduler.step(self.now)
     }
 
+    /// Steps until nothing can run.
     pub fn settle(&mut self) {
         assert!((0..100_000).any(|_| !self.step()), "the scheduler never came to rest");
     }
 
+    /// Runs a request to its end, through any grace periods, and returns its tokens.
     pub fn finish(&mut self, handle: &RequestHandle) -> Result<Vec<Token>> {
         _ = handle.poll_end(Waker::noop())?;
         self.settle();
@@ -217,21 +187,4 @@ pub fn salted(salt: &str) -> CacheOptions {
 
 pub fn shifting(context: usize, keep: usize) -> CacheOptions {
     CacheOptions { shift: Some(ContextShift { context, keep }), ..CacheOptions::default() }
-}
-
-pub fn solo(prompt: &[Token], count: usize) -> Vec<Token> {
-    solo_in(usize::MAX, 0, prompt, count)
-}
-
-/// What is generated in a context that shifts.
-pub fn solo_in(context: usize, keep: usize, prompt: &[Token], count: usize) -> Vec<Token> {
-    let mut seen = prompt.to_vec();
-    let next = |_| {
-        if seen.len() > context {
-            seen.drain(keep..keep + (context - keep).div_ceil(2));
-        }
-        seen.push(next_token(seen.iter().copied()));
-        seen[seen.len() - 1]
-    };
-    (0..count).map(next).collect()
 }

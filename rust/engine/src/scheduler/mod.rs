@@ -5,10 +5,14 @@
 
 mod batch;
 #[cfg(test)]
+mod fake_model;
+#[cfg(test)]
 mod harness;
 mod preemption;
 mod queue;
 mod request_state;
+#[cfg(test)]
+mod state_machine;
 mod status;
 mod step;
 #[cfg(test)]

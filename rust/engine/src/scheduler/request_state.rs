@@ -140,6 +140,30 @@ impl RequestState {
         }
     }
 
+    /// The earliest position that a sequence has to be able to go on from.
+    ///
+    /// That is its next token's, except in a shifted stream, whose snapshot stands at the last chunk
+    /// that was read. The prefix cache wouldn't keep the window's pages for that.
+    pub fn earliest_position(&self, index: usize) -> usize {
+        let Sequence { table, tokens, .. } = &self.sequences[index];
+        if table.shifted.is_none() || index > 0 {
+            return table.positions();
+        }
+        let read = tokens.len().saturating_sub(self.output.unread() + 1);
+        read.min(table.computed).saturating_sub(table.dropped())
+    }
+
+    /// Lets a prompt's snapshot keep the recurrent state from before the last token.
+    pub fn keep_state_for_snapshot(&mut self) -> Result<()> {
+        let sequence = &self.sequences[0];
+        match &mut self.task {
+            Task::Snapshot(pending) if sequence.table.computed == sequence.reusable().len() => {
+                pending.keep_state(&sequence.table)
+            }
+            _ => Ok(()),
+        }
+    }
+
     /// Proposes up to `most` draft tokens to follow the one that is decoded next, and returns how
     /// many. `cost` is the least chance of acceptance at which one pays.
     pub fn propose_drafts(&mut self, most: usize, cost: f32, tokens: &TokenTable) -> usize {
@@ -207,7 +231,9 @@ impl RequestState {
                 self.sample(Logits { main: rows, negative: None }, sampler, tokens);
             }
             Task::Snapshot(pending) if caught_up => {
-                let taken = pending.finish(&sequence.table);
+                let back = sequence.tokens.len() - sequence.reusable().len();
+                let position = sequence.table.positions() - back;
+                let taken = pending.finish(&sequence.table, position, sequence.options.shift);
                 let end = taken.map(|taken| self.final_output = FinalOutput::Snapshot(taken));
                 self.finish(end.map(|()| Finish::Length));
             }
@@ -226,13 +252,17 @@ impl RequestState {
         let before = self.sequences[0].tokens.len();
         self.sample(Logits { main: &mut main, negative: Some(&negative) }, sampler, tokens);
         let sampled = self.sequences[0].tokens.get(before).copied();
-        self.sequences[1].tokens.extend(sampled);
+        let negative = &mut self.sequences[1];
+        negative.tokens.extend(sampled);
+        negative.hashes.extend(&negative.tokens);
     }
 
     fn sample(&mut self, logits: Logits<'_>, sampler: &mut Sampler, tokens: &TokenTable) {
         let Task::Generate(decoder) = &mut self.task else { return };
-        let history = &mut self.sequences[0].tokens;
-        let end = decoder.decode(logits, history, sampler, tokens, &self.output).transpose();
+        let main = &mut self.sequences[0];
+        let end =
+            decoder.decode(logits, &mut main.tokens, sampler, tokens, &self.output).transpose();
+        main.hashes.extend(&main.tokens);
         end.into_iter().for_each(|end| self.finish(end));
         self.first_token.get_or_insert_with(Instant::now);
     }

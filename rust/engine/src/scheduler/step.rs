@@ -23,6 +23,8 @@ pub struct SchedulerOptions {
     pub isa: Isa,
     /// The largest batch that the executor takes.
     pub limits: BatchLimits,
+    /// The most tokens of one sequence.
+    pub context_length: usize,
     /// The slots in a batch. A request takes one, however many sequences it has.
     pub max_concurrency: usize,
     /// What one more token adds to the time of a decoding step, as a share of that time. `None`
@@ -61,7 +63,7 @@ impl Scheduler {
     ) -> Self {
         Self {
             executor,
-            cache: CacheManager::new(pool),
+            cache: CacheManager::new(pool, options.context_length, options.limits.tokens),
             tokens,
             sampler: Sampler::new(options.isa),
             options,
@@ -88,7 +90,7 @@ impl Scheduler {
             // they can't be had from a device, the snapshot computes them again.
             let main = &request.sequences[0];
             if let (Some(scope), Some(_)) = (&main.scope, main.table.shifted)
-                && let Ok(table) = catch_panic(|| self.cache.export(&main.table))
+                && let Ok(table) = catch_panic(|| main.table.exported(self.cache.layout()))
             {
                 request.output.keep_shifted_cache(scope.clone(), table);
             }
@@ -126,9 +128,10 @@ impl Scheduler {
         // A stream that is read again keeps its pages, but may have to wait for a slot.
         let running = running.min(self.options.max_concurrency);
         let waiting = self.queue.requests.len() - running - paused;
-        let kv_pages = self.cache.held_by(self.queue.sequences().map(|(_, sequence)| sequence));
-        let (cache_pages, profile) = (self.cache.used() - kv_pages, self.executor.profile());
-        Stats { running, waiting, paused, kv_pages, cache_pages, profile, ..self.totals }
+        let kv_bytes =
+            self.cache.bytes_held_by(self.queue.sequences().map(|(_, sequence)| sequence));
+        let (cache_bytes, profile) = (self.cache.used_bytes() - kv_bytes, self.executor.profile());
+        Stats { running, waiting, paused, kv_bytes, cache_bytes, profile, ..self.totals }
     }
 
     /// When the next request times out, or the next grace period after `now` is over.
@@ -154,7 +157,8 @@ impl Scheduler {
             }
         }
         let admitted = self.admit(now);
-        let shares = batch::divide(&self.queue, &admitted, self.options.limits);
+        let shares =
+            batch::divide(&self.queue, &admitted, self.options.limits, self.cache.max_chunk());
         if shares.is_empty() {
             return self.queue.requests.iter().any(RequestState::is_finished);
         }
@@ -168,6 +172,7 @@ impl Scheduler {
         });
         if let Err(error) = outcome {
             for share in shares {
+                self.queue[share.id].discard_states(self.cache.layout());
                 self.queue.requests[share.id.request].finish(Err(error.clone()));
             }
         }
@@ -221,10 +226,13 @@ impl Scheduler {
         let running = admitted.iter().map(|it| &self.queue[it.id]);
         let admission = if self.queue.requests[id.request].is_finished() {
             Ok(Admission::Idle)
-        } else if let Some(leader) = cache::find_leader(&self.queue[id], running) {
+        } else if let Some(leader) =
+            cache::find_leader(&self.queue[id], running, self.cache.layout())
+        {
             let Admitted { id, tokens_to_go } = &mut admitted[leader.index];
             let to_common = leader.common_tokens - self.queue[*id].table.computed;
             *tokens_to_go = to_common.min(*tokens_to_go);
+            self.queue[*id].branch_points.insert(leader.common_tokens);
             Ok(Admission::FollowsLeader)
         } else {
             self.reserve(id, admitted, now)
@@ -241,8 +249,8 @@ impl Scheduler {
     /// finishes here if that is all of it.
     fn look_up_cache(&mut self, id: SequenceId) {
         let others = self.queue.sequences().map(|(_, sequence)| sequence);
-        let (scope, table) = self.cache.look_up(&self.queue[id], others);
-        (self.queue[id].scope, self.queue[id].table) = (Some(scope), table);
+        let hit = self.cache.look_up(&self.queue[id], others);
+        self.queue[id].start_from(hit.scope, hit.table, hit.divergence);
         if self.queue[id].pending() == 0 {
             self.record_admission(id);
             let request = &mut self.queue.requests[id.request];
@@ -267,12 +275,15 @@ impl Scheduler {
         now: Instant,
     ) -> Result<Admission> {
         let Self { queue, cache, executor, .. } = self;
+        queue.requests[id.request].keep_state_for_snapshot()?;
         if queue[id].must_shift() {
+            let position = queue[id].table.positions();
+            cache.release_unneeded(&mut queue[id], position);
             cache.publish(&queue[id]);
             if !reserve_pages(queue, cache, id, admitted.is_empty(), now)? {
                 return Ok(Admission::NoMemory);
             }
-            queue[id].shift(&mut **executor)?;
+            queue[id].shift(&mut **executor, cache.layout())?;
         }
         if !reserve_pages(queue, cache, id, admitted.is_empty(), now)? {
             return Ok(Admission::NoMemory);
@@ -298,10 +309,13 @@ impl Scheduler {
 
     /// Runs one forward pass, and hands each sequence its outputs.
     fn run(&mut self, shares: &[Share]) -> Result<()> {
-        let Self { executor, queue, sampler, tokens, totals, .. } = self;
+        let Self { executor, cache, queue, sampler, tokens, totals, .. } = self;
         let Some(first) = shares.first() else { return Ok(()) };
         let pass =
             if queue[first.id].wants_hidden_states() { Executor::embed } else { Executor::forward };
+        for share in shares {
+            cache.allocate_checkpoints(&mut queue[share.id], share.tokens)?;
+        }
         let begun = Instant::now();
         let sequences = queue.select(shares.iter().map(|share| share.id));
         let mut batch: Vec<_> =
@@ -313,6 +327,7 @@ impl Scheduler {
         let seconds_per_token = begun.elapsed().as_secs_f64() / size as f64;
 
         totals.steps += 1;
+        let (mut accepted_drafts, mut first_draft) = (Vec::new(), 0);
         for &Share { id, tokens: count } in shares {
             let (drafts, was_decoding) = (queue[id].drafts(), queue[id].is_decoding());
             let own = rows
@@ -322,6 +337,8 @@ impl Scheduler {
             let generated_before = request.generated();
             let accepted = request.advance(id.index, count, own, sampler, tokens);
             request.sample_guided(sampler, tokens);
+            accepted_drafts.push(first_draft..first_draft + accepted);
+            first_draft += drafts;
 
             let (phase_tokens, phase_seconds) = match was_decoding {
                 true => (&mut totals.decode_tokens, &mut totals.decode_seconds),
@@ -332,6 +349,13 @@ impl Scheduler {
             totals.drafted_tokens += drafts as u64;
             totals.accepted_tokens += accepted as u64;
             totals.generated_tokens += (request.generated() - generated_before) as u64;
+        }
+        for (&Share { id, .. }, accepted) in shares.iter().zip(accepted_drafts) {
+            if !accepted.is_empty() {
+                executor.accept_drafts(&mut queue[id].table.pages, accepted)?;
+            }
+            let position = queue.requests[id.request].earliest_position(id.index);
+            cache.release_unneeded(&mut queue[id], position);
         }
         Ok(())
     }

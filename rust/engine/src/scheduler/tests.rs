@@ -3,11 +3,13 @@
 use std::task::Waker;
 use std::time::Duration;
 
+use rushlight_kernels::PAGE_TOKENS;
 use rushlight_plan::{Error, Token};
 
-use super::harness::{Harness, POISON, VOCABULARY, salted, shifting, solo, solo_in};
+use super::fake_model::{FakeModel, POISON};
+use super::harness::{Harness, Setup, salted, shifting};
 use crate::cache::CacheOptions;
-use crate::output_queue::{CAPACITY, FinalOutput};
+use crate::output_queue::CAPACITY;
 
 #[test]
 fn a_long_prompt_is_chunked_beside_running_streams_and_short_prompts_pass_it() {
@@ -36,7 +38,7 @@ fn the_two_sequences_of_a_guided_request_share_a_slot_and_their_batches() {
     let mut harness = Harness::new(100, 64, 1);
     let (guided, _next) =
         (harness.guide([&[1; 5], &[2; 3]], 3, CacheOptions::default()), harness.generate(&[3], 1));
-    assert_eq!(harness.finish(&guided), Ok(solo(&[2; 3], 3)));
+    assert_eq!(harness.finish(&guided), Ok(harness.solo(&[2; 3], 3)));
     assert_eq!(harness.batches(), [vec![5, 3], vec![1, 1], vec![1, 1], vec![1]]);
     assert_eq!(harness.scheduler.stats().generated_tokens, 4);
 }
@@ -47,17 +49,17 @@ fn a_negative_sequence_that_got_ahead_does_not_keep_the_pages_that_the_other_nee
     let _leader = harness.generate(&[1; 66], 1);
     let guided =
         harness.guide([&[&[1; 64][..], &[2; 120]].concat(), &[3; 140]], 3, CacheOptions::default());
-    assert_eq!(harness.finish(&guided), Ok(solo(&[3; 140], 3)));
+    assert_eq!(harness.finish(&guided), Ok(harness.solo(&[3; 140], 3)));
 }
 
 #[test]
 fn an_unread_stream_pauses_alone_and_gives_up_its_slot() {
     let mut harness = Harness::new(100, 64, 1);
     let (unread, other) = (harness.generate(&[1], 500), harness.generate(&[2], 200));
-    assert_eq!(harness.finish(&other), Ok(solo(&[2], 200)));
+    assert_eq!(harness.finish(&other), Ok(harness.solo(&[2], 200)));
     let stats = harness.scheduler.stats();
     assert_eq!((stats.paused, stats.generated_tokens), (1, 200 + CAPACITY as u64));
-    assert_eq!(harness.finish(&unread), Ok(solo(&[1], 500)));
+    assert_eq!(harness.finish(&unread), Ok(harness.solo(&[1], 500)));
 }
 
 #[test]
@@ -67,7 +69,7 @@ fn dropping_a_handle_stops_a_prefill_within_its_chunk() {
     harness.step();
     drop(handle);
     harness.settle();
-    assert_eq!((harness.batches(), harness.scheduler.stats().kv_pages), (vec![vec![64]], 0));
+    assert_eq!((harness.batches(), harness.scheduler.stats().kv_bytes), (vec![vec![64]], 0));
 }
 
 #[test]
@@ -77,7 +79,7 @@ fn a_panic_fails_its_batch_and_the_next_request_works() {
     assert!(
         matches!(harness.finish(&poisoned), Err(Error::Failed(message)) if message.contains("poisoned"))
     );
-    assert_eq!(harness.finish(&next), Ok(solo(&[1], 5)));
+    assert_eq!(harness.finish(&next), Ok(harness.solo(&[1], 5)));
 }
 
 #[test]
@@ -96,7 +98,7 @@ fn requests_that_arrive_together_compute_their_prefix_once() {
     let prompts = [1, 2, 3, 4, 5].map(|last| [&[7; 300][..], &[last; 10]].concat());
     let handles = prompts.each_ref().map(|prompt| harness.generate(prompt, 5));
     for (prompt, handle) in prompts.iter().zip(handles) {
-        assert_eq!(harness.finish(&handle), Ok(solo(prompt, 5)));
+        assert_eq!(harness.finish(&handle), Ok(harness.solo(prompt, 5)));
     }
     assert_eq!(harness.scheduler.stats().prefill_tokens, 300 + 5 * 10);
 }
@@ -123,68 +125,11 @@ fn a_shift_waits_for_the_reader_and_its_pages_go_only_after_a_grace() {
     assert_eq!(harness.scheduler.stats().generated_tokens, 35);
 
     harness.now = harness.scheduler.deadline(harness.now).unwrap() + Duration::from_millis(1);
-    assert_eq!(harness.finish(&other), Ok(solo(&[2], 3)));
-    assert_eq!(harness.finish(&stream), Ok(solo_in(64, 4, &[1; 60], 200)));
-}
-
-#[test]
-fn any_load_under_a_tiny_budget_gives_solo_answers_and_leaks_nothing() {
-    let (mut recomputed, mut shared) = (0, 0);
-    for seed in 0..300 {
-        let mut rng = fastrand::Rng::with_seed(seed);
-        let pages = rng.usize(6..12);
-        let mut harness = Harness::new(pages, rng.usize(1..50), rng.usize(1..6));
-        let mut requests = Vec::new();
-        for _ in 0..12 {
-            let mut prompt = vec![rng.u32(..2); rng.usize(..80)];
-            prompt.extend((0..rng.usize(1..10)).map(|_| rng.u32(..3)));
-            let (count, context, keep) = (rng.usize(..100), rng.usize(90..=96), rng.usize(..90));
-            let other = vec![rng.u32(..2); rng.usize(1..90)];
-            let (handle, expected) = match rng.u8(..7) {
-                0 => (harness.logits(&prompt, CacheOptions::default()), Vec::new()),
-                2 => (harness.logits(&prompt, salted("windows")), Vec::new()),
-                3 => (
-                    harness.guide([&prompt, &other], count, CacheOptions::default()),
-                    solo(&other, count),
-                ),
-                4 => (
-                    harness.guide([&prompt, &other], count, shifting(context, keep)),
-                    solo_in(context, keep, &other, count),
-                ),
-                1 => (
-                    harness.start(&prompt, 2 * count, shifting(context, keep)),
-                    solo_in(context, keep, &prompt, 2 * count),
-                ),
-                _ => (harness.generate(&prompt, count), solo(&prompt, count)),
-            };
-            requests.push((prompt, handle, expected));
-            for _ in 0..rng.usize(..60) {
-                harness.step();
-                harness.now += Duration::from_millis(300);
-                _ = requests[rng.usize(..requests.len())].1.poll_chunk(Waker::noop());
-            }
-            if rng.u8(..5) == 0 {
-                requests.swap_remove(rng.usize(..requests.len()));
-            }
-        }
-        rng.shuffle(&mut requests);
-        for (prompt, handle, expected) in requests {
-            assert_eq!(harness.finish(&handle), Ok(expected), "seed {seed}");
-            if let Ok(FinalOutput::Numbers(rows)) = handle.take_final_output() {
-                let best =
-                    |row: &[f32]| row.iter().position(|&logit| logit == 1.0).unwrap() as Token;
-                let expected =
-                    (prompt.len() / 2 + 1..=prompt.len()).map(|len| solo(&prompt[..len], 1)[0]);
-                assert!(rows.chunks(VOCABULARY).map(best).eq(expected), "seed {seed}");
-            }
-        }
-        let stats = harness.scheduler.stats();
-        recomputed += usize::from(stats.prefill_tokens > stats.prompt_tokens);
-        shared += usize::from(stats.cached_tokens > 100);
-        // A request that needs every page gets them.
-        assert_eq!(harness.cached(&vec![9; 32 * pages], CacheOptions::default()), 0);
-    }
-    assert!(recomputed > 50 && shared > 50, "the budget must force evictions, and allow sharing");
+    assert_eq!(harness.finish(&other), Ok(harness.solo(&[2], 3)));
+    assert_eq!(
+        harness.finish(&stream),
+        Ok(harness.model.solo(&[1; 60], 200, shifting(64, 4).shift))
+    );
 }
 
 #[test]
@@ -198,4 +143,62 @@ fn a_preempted_stream_takes_its_pages_back_from_a_younger_one() {
     _ = older.poll_end(Waker::noop());
     (0..200).for_each(|_| _ = harness.step());
     assert!(older.poll_end(Waker::noop()).unwrap().is_ready());
+}
+
+/// A harness with ample memory, unless `budget` says otherwise.
+fn with_groups(windows: &[Option<usize>], recurrent: bool, budget: Option<usize>) -> Harness {
+    let (model, budget) = (FakeModel::new(windows, recurrent), budget.unwrap_or(usize::MAX));
+    Harness::with(Setup { model, budget, context: 4096, batch_tokens: 64, slots: 4, drafts: false })
+}
+
+fn ending(start: &[Token], last: Token) -> Vec<Token> {
+    [start, &[last; 10]].concat()
+}
+
+#[test]
+fn a_state_is_kept_where_two_prompts_were_seen_to_diverge() {
+    let (mut harness, start) = (with_groups(&[None], true, None), [7; 3000]);
+    let cached =
+        [1, 2, 3].map(|last| harness.cached(&ending(&start, last), CacheOptions::default()));
+    assert_eq!(cached, [0, 2048, 3000]);
+}
+
+#[test]
+fn hybrid_requests_that_arrive_together_compute_their_prefix_once() {
+    let mut harness = with_groups(&[None, Some(40)], true, None);
+    let prompts = [1, 2, 3, 4].map(|last| ending(&[7; 300], last));
+    let handles = prompts.each_ref().map(|prompt| harness.generate(prompt, 5));
+    for (prompt, handle) in prompts.iter().zip(handles) {
+        assert_eq!(harness.finish(&handle), Ok(harness.solo(prompt, 5)));
+    }
+    assert_eq!(harness.scheduler.stats().prefill_tokens, 300 + 4 * 10);
+}
+
+#[test]
+fn a_checkpoint_costs_no_batch_of_its_own() {
+    let mut harness = with_groups(&[None], true, None);
+    assert_eq!([0; 2].map(|_| harness.cached(&[3; 50], CacheOptions::default())), [0, 49]);
+    assert_eq!(harness.batches(), [[50], [1]]);
+}
+
+#[test]
+fn a_state_that_a_failed_batch_has_touched_is_not_cached() {
+    let mut harness = with_groups(&[None], true, None);
+    let poisoned = harness.generate(&[&[1; 70][..], &[POISON]].concat(), 1);
+    assert!(harness.finish(&poisoned).is_err());
+    assert_eq!(harness.cached(&[1; 80], CacheOptions::default()), 0);
+}
+
+#[test]
+fn pages_behind_a_window_are_evicted_first_unless_a_prompt_may_branch_there() {
+    let page = FakeModel::new(&[Some(40)], false).layout.bytes(&[1]);
+    let mut harness = with_groups(&[Some(40)], false, Some(16 * page));
+    assert_eq!(harness.cached(&[2; 50], CacheOptions::default()), 0);
+    let long = harness.generate(&[1; 500], 1000);
+    _ = long.poll_end(Waker::noop());
+    while harness.step() {
+        assert!(harness.scheduler.stats().kv_bytes <= (40_usize.div_ceil(PAGE_TOKENS) + 1) * page);
+    }
+    let prompts: [&[Token]; 3] = [&[2; 50], &[1; 500], &[1; 300]];
+    assert_eq!(prompts.map(|prompt| harness.cached(prompt, CacheOptions::default())), [49, 499, 0]);
 }

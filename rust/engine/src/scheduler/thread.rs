@@ -123,8 +123,8 @@ impl Drop for CloseOnExit {
             running: 0,
             waiting: 0,
             paused: 0,
-            kv_pages: 0,
-            cache_pages: 0,
+            kv_bytes: 0,
+            cache_bytes: 0,
             ..intake.stats
         };
         *intake = Intake { closed: true, stats, ..Intake::default() };

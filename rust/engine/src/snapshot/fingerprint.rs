@@ -7,8 +7,8 @@ use std::sync::{Mutex, OnceLock};
 use std::{fs, io};
 
 use rushlight_files::Extent;
-use rushlight_kernels::{KvType, PageLayout, Pairing};
-use rushlight_plan::{Error, Plan, Result, Source, Weight, lock};
+use rushlight_kernels::{KvType, Pairing};
+use rushlight_plan::{CacheLayout, Error, Plan, Result, Source, Weight, lock};
 use xxhash_rust::xxh3::{Xxh3, xxh3_128};
 
 use super::parallel::in_parallel;
@@ -26,7 +26,7 @@ pub(super) struct Fingerprint {
 
 /// What a snapshot records of the model that made it.
 pub struct Identity {
-    pub(crate) layout: PageLayout,
+    pub(crate) layout: CacheLayout,
     /// The release, the device and the kernels.
     pub(super) made_on: String,
     settings: u128,
@@ -78,7 +78,7 @@ impl Identity {
         });
         let cache = cache.join("fingerprints");
         Self {
-            layout: plan.layout(),
+            layout: plan.cache.clone(),
             made_on: format!("rushlight {} {made_on}", env!("CARGO_PKG_VERSION")),
             settings: combine(settings),
             weights: OnceLock::new(),

@@ -1,8 +1,10 @@
 //! Snapshots: tokens with their KV cache, kept apart from any request.
 
 mod fingerprint;
-mod format;
+mod header;
 mod parallel;
+mod sections;
+mod stored;
 
 use std::io::{self, Write};
 use std::path::Path;
@@ -11,16 +13,17 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, OnceLock};
 
 use rushlight_files::{Bytes, Replacement};
-use rushlight_kernels::{PageLayout, Shared};
-use rushlight_plan::{Error, Result, Token};
+use rushlight_kernels::Shared;
+use rushlight_plan::{Checkpoint, Error, Result, Token};
 
 use self::fingerprint::Fingerprint;
-use self::format::{Header, Stored};
-use crate::cache::Table;
+use self::header::{Header, Section, VERSION};
+use self::stored::Stored;
+use crate::cache::{ContextShift, Table};
 
 pub use self::fingerprint::Identity;
 
-/// Immutable. Clones share everything.
+/// Tokens with their KV cache. It is immutable, and clones share everything.
 #[derive(Clone)]
 pub struct Snapshot(Arc<Inner>);
 
@@ -45,15 +48,35 @@ pub(crate) struct PendingSnapshot {
     tokens: Vec<Token>,
     generation: Option<String>,
     model: Arc<Identity>,
+    earlier_state: Option<Checkpoint>,
 }
 
 impl PendingSnapshot {
     pub fn new(tokens: Vec<Token>, generation: Option<String>, model: Arc<Identity>) -> Self {
-        Self { tokens, generation, model }
+        Self { tokens, generation, model, earlier_state: None }
     }
 
-    pub fn finish(&mut self, table: &Table) -> Result<Snapshot> {
-        let body = Body::Taken(table.lent(self.model.layout)?, Arc::clone(&self.model));
+    /// Keeps a table's recurrent state, if it has one, before the last token overwrites it.
+    pub fn keep_state(&mut self, table: &Table) -> Result<()> {
+        if let Some(state) = self.model.layout.recurrent_group().and_then(|it| table.page(it, 0)) {
+            let (position, state) = (table.computed, state.exported()?);
+            self.earlier_state = Some(Checkpoint { position, state });
+        }
+        Ok(())
+    }
+
+    /// Makes the snapshot of a table, with what a sequence needs to go on from `position` or later.
+    pub fn finish(
+        &mut self,
+        table: &Table,
+        position: usize,
+        shift: Option<ContextShift>,
+    ) -> Result<Snapshot> {
+        let mut table = table.clone();
+        table.release_before(&self.model.layout, position, shift);
+        let mut table = table.exported(&self.model.layout)?;
+        table.checkpoints.extend(self.earlier_state.take());
+        let body = Body::Taken(table, Arc::clone(&self.model));
         Ok(Snapshot::new(std::mem::take(&mut self.tokens), self.generation.take(), body))
     }
 }
@@ -126,7 +149,7 @@ impl Snapshot {
         Ok(match &self.0.body {
             Body::Taken(table, model) => {
                 let header = self.header(table, model, model.fingerprint()?);
-                Box::new(move |out| header.write(&table.pages, self.tokens(), out))
+                Box::new(move |out| sections::write(&header, table, self.tokens(), out))
             }
             // The old checksums go along, so that damage which wasn't looked for stays detectable.
             Body::Stored(stored, _) => Box::new(|out| out.write_all(stored.bytes())),
@@ -135,8 +158,9 @@ impl Snapshot {
 
     fn header(&self, table: &Table, model: &Identity, fingerprint: Fingerprint) -> Header {
         Header {
+            version: VERSION,
             fingerprint,
-            layout: model.layout,
+            sections: sections::describe(&model.layout, table),
             made_on: model.made_on.clone(),
             tokens: self.0.tokens.len(),
             computed: table.computed,
@@ -147,16 +171,18 @@ impl Snapshot {
     }
 
     /// Makes sure that `model` would have computed the same cache, and gets the pages ready.
-    pub(crate) fn admit(&self, model: &Arc<Identity>) -> Result<()> {
+    pub(crate) fn bind_to(&self, model: &Arc<Identity>) -> Result<()> {
         match &self.0.body {
             Body::Taken(_, maker) if Arc::ptr_eq(maker, model) => Ok(()),
-            Body::Taken(_, maker) => compare(maker.layout, || maker.fingerprint(), model),
+            Body::Taken(_, maker) => {
+                let shape = sections::shape_of(&maker.layout, VERSION);
+                compare(&shape, VERSION, || maker.fingerprint(), model)
+            }
             Body::Stored(stored, table) => {
-                compare(stored.header.layout, || Ok(stored.header.fingerprint), model)?;
-                if table.get().is_none() {
-                    // Of two threads that get here, either's table will do.
-                    _ = table.set(stored.table()?);
-                }
+                let Stored { header, memory, body } = &**stored;
+                let shape = sections::shape_of_sections(&header.sections);
+                compare(&shape, header.version, || Ok(header.fingerprint), model)?;
+                table.get_or_init(|| sections::read(header, memory, body.start, &model.layout));
                 Ok(())
             }
         }
@@ -171,24 +197,26 @@ impl Snapshot {
         match &self.0.body {
             Body::Taken(table, _) => table,
             Body::Stored(_, table) => {
-                table.get().expect("a snapshot is admitted before it is used")
+                table.get().expect("a snapshot is bound to a model before it is used")
             }
         }
     }
 }
 
+/// Refuses a snapshot of another `shape` or fingerprint than the model's.
 fn compare(
-    layout: PageLayout,
+    shape: &[Section],
+    version: usize,
     maker: impl FnOnce() -> Result<Fingerprint>,
     model: &Identity,
 ) -> Result<()> {
     let refuse = |what: &str| {
         Err(Error::Snapshot(format!("the snapshot was made {what}; make it anew with this model")))
     };
-    if layout != model.layout {
-        let [theirs, ours] = [layout, model.layout].map(|layout| {
-            format!("{} layers and {} bytes a token", layout.layers, layout.token_bytes())
-        });
+    let own_shape = sections::shape_of(&model.layout, version);
+    if shape != own_shape {
+        let [theirs, ours] = [shape, &own_shape]
+            .map(|shape| Vec::from_iter(shape.iter().map(Section::to_string)).join(", "));
         return refuse(&format!(
             "with another kv_type or by a model of another shape, with {theirs}, where this has {ours}"
         ));

@@ -3,8 +3,6 @@
 /// The parameters of attention that differ from one layer to the next.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Layer {
-    /// The layer's index within a page.
-    pub index: usize,
     /// Multiplies the scores.
     pub scale: f32,
     /// The sliding window: the positions that a token attends to, its own included.

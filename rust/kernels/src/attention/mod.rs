@@ -24,10 +24,10 @@ use crate::{Buffer, Cpu, Heads};
 const MAX_SPLIT_SPANS: usize = 512;
 
 /// One sequence of a batch, with its new tokens already in its cache.
-pub trait History: Sync {
-    /// The positions of the tokens in this batch.
+pub trait History {
+    /// The positions of its rows in this batch, of which there may be none.
     fn positions(&self) -> Range<usize>;
-    /// The memory of the `index`th page: every layer, one after another. It needn't be aligned.
+    /// The layer's part of the `index`th page. It needn't be aligned.
     fn page(&self, index: usize) -> &[u8];
 }
 
@@ -69,15 +69,17 @@ impl Attention {
     }
 
     /// Attends the queries at the start of each row of `rows` to their sequence's cache.
+    /// `sequences` gives each of the batch's `count` sequences by its index.
     pub fn apply<H: History>(
         &mut self,
         cpu: &mut Cpu,
         rows: &[f32],
-        sequences: &[H],
+        sequences: &(impl Fn(usize) -> H + Sync),
+        count: usize,
         layer: Layer,
         out: &mut [f32],
     ) {
-        let stride = rows.len() / self.split_into_tiles(sequences, layer);
+        let stride = rows.len() / self.split_into_tiles((0..count).map(sequences), layer);
         let (isa, heads, tiles) = (cpu.isa, self.heads, &self.tiles);
         let (heads_per_tile, record, dim) =
             (heads_per_tile(heads), record_len(heads), heads.value_dim());
@@ -88,8 +90,8 @@ impl Attention {
 
         cpu.pool.run(head_tiles * tiles.len(), |task, thread| {
             let (first, tile) = (task / tiles.len() * heads_per_tile, &tiles[task % tiles.len()]);
-            let (sequence, head) = (&sequences[tile.sequence], first / (heads.queries / heads.kv));
-            let page = |index: usize| heads.head(sequence.page(index), layer.index, head);
+            let (sequence, head) = (sequences(tile.sequence), first / (heads.queries / heads.kv));
+            let page = |index: usize| heads.head(sequence.page(index), head);
             // SAFETY: a thread runs one task at a time, and this part is the thread's own.
             let memory =
                 unsafe { workspaces.slice(thread * workspace_len..(thread + 1) * workspace_len) };
@@ -137,11 +139,15 @@ impl Attention {
     /// Cuts the batch into tiles, and returns its number of rows. A single token with a long
     /// context has too few heads to keep the threads busy, so each of its spans becomes a tile
     /// (split-K, as in flash decoding).
-    fn split_into_tiles(&mut self, sequences: &[impl History], layer: Layer) -> usize {
+    fn split_into_tiles(
+        &mut self,
+        sequences: impl Iterator<Item = impl History>,
+        layer: Layer,
+    ) -> usize {
         self.tiles.clear();
         self.split_rows.clear();
         let (mut row, mut slots) = (0, 0);
-        for (sequence, history) in sequences.iter().enumerate() {
+        for (sequence, history) in sequences.enumerate() {
             let Range { mut start, end } = history.positions();
             let alone = end - start == 1;
             while start < end {

@@ -5,7 +5,7 @@ use std::path::Path;
 use rushlight_cpu::{CpuExecutor, Residence};
 use rushlight_kernels::{Cpu, Format};
 use rushlight_models::Checkpoint;
-use rushlight_plan::{BatchLimits, KvPool};
+use rushlight_plan::{BatchLimits, KvPool, PageList};
 
 pub const WIDTH: usize = 256;
 
@@ -93,9 +93,18 @@ pub fn files() -> [tempfile::NamedTempFile; 2] {
     })
 }
 
-/// What runs one of those files, and a pool of 20 pages for it.
+/// What runs one of those files, and a pool for its pages.
 pub fn executor(path: &Path, cpu: Cpu, limits: BatchLimits, mmap: bool) -> (CpuExecutor, KvPool) {
     let plan = Checkpoint::open(path).unwrap().plan().unwrap().plan;
-    let (pool, residence) = (KvPool::new(plan.layout(), 20), Residence { mmap, mlock: false });
+    let (pool, residence) =
+        (KvPool::new(plan.cache.clone(), usize::MAX), Residence { mmap, mlock: false });
     (CpuExecutor::new(plan, cpu, limits, residence, &mut |_, _, _| Ok(())).unwrap(), pool)
+}
+
+/// The pages of one sequence: so many of each group, or a state.
+pub fn pages(pool: &mut KvPool, count: usize) -> Vec<PageList> {
+    let groups = pool.layout().groups.clone();
+    let counts = groups.iter().map(|group| if group.is_recurrent() { 1 } else { count });
+    let list = |(group, count)| (0..count).map(|_| pool.allocate(group).ok()).collect();
+    counts.enumerate().map(list).collect()
 }

@@ -5,7 +5,8 @@ use std::ops::Range;
 
 use rushlight_kernels::{Format, Shape};
 use rushlight_plan::{
-    Dialect, Op, Plan, Result, Role, Rope, Sizes, Slot, Source, Weight, WeightId, refuse,
+    CacheKind, CacheLayer, Dialect, Op, Plan, Result, Role, Rope, Sizes, Slot, Source, Weight,
+    WeightId, refuse,
 };
 
 use super::names::Name;
@@ -74,6 +75,11 @@ impl<'a> Builder<'a> {
 
     pub fn push(&mut self, op: Op) {
         self.plan.ops.push(op);
+    }
+
+    /// Puts a layer in the cache group of this kind.
+    pub fn cache(&mut self, kind: CacheKind, layer: usize) -> CacheLayer {
+        self.plan.cache.add(kind, layer)
     }
 
     /// Makes a setting part of the fingerprint. Snapshots that users have stored depend on its name.
@@ -196,19 +202,14 @@ impl<'a> Builder<'a> {
         table..table + 1
     }
 
-    pub fn finish(
-        self,
-        sizes: Sizes,
-        (ropes, layer_ropes): (Vec<Rope>, Vec<usize>),
-        logits: Slot,
-    ) -> Result<ModelPlan> {
+    pub fn finish(self, sizes: Sizes, ropes: Vec<Rope>, logits: Slot) -> Result<ModelPlan> {
         if let Some(tensor) = self.unused.values().next() {
             refuse!(
                 "tensor {} has no place in this architecture, and ignoring it would change the results",
                 tensor.name
             );
         }
-        let plan = Plan { sizes, ropes, layer_ropes, logits, ..self.plan };
+        let plan = Plan { sizes, ropes, logits, ..self.plan };
         Ok(ModelPlan { plan, needs_converting: self.needs_converting, gguf: self.gguf })
     }
 

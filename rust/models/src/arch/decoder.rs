@@ -2,9 +2,9 @@
 
 use std::ops::Range;
 
-use rushlight_kernels::{Activation, Heads, Layer, Rotated, Write};
+use rushlight_kernels::{Activation, Heads, Rotated, Write};
 use rushlight_plan::Role::{Classifier, Ordinary, Sensitive};
-use rushlight_plan::{Dialect, Op, Order, Result, Rope, Sizes, Slot, WeightId, refuse};
+use rushlight_plan::{CacheKind, Dialect, Op, Order, Result, Rope, Sizes, Slot, WeightId, refuse};
 
 use super::builder::Builder;
 use super::names::*;
@@ -38,7 +38,6 @@ pub(super) struct Decoder<'a, 'b> {
     /// Multiplies the scores of attention.
     pub attention_scale: f32,
     pub ropes: Vec<Rope>,
-    layer_ropes: Vec<usize>,
     epsilon: f32,
     table: WeightId,
 }
@@ -88,7 +87,6 @@ impl<'a, 'b> Decoder<'a, 'b> {
             reorders: false,
             attention_scale: stated_scale.unwrap_or(1.0 / (heads.dim as f32).sqrt()),
             ropes: Vec::new(),
-            layer_ropes: Vec::new(),
             epsilon: config.positive(EPSILON)?.unwrap_or(1e-6),
             table,
         })
@@ -188,9 +186,15 @@ impl<'a, 'b> Decoder<'a, 'b> {
         window: Option<usize>,
     ) -> Slot {
         let out = self.b.slot("attended", self.sizes.heads.queries * self.sizes.heads.value_dim());
-        let layer = Layer { index, scale: self.attention_scale, window };
-        self.b.push(Op::Attention { queries, kv, layer, out });
-        self.layer_ropes.push(rope);
+        let cache =
+            self.b.cache(CacheKind::Attention { heads: self.sizes.heads, window, rope }, index);
+        self.b.push(Op::Attention {
+            queries,
+            kv: Some(kv),
+            cache,
+            scale: self.attention_scale,
+            out,
+        });
         if let Some(window) = window {
             self.b.record("windows", &[index as f32, window as f32]);
             self.b.state(WINDOW, window);
@@ -261,7 +265,7 @@ impl<'a, 'b> Decoder<'a, 'b> {
         cap.into_iter().for_each(|cap| b.push(Op::SoftCap { slot: logits, cap }));
         b.record("norm epsilon", &[self.epsilon]);
         b.record("attention scale", &[self.attention_scale]);
-        b.finish(sizes, (self.ropes, self.layer_ropes), logits)
+        b.finish(sizes, self.ropes, logits)
     }
 
     fn state_sizes(&mut self) -> Result<()> {
