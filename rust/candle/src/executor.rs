@@ -17,7 +17,8 @@ use crate::error::{Result, at_edge};
 use crate::experts::Experts;
 use crate::matrix::{STAND_IN, Uploader};
 use crate::operations::Operations;
-use crate::rows::{download, flat, gate, rotate_parts, within};
+use crate::recurrent::{DeltaLayer, States};
+use crate::rows::{activate, download, flat, gate, gather, rotate_parts, within};
 
 /// Positions that a shift moves at a time.
 const SHIFT_STEP: usize = 4096;
@@ -29,13 +30,19 @@ pub(crate) struct CandleExecutor {
     slots: (usize, Slot),
     /// What the last pass gave.
     rows: Vec<f32>,
+    drafts: DraftInputs,
 }
+
+/// Each recurrent layer with its inputs for the draft tokens of a batch, if that has any.
+type DraftInputs = Vec<(Arc<DeltaLayer>, Tensor)>;
 
 /// What the steps share.
 struct Model {
     operations: Operations,
     /// For each cache group, unless it is recurrent.
     caches: Vec<Option<Cache>>,
+    /// The recurrent group, with its index.
+    states: Option<(usize, States)>,
     ropes: Vec<Rope>,
     /// 0, 1, 2 and so on, for masks.
     ruler: Tensor,
@@ -48,6 +55,7 @@ struct Pass<'a, 's> {
     batch: Batch,
     slots: Vec<Option<Tensor>>,
     to_states: bool,
+    drafts: DraftInputs,
     /// Set by a step that ends the pass early.
     result: Option<Vec<f32>>,
 }
@@ -79,7 +87,7 @@ fn step(
     attends_after_last_write: bool,
     uploader: &mut Uploader<'_, '_>,
 ) -> Result<Step> {
-    use Write::{Add, Replace};
+    use Write::Replace;
     Ok(match op {
         Op::Embed { table, scale, out } => {
             let table = uploader.matrix(table..table + 1)?;
@@ -112,8 +120,23 @@ fn step(
                 gate(&matrix.apply(&model.operations, pass.get(input))?, activation)
             })
         }
-        Op::Gate { input, activation, out } => {
-            writing(out, Replace, move |_, pass| gate(pass.get(input), activation))
+        Op::Gate { gates, activation, slot } => writing(slot, Replace, move |_, pass| {
+            Ok((activate(&gather(pass.get(gates.slot), gates.runs)?, activation)?
+                * pass.get(slot))?)
+        }),
+        Op::Copy { from, out, write } => {
+            writing(out, write, move |_, pass| gather(pass.get(from.slot), from.runs))
+        }
+        Op::DeltaRule { input, shape, weights, cache, out } => {
+            let layer = Arc::new(DeltaLayer::new(shape, cache.index, &weights, uploader.device)?);
+            Box::new(move |model, pass| {
+                let (group, states) =
+                    model.states.as_ref().expect("the plan has a recurrent group");
+                let (outputs, drafts) =
+                    layer.run_batch(states, *group, pass.get(input), pass.segments)?;
+                pass.drafts.extend(drafts.map(|rows| (Arc::clone(&layer), rows)));
+                pass.set(out, Replace, outputs)
+            })
         }
         Op::States { slot } => Box::new(move |_, pass| {
             if pass.to_states {
@@ -160,9 +183,9 @@ fn step(
                 attention::apply(operations, queries, (cache, layer.index), scale, &paging.groups)
             })
         }
-        Op::Experts { input, scores, routing, weights, out } => {
-            let experts = Experts::load(routing, weights, &model.operations, uploader)?;
-            writing(out, Add, move |model, pass| {
+        Op::Experts { input, scores, routing, weights, activation, out, write } => {
+            let experts = Experts::load(routing, weights, activation, &model.operations, uploader)?;
+            writing(out, write, move |model, pass| {
                 experts.apply(&model.operations, pass.get(input), pass.get(scores))
             })
         }
@@ -196,17 +219,26 @@ impl CandleExecutor {
     ) -> Result<Loaded> {
         let Plan { ropes, cache, ops, slots, logits, weights, .. } = plan;
         let (mut caches, mut frames) = (Vec::new(), Vec::<Arc<dyn Frames>>::new());
+        let mut states = None;
         for (group, &count) in cache.groups.iter().zip(pages) {
-            let CacheKind::Attention { heads, window, rope } = group.kind else {
-                unreachable!("no operation has a recurrent state")
-            };
-            let cache = Cache::new((heads, window, rope), group.layers.len(), count, device)?;
-            frames.push(Arc::new(cache.clone()));
-            caches.push(Some(cache));
+            let layers = group.layers.len();
+            match group.kind {
+                CacheKind::Attention { heads, window, rope } => {
+                    let cache = Cache::new((heads, window, rope), layers, count, device)?;
+                    frames.push(Arc::new(cache.clone()));
+                    caches.push(Some(cache));
+                }
+                CacheKind::Recurrent { values } => {
+                    let all = States::new(values, layers, count, device)?;
+                    frames.push(Arc::new(all.clone()));
+                    states = Some((caches.len(), all));
+                    caches.push(None);
+                }
+            }
         }
         let positions = pages.iter().max().map_or(1, |pages| pages * PAGE_TOKENS);
         let ruler = Tensor::from_iter((0..positions).map(|at| at as f32), device)?;
-        let model = Model { operations, caches, ropes, ruler };
+        let model = Model { operations, caches, states, ropes, ruler };
         let attends_after_last_write = !cache.shared_layers.is_empty();
         let mut uploader = Uploader::new(device, &weights, pool, progress);
         let steps =
@@ -216,20 +248,29 @@ impl CandleExecutor {
         let note = |format| format!("candle has no {format}, so those weights became {STAND_IN}");
         let slots = (slots.len(), logits);
         Ok(Loaded {
-            executor: Box::new(Self { steps, model, slots, rows: Vec::new() }),
+            executor: Box::new(Self { steps, model, slots, rows: Vec::new(), drafts: Vec::new() }),
             frames,
             notes: uploader.converted.iter().map(note).collect(),
             warnings: Vec::new(),
         })
     }
 
-    fn run(&self, segments: &[Segment<'_>], to_states: bool) -> Result<Vec<f32>> {
-        let Self { steps, model, slots: (count, logits), .. } = self;
+    fn run(&mut self, segments: &[Segment<'_>], to_states: bool) -> Result<Vec<f32>> {
+        let Self { steps, model, slots: (count, logits), drafts, .. } = self;
         let batch =
             Batch::new(segments, Segment::positions, &model.caches, &model.ropes, &model.ruler)?;
-        let mut pass = Pass { segments, batch, slots: vec![None; *count], to_states, result: None };
+        let mut pass = Pass {
+            segments,
+            batch,
+            slots: vec![None; *count],
+            to_states,
+            drafts: Vec::new(),
+            result: None,
+        };
+        drafts.clear();
         for step in steps {
             step(model, &mut pass)?;
+            drafts.append(&mut pass.drafts);
             if let Some(result) = pass.result {
                 // Otherwise a prompt would queue up on the device, beyond the reach of cancelling.
                 model.ruler.device().synchronize()?;
@@ -246,7 +287,7 @@ impl CandleExecutor {
         positions: Range<usize>,
         distance: usize,
     ) -> Result<()> {
-        let Model { operations, caches, ropes, ruler } = &self.model;
+        let Model { operations, caches, ropes, ruler, .. } = &self.model;
         let cache = caches[group].as_ref().expect("only keys and values are shifted");
         let (heads, rope, mut upload) = (cache.heads, &ropes[cache.rope], Upload::default());
         let held = &pages[positions.start / PAGE_TOKENS..positions.end.div_ceil(PAGE_TOKENS)];
@@ -285,9 +326,13 @@ impl Executor for CandleExecutor {
         Ok(&mut self.rows)
     }
 
-    fn accept_drafts(&mut self, _: &mut [PageList], _: Range<usize>) -> plan::Result<()> {
-        // Keys and values are in place already.
-        Ok(())
+    fn accept_drafts(&mut self, pages: &mut [PageList], drafts: Range<usize>) -> plan::Result<()> {
+        let Some((group, states)) = &self.model.states else { return Ok(()) };
+        let accept = |(layer, rows): &(Arc<DeltaLayer>, Tensor)| {
+            let accepted = rows.narrow(0, drafts.start, drafts.len())?;
+            layer.accept(states, frame(&pages[*group][0]), &accepted)
+        };
+        at_edge(|| self.drafts.iter().try_for_each(accept))
     }
 
     fn shift(

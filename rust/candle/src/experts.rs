@@ -24,6 +24,8 @@ const MAX_CHOICES: usize = 65_535;
 pub(crate) struct Experts {
     routing: Routing,
     bias: Option<Tensor>,
+    expert_scales: Option<Tensor>,
+    activation: Activation,
     weights: Weights,
 }
 
@@ -39,6 +41,7 @@ impl Experts {
     pub fn load(
         routing: Routing,
         ids: Range<usize>,
+        activation: Activation,
         operations: &Operations,
         uploader: &mut Uploader<'_, '_>,
     ) -> Result<Self> {
@@ -63,16 +66,20 @@ impl Experts {
             let expert = |at| Ok([uploader.matrix(at..at + 2)?, uploader.matrix(at + 2..at + 3)?]);
             Weights::Apart(ids.step_by(3).map(expert).collect::<Result<_>>()?)
         };
-        let bias = routing.bias.as_ref().map(|bias| uploader.vector(bias)).transpose()?;
-        Ok(Self { routing, bias, weights })
+        let upload =
+            |values: &Option<Vec<f32>>| values.as_ref().map(|it| uploader.vector(it)).transpose();
+        let (bias, expert_scales) = (upload(&routing.bias)?, upload(&routing.expert_scales)?);
+        Ok(Self { routing, bias, expert_scales, activation, weights })
     }
 
     /// What the experts that `logits` choose make of each row of `x`.
     pub fn apply(&self, operations: &Operations, x: &Tensor, logits: &Tensor) -> Result<Tensor> {
         let (choices, shares) = self.route(logits)?;
         let results = match &self.weights {
-            Weights::Apart(experts) => one_by_one(operations, experts, x, &choices)?,
-            Weights::Stacked(stacks) => grouped(stacks, x, &choices)?,
+            Weights::Apart(experts) => {
+                one_by_one(operations, experts, self.activation, x, &choices)?
+            }
+            Weights::Stacked(stacks) => grouped(stacks, self.activation, x, &choices)?,
         };
         let results = results.reshape((x.dim(0)?, self.routing.used, ()))?;
         Ok(results.broadcast_mul(&shares.unsqueeze(2)?)?.sum(1)?)
@@ -101,6 +108,10 @@ impl Experts {
         if normalize {
             shares = shares.broadcast_div(&(shares.sum_keepdim(1)? + 1e-20)?)?;
         }
+        if let Some(scales) = &self.expert_scales {
+            let own = scales.index_select(&choices.flatten_all()?, 0)?.reshape(choices.shape())?;
+            shares = (shares * own)?;
+        }
         Ok((choices, (shares * f64::from(scale))?))
     }
 }
@@ -110,6 +121,7 @@ impl Experts {
 fn one_by_one(
     operations: &Operations,
     experts: &[[Matrix; 2]],
+    activation: Activation,
     x: &Tensor,
     choices: &Tensor,
 ) -> Result<Tensor> {
@@ -128,7 +140,7 @@ fn one_by_one(
     for own in order.chunk_by(|&a, &b| choices[a] == choices[b]) {
         let [inner, outer] = &experts[choices[own[0]] as usize];
         let both = inner.apply(operations, &sorted.narrow(0, start, own.len())?)?;
-        results.push(outer.apply(operations, &gate(&both, Activation::Silu)?)?);
+        results.push(outer.apply(operations, &gate(&both, activation)?)?);
         start += own.len();
     }
     Ok(join(&results, 0)?.index_select(&indexes(read(&places)?)?, 0)?)
@@ -136,7 +148,12 @@ fn one_by_one(
 
 /// The same in two products, with nothing downloaded. candle has another kernel for prompts, which
 /// lacks a barrier between reading a tile and writing the next.
-fn grouped([inner, outer]: &[QTensor; 2], x: &Tensor, choices: &Tensor) -> Result<Tensor> {
+fn grouped(
+    [inner, outer]: &[QTensor; 2],
+    activation: Activation,
+    x: &Tensor,
+    choices: &Tensor,
+) -> Result<Tensor> {
     let (tokens, used) = choices.dims2()?;
     let step = MAX_CHOICES / used;
     let piece = |start: usize| {
@@ -156,7 +173,7 @@ fn grouped([inner, outer]: &[QTensor; 2], x: &Tensor, choices: &Tensor) -> Resul
                 DType::F32,
             )?)
         };
-        product(&gate(&product(&rows(x)?, inner, used)?, Activation::Silu)?, outer, 1)
+        product(&gate(&product(&rows(x)?, inner, used)?, activation)?, outer, 1)
     };
     join(&(0..tokens).step_by(step).map(piece).collect::<Result<Vec<_>>>()?, 0)
 }

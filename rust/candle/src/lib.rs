@@ -15,6 +15,7 @@ mod fast_paths;
 mod matrix;
 mod operations;
 mod probes;
+mod recurrent;
 mod rows;
 
 pub use checks::Check;

@@ -1,8 +1,10 @@
 //! Small plans with random weights, each of which shows one kind of operation in its result.
 
 use fastrand::Rng;
-use rushlight_kernels::{Activation, Format, Heads, Pairing, Rotated, Routing, Shape, Write};
-use rushlight_plan::{CacheKind, Op, Plan, Rope, Sizes, Slot, Weight};
+use rushlight_kernels::{
+    Activation, DeltaShape, DeltaWeights, Format, Heads, Pairing, Rotated, Routing, Shape, Write,
+};
+use rushlight_plan::{CacheKind, Columns, Op, Plan, Rope, Sizes, Slot, Weight};
 
 /// The rows of a probe's table of embeddings.
 pub(crate) const VOCABULARY: usize = 64;
@@ -53,6 +55,7 @@ pub(crate) fn all(heads: Heads) -> Vec<Probe> {
     add("attention, windowed", HALF, Box::new(move |b| b.attention(heads, Some(5))));
     let latent = Heads { queries: 3, kv: 1, dim: 48, latent: Some(32), ..Heads::default() };
     add("latent attention", HALF, Box::new(move |b| b.attention(latent, None)));
+    add("delta rule", EXACT, Box::new(Builder::delta_rule));
     add("experts", QUANTIZED, Box::new(|b| b.experts(Format::Q6_K, false)));
     add("experts in groups", QUANTIZED, Box::new(|b| b.experts(Format::Q4_K, true)));
     add("experts in Q8_0", QUANTIZED, Box::new(|b| b.experts(Format::Q8_0, false)));
@@ -133,8 +136,34 @@ impl Builder {
     }
 
     fn gate(&mut self) -> Slot {
-        let (input, out) = (self.embed(Format::F32, 80), self.slot(40));
-        self.plan.ops.push(Op::Gate { input, activation: Activation::Silu, out });
+        let (input, slot) = (self.embed(Format::F32, 80), self.slot(40));
+        let [from, gates] = [0, 10].map(|start| Columns::strided(input, start, 10, 4, 20));
+        self.plan.ops.extend([
+            Op::Copy { from, out: slot, write: Write::Replace },
+            Op::Copy { from: Columns::strided(input, 3, 20, 2, 0), out: slot, write: Write::Add },
+            Op::Gate { gates, activation: Activation::Sigmoid, slot },
+        ]);
+        slot
+    }
+
+    fn delta_rule(&mut self) -> Slot {
+        let shape = DeltaShape {
+            key_heads: 2,
+            value_heads: 4,
+            key_dim: 16,
+            value_dim: 40,
+            taps: 4,
+            alternating: true,
+        };
+        let (input, out) =
+            (self.embed(Format::F32, shape.input_width()), self.slot(shape.output_width()));
+        let weights = DeltaWeights {
+            convolution: self.noise(shape.taps * shape.channels()),
+            decay_rate: vec![-0.01, -0.1, -0.5, -2.0],
+            decay_bias: self.noise(shape.value_heads),
+        };
+        let cache = self.plan.cache.add(CacheKind::Recurrent { values: shape.state_len() }, 0);
+        self.plan.ops.push(Op::DeltaRule { input, shape, weights, cache, out });
         out
     }
 
@@ -167,9 +196,19 @@ impl Builder {
             groups: in_groups.then_some((3, 2)),
             normalize: in_groups,
             scale: 2.5,
+            expert_scales: in_groups.then(|| self.noise(EXPERTS)),
         };
         let weights = first..first + 3 * EXPERTS;
-        self.plan.ops.push(Op::Experts { input, scores, routing, weights, out });
+        let activation = if in_groups { Activation::Gelu } else { Activation::Silu };
+        self.plan.ops.push(Op::Experts {
+            input,
+            scores,
+            routing,
+            weights,
+            activation,
+            out,
+            write: Write::Add,
+        });
         out
     }
 }

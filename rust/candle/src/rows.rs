@@ -2,7 +2,7 @@
 
 use candle_core::{D, Tensor, WithDType};
 use candle_nn::rotary_emb;
-use rushlight_kernels::{Activation, Pairing, Rotated};
+use rushlight_kernels::{Activation, Pairing, Rotated, Runs};
 
 use crate::error::Result;
 
@@ -93,7 +93,25 @@ pub(crate) fn fused_rotate(
 /// Each row has the gates, and then what they gate.
 pub(crate) fn gate(both: &Tensor, activation: Activation) -> Result<Tensor> {
     let inner = both.dim(1)? / 2;
-    let gates = both.narrow(1, 0, inner)?;
-    let gates = if activation == Activation::Silu { gates.silu()? } else { gates.gelu()? };
-    Ok((gates * both.narrow(1, inner, inner)?)?)
+    Ok((activate(&both.narrow(1, 0, inner)?, activation)? * both.narrow(1, inner, inner)?)?)
+}
+
+pub(crate) fn activate(x: &Tensor, activation: Activation) -> Result<Tensor> {
+    Ok(match activation {
+        Activation::Silu => x.silu()?,
+        Activation::Gelu => x.gelu()?,
+        Activation::Sigmoid => candle_nn::ops::sigmoid(&flat(x)?)?,
+    })
+}
+
+/// Some columns of each row.
+pub(crate) fn gather(x: &Tensor, Runs { start, len, count, stride }: Runs) -> Result<Tensor> {
+    let rows = x.dim(0)?;
+    if stride == 0 {
+        let run = x.narrow(1, start, len)?.unsqueeze(1)?;
+        return Ok(run.broadcast_as((rows, count, len))?.reshape((rows, count * len))?);
+    }
+    let runs =
+        x.narrow(1, start - start % stride, count * stride)?.reshape((rows, count, stride))?;
+    Ok(runs.narrow(2, start % stride, len)?.reshape((rows, count * len))?)
 }

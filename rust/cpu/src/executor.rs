@@ -4,14 +4,15 @@ use std::io;
 use std::ops::Range;
 use std::time::Instant;
 
-use rushlight_kernels::{Buffer, Cpu, Experts, Linear, Matrix, ScratchSize};
+use rushlight_kernels::{Buffer, Cpu, Experts, Linear, Matrix, ScratchSize, Write};
 use rushlight_plan::{
-    BatchLimits, CacheGroup, CacheKind, Context, Cost, Executor, Op, Page, PageList, Plan, Profile,
-    Progress, Result, Rope, Segment, Slot,
+    BatchLimits, CacheGroup, CacheKind, CacheLayer, Context, Cost, Executor, Op, Page, PageList,
+    Plan, Profile, Progress, Result, Rope, Segment, Slot,
 };
 
 use crate::kv::KvGroup;
 use crate::matrices::{self, Residence};
+use crate::recurrent::RecurrentGroup;
 use crate::slots::Slots;
 use crate::work::Workload;
 
@@ -27,6 +28,7 @@ pub struct CpuExecutor {
     linear: Linear,
     /// For each cache group, unless it is recurrent.
     kv_groups: Vec<Option<KvGroup>>,
+    recurrent: Option<RecurrentGroup>,
     experts: Option<Experts>,
     profile: Profile,
 }
@@ -50,6 +52,18 @@ impl CpuExecutor {
             let CacheKind::Attention { heads, window, rope } = group.kind else { return Ok(None) };
             KvGroup::new((heads, window, rope), group.layers.len(), tokens, threads).map(Some)
         };
+        let recurrent = ops.iter().find_map(|op| {
+            let &Op::DeltaRule { shape, cache: CacheLayer { group, .. }, .. } = op else {
+                return None;
+            };
+            Some(RecurrentGroup::new(
+                shape,
+                group,
+                cache.groups[group].layers.len(),
+                limits,
+                threads,
+            ))
+        });
         let experts = ops.iter().find_map(|op| {
             let Op::Experts { routing, weights, .. } = op else { return None };
             Some(Experts::new(routing, tokens, sizes.hidden, matrices[weights.start].shape().rows))
@@ -60,6 +74,7 @@ impl CpuExecutor {
                 ropes: ropes.into_iter().map(with_table).collect::<io::Result<_>>()?,
                 linear: Linear::new(scratch_size(&ops, &matrices, tokens), threads)?,
                 kv_groups: cache.groups.iter().map(kv_group).collect::<io::Result<_>>()?,
+                recurrent: recurrent.transpose()?,
                 experts: experts.transpose()?,
                 profile: Profile::default(),
                 cpu,
@@ -112,10 +127,13 @@ impl CpuExecutor {
                 let (input, out) = slots.pair(input, out);
                 linear.gated(cpu, input, &matrices[gate..].as_chunks().0[0], activation, out);
             }
-            Op::Gate { input, activation, out } => {
-                let width = slots.width(out);
-                let (input, out) = slots.pair(input, out);
-                cpu.gate(input, activation, width, out);
+            Op::Gate { gates, activation, slot } => {
+                let (input, out) = slots.pair(gates.slot, slot);
+                cpu.gate(input, gates.runs, activation, out);
+            }
+            Op::Copy { from, out, write } => {
+                let (input, out) = slots.pair(from.slot, out);
+                cpu.gather(input, from.runs, out, write);
             }
             Op::PerHead { input, ref heads, out } => {
                 let (input, out) = slots.pair(input, out);
@@ -135,11 +153,18 @@ impl CpuExecutor {
                 let positions = slots.positions();
                 group.attend(cpu, slots.pair(queries, out), (batch, positions), cache, scale);
             }
-            Op::Experts { input, scores, ref routing, ref weights, out } => {
+            Op::DeltaRule { input, ref weights, cache, out, .. } => {
+                let group = self.recurrent.as_mut().expect("a plan with a state has its scratch");
+                group.run(cpu, (cache.index, weights), slots.pair(input, out), batch);
+            }
+            Op::Experts { input, scores, ref routing, ref weights, activation, out, write } => {
                 let experts = self.experts.as_mut().expect("a plan with experts has their scratch");
                 experts.route(cpu, routing, slots.get(scores));
                 let (input, out) = slots.pair(input, out);
-                experts.apply(cpu, linear, input, &matrices[weights.clone()], out);
+                if write == Write::Replace {
+                    out.fill(0.0);
+                }
+                experts.apply(cpu, linear, input, &matrices[weights.clone()], activation, out);
             }
             Op::SoftCap { slot, cap } => cpu.soft_cap(slots.get(slot), cap),
             Op::KeepOutputs { slots: ref kept } => {
@@ -204,8 +229,13 @@ impl Executor for CpuExecutor {
         self.profile
     }
 
-    fn accept_drafts(&mut self, _: &mut [PageList], _: Range<usize>) -> Result<()> {
-        // Keys and values are in place already.
+    fn accept_drafts(&mut self, pages: &mut [PageList], drafts: Range<usize>) -> Result<()> {
+        let Some(group) = &mut self.recurrent else { return Ok(()) };
+        for op in &self.ops {
+            if let Op::DeltaRule { weights, cache, .. } = op {
+                group.accept_drafts(&mut self.cpu, (cache.index, weights), pages, drafts.clone());
+            }
+        }
         Ok(())
     }
 

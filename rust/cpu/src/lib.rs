@@ -3,6 +3,7 @@
 mod executor;
 mod kv;
 mod matrices;
+mod recurrent;
 mod slots;
 mod work;
 

@@ -49,6 +49,11 @@ impl<'s> Workload<'_, 's> {
                 let per_score = heads.queries * (heads.dim + heads.value_dim());
                 (OpKind::Attention, (read * heads.layout(1).token_bytes(), scores * per_score))
             }
+            // A state is read and written, and each of its values takes four operations a token.
+            Op::DeltaRule { shape, .. } => {
+                let bytes = 2 * batch.len() * shape.state_len() * size_of::<f32>();
+                (OpKind::Attention, (bytes, 4 * rows * shape.matrices_len()))
+            }
             _ => (OpKind::Other, (0, 0)),
         };
         (kind, Cost { bytes: bytes as u64, multiply_adds: multiply_adds as u64, ..Cost::default() })

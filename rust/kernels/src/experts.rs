@@ -4,7 +4,7 @@
 use std::io;
 
 use crate::linear::{Epilogue, Group, GroupedMatmul};
-use crate::math::{exp, max, sum};
+use crate::math::{exp, max, sigmoid, sum};
 use crate::simd::dispatch;
 use crate::{Activation, Buffer, Cpu, Linear, Matrix, Write};
 
@@ -24,8 +24,10 @@ pub struct Routing {
     pub groups: Option<(usize, usize)>,
     /// Whether the chosen weights are made to add up to 1.
     pub normalize: bool,
-    /// Multiplies the weights last.
+    /// Multiplies the weights after that.
     pub scale: f32,
+    /// A further factor for each expert's weight.
+    pub expert_scales: Option<Vec<f32>>,
 }
 
 #[derive(Clone, Copy, Default)]
@@ -72,7 +74,7 @@ impl Experts {
         for scores in logits.chunks_exact_mut(routing.experts) {
             dispatch!(cpu.isa, |_| if routing.sigmoid {
                 for score in scores.iter_mut() {
-                    *score = 1.0 / (1.0 + exp(-*score))
+                    *score = sigmoid(*score)
                 }
             } else {
                 let greatest = max(scores);
@@ -128,6 +130,9 @@ impl Experts {
             1.0
         };
         chosen.iter_mut().for_each(|choice| choice.weight = choice.weight / total * routing.scale);
+        if let Some(scales) = &routing.expert_scales {
+            chosen.iter_mut().for_each(|choice| choice.weight *= scales[choice.expert]);
+        }
     }
 
     /// Adds to `out` the weighted outputs of the experts [chosen](Self::route) for each row of `x`.
@@ -138,6 +143,7 @@ impl Experts {
         linear: &mut Linear,
         x: &[f32],
         matrices: &[Matrix],
+        activation: Activation,
         out: &mut [f32],
     ) {
         let (hidden, inner) = (matrices[0].shape().columns, matrices[0].shape().rows);
@@ -164,7 +170,7 @@ impl Experts {
                 // SAFETY: the experts' rows follow one another, and `run` keeps each within its stride.
                 unsafe { linear.run(cpu, &matmul, groups, out) };
             };
-        multiply(0, rows, [hidden, inner], Epilogue::Gate(Activation::Silu), gated);
+        multiply(0, rows, [hidden, inner], Epilogue::Gate(activation), gated);
         multiply(2, gated, [inner, hidden], Epilogue::Store(Write::Replace), rows);
 
         let isa = cpu.isa;

@@ -1,5 +1,5 @@
-//! The CPU arithmetic of a language model: block formats, matmul, attention, and the threads that
-//! run them.
+//! The CPU arithmetic of a language model: block formats, matmul, attention, the delta rule, and
+//! the threads that run them.
 //!
 //! Every floating-point sum has one fixed order. Vector width, batch size and thread count only
 //! decide how many sums run side by side, so none of them changes a bit of any result. No kernel of
@@ -9,6 +9,7 @@ mod activations;
 mod attention;
 mod block;
 mod buffer;
+mod delta;
 mod dense;
 mod experts;
 mod format;
@@ -26,6 +27,7 @@ mod simd;
 
 pub use attention::{Attention, History, Layer};
 pub use buffer::Buffer;
+pub use delta::{DeltaRule, DeltaShape, DeltaWeights, StateUpdate};
 pub use experts::{Experts, Routing};
 pub use format::Format;
 pub use half::f16;
@@ -33,7 +35,7 @@ pub use kv::{Heads, KvType, PAGE_TOKENS, PageLayout};
 pub use linear::{Activation, Linear, ScratchSize, Write};
 pub use matrix::{Matrix, Packer, Shape, Shared};
 pub use pool::Pool;
-pub use rows::{Pairing, Rotated};
+pub use rows::{Pairing, Rotated, Runs};
 pub use simd::Isa;
 
 /// An instruction set and the threads that run it.

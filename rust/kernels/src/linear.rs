@@ -6,7 +6,7 @@ use std::ops::Range;
 
 use crate::activations::{Activations, RUN};
 use crate::format::Input;
-use crate::math::{gelu, silu};
+use crate::math::{gelu, sigmoid, silu};
 use crate::panel::PANEL;
 use crate::pool::Disjoint;
 use crate::simd::{Isa, dispatch};
@@ -34,6 +34,8 @@ pub enum Activation {
     Silu,
     /// GELU, in its approximation by `tanh`.
     Gelu,
+    /// `1 / (1 + e^-x)`
+    Sigmoid,
 }
 
 /// What a matmul does with its sums before they leave the L1 cache.
@@ -319,6 +321,10 @@ pub(crate) fn gate(isa: Isa, activation: Activation, gates: &[f32], ups: &mut [f
         Activation::Gelu =>
             for (up, &gate) in ups.iter_mut().zip(gates) {
                 *up *= gelu(gate)
+            },
+        Activation::Sigmoid =>
+            for (up, &gate) in ups.iter_mut().zip(gates) {
+                *up *= sigmoid(gate)
             },
     });
 }

@@ -31,6 +31,24 @@ pub(crate) fn exp(x: f32) -> f32 {
 }
 
 #[inline(always)]
+pub(crate) fn sigmoid(x: f32) -> f32 {
+    1.0 / (1.0 + exp(-x))
+}
+
+/// `ln(1 + e^x)`, which is `max(x, 0) + 2 * atanh(y / (2 + y))` with `y = e^-|x|`. The argument of
+/// `atanh` is at most a third, so eight terms of its series reach single precision.
+#[inline(always)]
+pub(crate) fn softplus(x: f32) -> f32 {
+    let y = exp(-x.abs());
+    let s = y / (2.0 + y);
+    let mut series = 0.0_f32;
+    for odd in [15.0, 13.0, 11.0, 9.0, 7.0, 5.0, 3.0, 1.0] {
+        series = series.mul_add(s * s, 2.0 / odd);
+    }
+    series.mul_add(s, greater(x, 0.0))
+}
+
+#[inline(always)]
 pub(crate) fn silu(x: f32) -> f32 {
     x / (1.0 + exp(-x))
 }
@@ -129,5 +147,14 @@ mod tests {
         assert_eq!(exp(f32::NEG_INFINITY), 0.0);
         assert_eq!(exp(f32::INFINITY), exp(88.0));
         assert!(exp(f32::NAN).is_nan());
+    }
+
+    #[test]
+    fn softplus_is_accurate() {
+        for step in -60_000..60_000 {
+            let x = step as f32 / 1000.0;
+            let error = f64::from(softplus(x)) / f64::from(x).exp().ln_1p() - 1.0;
+            assert!(error.abs() < 4.0 * f64::from(f32::EPSILON), "softplus({x}) is off by {error}");
+        }
     }
 }

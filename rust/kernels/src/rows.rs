@@ -28,6 +28,28 @@ pub struct Rotated {
     pub stride: usize,
 }
 
+/// Some columns of a row: `count` runs of `len`, which begin `stride` apart from `start` on. A
+/// stride of 0 repeats one run.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[allow(missing_docs)]
+pub struct Runs {
+    pub start: usize,
+    pub len: usize,
+    pub count: usize,
+    pub stride: usize,
+}
+
+impl Runs {
+    /// The columns of all runs together.
+    pub fn width(self) -> usize {
+        self.count * self.len
+    }
+
+    fn of(self, row: &[f32]) -> impl Iterator<Item = &[f32]> {
+        (0..self.count).map(move |run| &row[self.start + run * self.stride..][..self.len])
+    }
+}
+
 impl Pairing {
     /// Applies RoPE to the start of `x`. `cos_sin` holds the angles' cosines, and then their sines.
     #[inline(always)]
@@ -126,13 +148,28 @@ impl Cpu {
         });
     }
 
-    /// Gates the second half of each row of `x` by its first. Rows of `out` have `width` values.
-    pub fn gate(&mut self, x: &[f32], activation: Activation, width: usize, out: &mut [f32]) {
-        let isa = self.isa;
-        self.for_rows(out, width, |row, out| {
-            let (gates, ups) = x[2 * row * width..][..2 * width].split_at(width);
-            out.copy_from_slice(ups);
-            gate(isa, activation, gates, out);
+    /// Multiplies each row of `x` by the activation of some columns of the same row of `gates`.
+    pub fn gate(&mut self, gates: &[f32], columns: Runs, activation: Activation, x: &mut [f32]) {
+        let (isa, stride) = (self.isa, gates.len() * columns.width() / x.len());
+        self.for_rows(x, columns.width(), |row, x| {
+            for (gates, x) in
+                columns.of(&gates[row * stride..]).zip(x.chunks_exact_mut(columns.len))
+            {
+                gate(isa, activation, gates, x);
+            }
+        });
+    }
+
+    /// Gathers some columns of each row of `x` into the same row of `out`.
+    pub fn gather(&mut self, x: &[f32], columns: Runs, out: &mut [f32], write: Write) {
+        let stride = x.len() * columns.width() / out.len();
+        self.for_rows(out, columns.width(), |row, out| {
+            for (x, out) in columns.of(&x[row * stride..]).zip(out.chunks_exact_mut(columns.len)) {
+                match write {
+                    Write::Replace => out.copy_from_slice(x),
+                    Write::Add => out.iter_mut().zip(x).for_each(|(out, x)| *out += x),
+                }
+            }
         });
     }
 

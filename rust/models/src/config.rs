@@ -106,6 +106,14 @@ impl Config {
         })
     }
 
+    /// One layer's flag, if the setting is there. It is a list of booleans, or of 0 and 1.
+    pub fn layer_flag(&self, key: Key<'_>, layer: usize) -> Result<Option<bool>> {
+        self.typed(key, "a list with a flag for every layer", |flags| {
+            let flag = flags.get(layer)?;
+            flag.as_bool().or(flag.as_u64().map(|number| number != 0))
+        })
+    }
+
     pub fn size(&self, key: Key<'_>) -> Result<Option<usize>> {
         let size = |value: &Value| value.as_u64().filter(|size| (1..=MAX_SIZE).contains(size));
         Ok(self

@@ -44,7 +44,7 @@ impl Checkpoint {
         gguf::write(out, &metadata, &entries, &mut pool, progress)?;
         let written = Self::open(&new.partial)?;
         let lost = match arch::plan(&written.config, &written.tensors) {
-            Ok(written) => difference(&plan.plan, &written.plan).map(str::to_owned),
+            Ok(written) => difference(&plan, &written.plan).map(str::to_owned),
             Err(cause) => Some(format!("settings (in the new file, {cause})")),
         };
         if let Some(lost) = lost {
@@ -88,8 +88,8 @@ fn entries(ModelPlan { plan, gguf, .. }: &ModelPlan, recipe: Recipe) -> Vec<Entr
     let mut vectors = gguf.vectors.clone();
     for weight in &plan.weights {
         let place = weight.place(Dialect::Gguf);
-        let part =
-            if place.order == Order::Same { weight.clone() } else { weight.reordered(place.order) };
+        let is_in_order = place.order == Order::Same && place.column_order == Order::Same;
+        let part = if is_in_order { weight.clone() } else { weight.reordered(place) };
         if let Some(bias) = &part.bias {
             vectors.entry(format!("{}.bias", place.tensor)).or_default().extend(bias);
         }
@@ -107,13 +107,17 @@ fn entries(ModelPlan { plan, gguf, .. }: &ModelPlan, recipe: Recipe) -> Vec<Entr
     entries.extend(vectors.into_iter().map(|(name, values)| {
         let shape = Shape { format: Format::F32, rows: 1, columns: values.len() };
         let parts = vec![Weight::in_memory(shape, bytemuck::cast_slice(&values).to_vec())];
-        Entry { name, shape: vec![values.len()], format: Format::F32, parts }
+        let shape = gguf.shapes.get(&name).cloned().unwrap_or(vec![values.len()]);
+        Entry { name, shape, format: Format::F32, parts }
     }));
     entries
 }
 
 /// What the file that was `written` would compute otherwise than its source.
-fn difference(source: &Plan, written: &Plan) -> Option<&'static str> {
+fn difference(
+    ModelPlan { plan: source, gguf, .. }: &ModelPlan,
+    written: &Plan,
+) -> Option<&'static str> {
     let near = |a: &[f32], b: &[f32]| {
         a.len() == b.len() && a.iter().zip(b).all(|(a, b)| (a - b).abs() <= 1e-5 * a.abs())
     };
@@ -121,9 +125,8 @@ fn difference(source: &Plan, written: &Plan) -> Option<&'static str> {
         let long = rope.long.iter().flat_map(|(_, frequencies)| frequencies);
         rope.frequencies.iter().chain(long).chain([&rope.magnitude]).copied().collect::<Vec<_>>()
     };
-    let reorders = source.weights.iter().any(|it| it.place(Dialect::Gguf).order != Order::Same);
     let same_rope = |(a, b): (&Rope, &Rope)| {
-        near(&numbers(a), &numbers(b)) && (a.pairing != b.pairing) == reorders
+        near(&numbers(a), &numbers(b)) && (a.pairing != b.pairing) == gguf.has_other_pairing
     };
     if !source.ropes.iter().zip(&written.ropes).all(same_rope) {
         return Some("RoPE");

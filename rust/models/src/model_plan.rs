@@ -23,4 +23,8 @@ pub(crate) struct AsGguf {
     /// Without the architecture's prefix.
     pub settings: Metadata,
     pub vectors: BTreeMap<String, Vec<f32>>,
+    /// The shapes of those of the `vectors` that may have several dimensions.
+    pub shapes: BTreeMap<String, Vec<usize>>,
+    /// Whether it orders the rows of queries and keys for the other pairing of RoPE.
+    pub has_other_pairing: bool,
 }

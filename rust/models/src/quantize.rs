@@ -79,6 +79,7 @@ impl Recipe {
         let wanted = match weight.role {
             Role::Router => return weight.shape,
             Role::Classifier => self.classifier,
+            Role::HighPrecision if self.ordinary.is_quantized() => Format::Q8_0,
             Role::Sensitive { layer } if favoured(layer) => self.sensitive,
             _ => self.ordinary,
         };

@@ -24,7 +24,7 @@ pub use cache::{CacheGroup, CacheKind, CacheLayer, CacheLayout};
 pub use error::{Context, Error, Result, catch_panic};
 pub use executor::{BatchLimits, Checkpoint, Device, Executor, Loaded, Segment};
 pub use lock::lock;
-pub use op::{Op, Slot, WeightId};
+pub use op::{Columns, Op, Slot, WeightId};
 pub use page::{Frames, Page, PageId, PageList, page_buffer};
 pub use place::{Dialect, Order, Place};
 pub use plan::{Plan, Sizes};

@@ -3,7 +3,7 @@
 
 use std::ops::Range;
 
-use rushlight_kernels::{Activation, Rotated, Routing, Write};
+use rushlight_kernels::{Activation, DeltaShape, DeltaWeights, Rotated, Routing, Runs, Write};
 
 use crate::CacheLayer;
 
@@ -13,6 +13,26 @@ pub struct Slot(pub usize);
 
 /// An index into `Plan::weights`.
 pub type WeightId = usize;
+
+/// Some columns of a slot.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[allow(missing_docs)]
+pub struct Columns {
+    pub slot: Slot,
+    pub runs: Runs,
+}
+
+impl Columns {
+    /// Consecutive columns.
+    pub fn range(slot: Slot, columns: Range<usize>) -> Self {
+        Self::strided(slot, columns.start, columns.len(), 1, 0)
+    }
+
+    /// `count` runs of `len` columns, which begin `stride` apart from `start` on.
+    pub fn strided(slot: Slot, start: usize, len: usize, count: usize, stride: usize) -> Self {
+        Self { slot, runs: Runs { start, len, count, stride } }
+    }
+}
 
 /// One step of a forward pass.
 #[allow(missing_docs)]
@@ -30,14 +50,14 @@ pub enum Op {
         out: Slot,
         write: Write,
     },
-    /// The same in place, for each head among some columns.
+    /// An RMS norm in place, of each head among some columns.
     HeadNorm {
         slot: Slot,
         columns: Range<usize>,
         weight: Vec<f32>,
         epsilon: f32,
     },
-    /// Products with consecutive weights, side by side.
+    /// Matmuls with consecutive weights, whose results lie side by side.
     Linear {
         input: Slot,
         parts: Range<WeightId>,
@@ -51,11 +71,17 @@ pub enum Op {
         activation: Activation,
         out: Slot,
     },
-    /// The same from the two products, side by side.
+    /// Multiplies a slot by `activation(gates)`, in place.
     Gate {
-        input: Slot,
+        gates: Columns,
         activation: Activation,
+        slot: Slot,
+    },
+    /// Gathers columns of one slot into the whole of another.
+    Copy {
+        from: Columns,
         out: Slot,
+        write: Write,
     },
     /// Multiplies the start of each head by its own weight. The rest of the head is carried over.
     PerHead {
@@ -79,13 +105,23 @@ pub enum Op {
         scale: f32,
         out: Slot,
     },
-    /// Adds the work of the experts that `scores` choose. Each has a gate, up and down weight.
+    /// Runs the projections at the start of `input` through a layer of the recurrent state.
+    DeltaRule {
+        input: Slot,
+        shape: DeltaShape,
+        weights: DeltaWeights,
+        cache: CacheLayer,
+        out: Slot,
+    },
+    /// The weighted sum of the experts that `scores` choose. Each has a gate, up and down weight.
     Experts {
         input: Slot,
         scores: Slot,
         routing: Routing,
         weights: Range<WeightId>,
+        activation: Activation,
         out: Slot,
+        write: Write,
     },
     /// `cap * tanh(x / cap)`
     SoftCap {

@@ -17,32 +17,36 @@ pub struct Place {
     /// Its first row, if the tensor is taken as one matrix.
     pub first: usize,
     pub order: Order,
+    /// The same for the columns. It is never [`Order::Transposed`].
+    pub column_order: Order,
 }
 
-/// How that tensor has a weight's values.
+/// How a tensor orders a weight's rows.
 #[derive(Clone, Copy, Default, PartialEq, Eq)]
 pub enum Order {
     #[default]
     Same,
-    /// The weight's rows are in groups of so many equal runs. The tensor takes a row from each run
-    /// in turn.
-    Dealt {
+    /// The weight's rows come in units of `unit` rows. Each `group` of units consists of `runs`
+    /// equal runs, and the tensor takes a unit from each run in turn.
+    Interleaved {
         group: usize,
         runs: usize,
+        unit: usize,
     },
     Transposed,
 }
 
 impl Order {
-    /// The weight's row that is this one of the tensor.
+    /// The weight's row that is this row of the tensor.
     pub fn source(self, row: usize) -> usize {
-        let Self::Dealt { group, runs } = self else { return row };
-        row - row % group + row % runs * (group / runs) + row % group / runs
+        let Self::Interleaved { group, runs, unit } = self else { return row };
+        let (group_start, within) = (row / unit / group * group, row / unit % group);
+        (group_start + within % runs * (group / runs) + within / runs) * unit + row % unit
     }
 
-    /// The same, seen from the tensor.
+    /// The order that undoes this one.
     pub fn inverse(self) -> Self {
-        let Self::Dealt { group, runs } = self else { return self };
-        Self::Dealt { group, runs: group / runs }
+        let Self::Interleaved { group, runs, unit } = self else { return self };
+        Self::Interleaved { group, runs: group / runs, unit }
     }
 }

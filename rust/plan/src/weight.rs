@@ -23,6 +23,8 @@ pub enum Role {
     },
     /// It chooses experts, which the least error can change.
     Router,
+    /// A small matrix whose errors cost far more than its bytes do.
+    HighPrecision,
     Ordinary,
 }
 
@@ -106,12 +108,15 @@ impl Weight {
         }
     }
 
-    /// Its rows in another order, and to be encoded in any format.
-    pub fn reordered(&self, order: Order) -> Self {
+    /// The weight with its rows and columns in the order of a place, to be encoded in any format.
+    pub fn reordered(&self, &Place { order, column_order, .. }: &Place) -> Self {
         let (old, columns) = (self.clone(), self.shape.columns);
         let derive = move |first: usize, out: &mut [f32]| {
-            let rows = (first..).zip(out.chunks_exact_mut(columns));
-            rows.for_each(|(row, out)| old.decode(order.source(row), out));
+            let mut values = vec![0.0; columns];
+            for (row, out) in (first..).zip(out.chunks_exact_mut(columns)) {
+                old.decode(order.source(row), &mut values);
+                (0..).zip(out).for_each(|(column, out)| *out = values[column_order.source(column)]);
+            }
         };
         let reorder =
             |bias: &Vec<f32>| (0..bias.len()).map(|row| bias[order.source(row)]).collect();

@@ -102,6 +102,17 @@ impl<'a> Builder<'a> {
         self.gguf.vectors.insert(name.spell(Dialect::Gguf) + ending, values.to_vec());
     }
 
+    /// The same for a small tensor of any shape, whose `name` is complete with its ending.
+    pub fn state_parameter(&mut self, name: Name<'_>, shape: &[usize], values: Vec<f32>) {
+        self.gguf.shapes.insert(name.spell(Dialect::Gguf), shape.to_vec());
+        self.gguf.vectors.insert(name.spell(Dialect::Gguf), values);
+    }
+
+    /// Says that a GGUF file of the model pairs a head's values otherwise for RoPE.
+    pub fn state_other_pairing(&mut self) {
+        self.gguf.has_other_pairing = true;
+    }
+
     /// A tensor that has not been taken yet.
     pub fn peek(&self, name: Name<'_>) -> Option<&'a Tensor> {
         self.unused.get(&self.weight_name(name)).copied()
@@ -133,9 +144,14 @@ impl<'a> Builder<'a> {
     }
 
     pub fn vector(&mut self, name: Name<'_>, len: usize) -> Result<Vec<f32>> {
-        let values = self.take_vector(&self.weight_name(name), len)?;
+        let values = self.take_values(&self.weight_name(name), &[len])?;
         self.state_vector(name, ".weight", &values);
         Ok(values)
+    }
+
+    /// Takes a small tensor of any shape, whose `name` is complete with its ending.
+    pub fn parameter(&mut self, name: Name<'_>, shape: &[usize]) -> Result<Vec<f32>> {
+        self.take_values(&self.spell(name, ""), shape)
     }
 
     /// The vector with this name and ending, if there is one.
@@ -146,7 +162,7 @@ impl<'a> Builder<'a> {
         len: usize,
     ) -> Result<Option<Vec<f32>>> {
         let spelled = self.spell(name, ending);
-        self.unused.contains_key(&spelled).then(|| self.take_vector(&spelled, len)).transpose()
+        self.unused.contains_key(&spelled).then(|| self.take_values(&spelled, &[len])).transpose()
     }
 
     /// Takes a matrix with its bias, or a stack of matrices as all their rows.
@@ -177,6 +193,27 @@ impl<'a> Builder<'a> {
             *weight.place_mut(dialect) = name.place(dialect, shape, 0);
         }
         Ok(weight)
+    }
+
+    /// Takes a tensor that has several matrices one after another, each with its usual name and its
+    /// rows. Adapters and converted files know the matrices by those names.
+    pub fn take_fused<const N: usize>(
+        &mut self,
+        name: Name<'_>,
+        parts: [(Name<'_>, usize); N],
+        columns: usize,
+    ) -> Result<[Weight; N]> {
+        let rows = parts.iter().map(|(_, rows)| rows).sum();
+        let (whole, mut end) = (self.take(name, &[rows, columns], Role::Ordinary)?, 0);
+        Ok(parts.map(|(part, rows)| {
+            end += rows;
+            let (mut weight, part) =
+                (whole.rows(end - rows..end), Name { layer: name.layer, ..part });
+            for dialect in [Dialect::Gguf, Dialect::Transformers] {
+                *weight.place_mut(dialect) = part.place(dialect, &[rows, columns], 0);
+            }
+            weight
+        }))
     }
 
     pub fn add(&mut self, weights: impl IntoIterator<Item = Weight>) -> Range<WeightId> {
@@ -229,7 +266,10 @@ impl<'a> Builder<'a> {
         };
         // Some files store a stack of matrices as one.
         let is_flat = |&[a, b, c]: &[usize; 3]| tensor.shape == [a.saturating_mul(b), c];
-        if tensor.shape != shape && !shape.try_into().is_ok_and(is_flat) {
+        // Converters drop dimensions of size 1.
+        let squeezed =
+            |shape: &[usize]| Vec::from_iter(shape.iter().copied().filter(|&size| size != 1));
+        if squeezed(&tensor.shape) != squeezed(shape) && !shape.try_into().is_ok_and(is_flat) {
             refuse!(
                 "tensor {name} has shape {:?}, but the model's settings imply {shape:?}",
                 tensor.shape
@@ -239,9 +279,9 @@ impl<'a> Builder<'a> {
         Ok(tensor)
     }
 
-    fn take_vector(&mut self, name: &str, len: usize) -> Result<Vec<f32>> {
-        let tensor = self.remove(name, &[len])?;
-        let mut values = vec![0.0; len];
+    fn take_values(&mut self, name: &str, shape: &[usize]) -> Result<Vec<f32>> {
+        let tensor = self.remove(name, shape)?;
+        let mut values = vec![0.0; shape.iter().product()];
         tensor.known_format()?.dequantize(&tensor.data, &mut values);
         if !values.iter().all(|value| value.is_finite()) {
             refuse!("tensor {name} holds NaN or infinity; the file is damaged");

@@ -4,7 +4,9 @@ use std::ops::Range;
 
 use rushlight_kernels::{Activation, Heads, Rotated, Write};
 use rushlight_plan::Role::{Classifier, Ordinary, Sensitive};
-use rushlight_plan::{CacheKind, Dialect, Op, Order, Result, Rope, Sizes, Slot, WeightId, refuse};
+use rushlight_plan::{
+    CacheKind, Columns, Dialect, Op, Order, Result, Rope, Sizes, Slot, Weight, WeightId, refuse,
+};
 
 use super::builder::Builder;
 use super::names::*;
@@ -28,6 +30,8 @@ pub(super) struct Decoder<'a, 'b> {
     pub config: &'a Config,
     pub b: Builder<'b>,
     pub sizes: Sizes,
+    /// The shape of attention in the layer that is being built.
+    pub heads: Heads,
     /// The residual stream, and its latest norm.
     pub x: Slot,
     pub normed: Slot,
@@ -38,13 +42,21 @@ pub(super) struct Decoder<'a, 'b> {
     /// Multiplies the scores of attention.
     pub attention_scale: f32,
     pub ropes: Vec<Rope>,
-    epsilon: f32,
+    /// Of every norm.
+    pub epsilon: f32,
+    /// The last layer that writes to the cache.
+    pub last_cached_layer: usize,
+    /// Slots besides the residual stream that are filled before that write, and read after it.
+    pub live_slots: Vec<Slot>,
     table: WeightId,
 }
 
-/// The last product of a block, which has yet to join the residual stream.
+/// The last matmul of a block, which has yet to join the residual stream.
 #[must_use]
-pub(super) struct Branch(Slot, Range<WeightId>);
+pub(super) struct Branch {
+    pub input: Slot,
+    pub weights: Range<WeightId>,
+}
 
 /// The shape of grouped-query attention.
 pub(super) fn grouped_heads(config: &Config) -> Result<Heads> {
@@ -81,6 +93,9 @@ impl<'a, 'b> Decoder<'a, 'b> {
             config,
             b,
             sizes: Sizes { layers, hidden, heads, vocabulary, context },
+            heads,
+            last_cached_layer: layers - 1,
+            live_slots: Vec::new(),
             x,
             normed,
             norm_offset: 0.0,
@@ -109,7 +124,7 @@ impl<'a, 'b> Decoder<'a, 'b> {
         Ok(weights)
     }
 
-    /// The product of `input` with one matrix, in a slot of this name.
+    /// Multiplies `input` by one matrix, into a slot of this name.
     pub fn project(
         &mut self,
         input: Slot,
@@ -117,15 +132,33 @@ impl<'a, 'b> Decoder<'a, 'b> {
         slot: &'static str,
         width: usize,
     ) -> Result<Slot> {
-        let parts = self.b.matrix(name, [width, self.b.width(input)], Ordinary)?;
-        let out = self.b.slot(slot, width);
+        let weight = self.b.take(name, &[width, self.b.width(input)], Ordinary)?;
+        Ok(self.linear(input, [weight], slot))
+    }
+
+    /// Multiplies `input` by several weights, whose results lie side by side in a slot of this name.
+    pub fn linear<const N: usize>(
+        &mut self,
+        input: Slot,
+        weights: [Weight; N],
+        slot: &'static str,
+    ) -> Slot {
+        let out = self.b.slot(slot, weights.iter().map(|weight| weight.shape.rows).sum());
+        let parts = self.b.add(weights);
         self.b.push(Op::Linear { input, parts, out, write: Write::Replace });
-        Ok(out)
+        out
+    }
+
+    /// Gathers some columns into a slot of this name.
+    pub fn copy(&mut self, from: Columns, slot: &'static str) -> Slot {
+        let out = self.b.slot(slot, from.runs.width());
+        self.b.push(Op::Copy { from, out, write: Write::Replace });
+        out
     }
 
     /// Each token's queries, keys and values, from three tensors or from one.
     pub fn qkv(&mut self, layer: usize) -> Result<Slot> {
-        let Sizes { hidden, heads, .. } = self.sizes;
+        let (hidden, heads) = (self.sizes.hidden, self.heads);
         let (queries, keys) = (heads.queries * heads.dim, heads.kv * heads.dim);
         let mut parts = if self.b.peek(QKV.at(layer)).is_some() {
             let all = self.b.take(QKV.at(layer), &[heads.qkv_width(), hidden], Ordinary)?;
@@ -137,26 +170,36 @@ impl<'a, 'b> Decoder<'a, 'b> {
             [take(QUERY, queries)?, take(KEY, keys)?, take(VALUE, keys)?]
         };
         parts[2].role = Sensitive { layer };
-        let order = Order::Dealt { group: heads.dim, runs: 2 };
+        let order = Order::Interleaved { group: heads.dim, runs: 2, unit: 1 };
         for part in parts[..2].iter_mut().filter(|_| self.reorders) {
             match self.config.dialect {
                 Dialect::Gguf => part.place_mut(Dialect::Transformers).order = order.inverse(),
-                Dialect::Transformers => part.place_mut(Dialect::Gguf).order = order,
+                Dialect::Transformers => {
+                    part.place_mut(Dialect::Gguf).order = order;
+                    self.b.state_other_pairing();
+                }
             }
         }
-        let (parts, out) = (self.b.add(parts), self.b.slot("qkv", heads.qkv_width()));
-        self.b.push(Op::Linear { input: self.normed, parts, out, write: Write::Replace });
-        Ok(out)
+        Ok(self.linear(self.normed, parts, "qkv"))
     }
 
     /// Normalizes each query and each key by itself.
     pub fn norm_heads(&mut self, qkv: Slot, layer: usize) -> Result<()> {
-        let Heads { queries, kv, dim, .. } = self.sizes.heads;
-        for (name, heads) in [(QUERY_NORM, 0..queries), (KEY_NORM, queries..queries + kv)] {
-            let (weight, columns) =
-                (self.norm_weight(name.at(layer), dim)?, heads.start * dim..heads.end * dim);
-            self.b.push(Op::HeadNorm { slot: qkv, columns, weight, epsilon: self.epsilon });
-        }
+        let Heads { queries, kv, dim, .. } = self.heads;
+        self.norm_columns(qkv, 0..queries * dim, QUERY_NORM.at(layer), dim)?;
+        self.norm_columns(qkv, queries * dim..(queries + kv) * dim, KEY_NORM.at(layer), dim)
+    }
+
+    /// Normalizes each `dim` values among some columns by themselves, in place.
+    pub fn norm_columns(
+        &mut self,
+        slot: Slot,
+        columns: Range<usize>,
+        name: Name<'_>,
+        dim: usize,
+    ) -> Result<()> {
+        let weight = self.norm_weight(name, dim)?;
+        self.b.push(Op::HeadNorm { slot, columns, weight, epsilon: self.epsilon });
         Ok(())
     }
 
@@ -168,7 +211,7 @@ impl<'a, 'b> Decoder<'a, 'b> {
         rope: usize,
         window: Option<usize>,
     ) -> Result<Branch> {
-        let Heads { queries, kv, dim, .. } = self.sizes.heads;
+        let Heads { queries, kv, dim, .. } = self.heads;
         self.b.push(Op::Rope {
             slot: qkv,
             parts: Rotated { start: 0, count: queries + kv, stride: dim },
@@ -178,6 +221,7 @@ impl<'a, 'b> Decoder<'a, 'b> {
         self.attention_out(attended, layer)
     }
 
+    /// Stores the rotated keys and the values in the cache, and attends. Returns the result's slot.
     pub fn attend_rotated(
         &mut self,
         [queries, kv]: [Slot; 2],
@@ -185,9 +229,8 @@ impl<'a, 'b> Decoder<'a, 'b> {
         rope: usize,
         window: Option<usize>,
     ) -> Slot {
-        let out = self.b.slot("attended", self.sizes.heads.queries * self.sizes.heads.value_dim());
-        let cache =
-            self.b.cache(CacheKind::Attention { heads: self.sizes.heads, window, rope }, index);
+        let out = self.b.slot("attended", self.heads.queries * self.heads.value_dim());
+        let cache = self.b.cache(CacheKind::Attention { heads: self.heads, window, rope }, index);
         self.b.push(Op::Attention {
             queries,
             kv: Some(kv),
@@ -199,15 +242,21 @@ impl<'a, 'b> Decoder<'a, 'b> {
             self.b.record("windows", &[index as f32, window as f32]);
             self.b.state(WINDOW, window);
         }
-        if index + 1 == self.sizes.layers {
-            self.b.push(Op::KeepOutputs { slots: vec![self.x, out] });
-        }
+        self.after_cache_write(index, out);
         out
+    }
+
+    /// Follows a layer's write to the cache, whose result is in `out`. After the last such write,
+    /// only the tokens that want logits need to go on.
+    pub fn after_cache_write(&mut self, layer: usize, out: Slot) {
+        if layer == self.last_cached_layer {
+            self.b.push(Op::KeepOutputs { slots: [&[self.x, out], &self.live_slots[..]].concat() });
+        }
     }
 
     pub fn attention_out(&mut self, input: Slot, layer: usize) -> Result<Branch> {
         let shape = [self.sizes.hidden, self.b.width(input)];
-        Ok(Branch(input, self.b.matrix(ATTENTION_OUT.at(layer), shape, Ordinary)?))
+        Ok(Branch { input, weights: self.b.matrix(ATTENTION_OUT.at(layer), shape, Ordinary)? })
     }
 
     /// The usual gated block.
@@ -234,15 +283,20 @@ impl<'a, 'b> Decoder<'a, 'b> {
         };
         let (gate, out) = (self.b.add(pair).start, self.b.slot("gated", inner));
         self.b.push(Op::Gated { input: self.normed, gate, activation, out });
-        Ok(Branch(out, self.b.matrix(down.at(layer), [hidden, inner], Sensitive { layer })?))
+        let weights = self.b.matrix(down.at(layer), [hidden, inner], Sensitive { layer })?;
+        Ok(Branch { input: out, weights })
     }
 
-    pub fn add(&mut self, Branch(input, parts): Branch) {
+    pub fn add(&mut self, Branch { input, weights: parts }: Branch) {
         self.b.push(Op::Linear { input, parts, out: self.x, write: Write::Add });
     }
 
     /// Adds a branch after a norm of its own.
-    pub fn add_normed(&mut self, Branch(input, parts): Branch, norm: Name<'_>) -> Result<()> {
+    pub fn add_normed(
+        &mut self,
+        Branch { input, weights: parts }: Branch,
+        norm: Name<'_>,
+    ) -> Result<()> {
         self.b.push(Op::Linear { input, parts, out: self.normed, write: Write::Replace });
         self.norm_into(norm, self.normed, self.x, Write::Add)
     }
@@ -290,16 +344,19 @@ impl<'a, 'b> Decoder<'a, 'b> {
 
 /// Whether `config.json` lists this layer as one with a sliding window, if it has such a list.
 pub(super) fn is_listed_as_sliding(config: &Config, layer: usize) -> Result<Option<bool>> {
-    match config
-        .list(Key("", "layer_types"), |kind| kind.as_str())?
-        .map(|kinds| kinds.get(layer).copied())
-    {
-        None => Ok(None),
-        Some(Some(kind @ ("sliding_attention" | "full_attention"))) => {
-            Ok(Some(kind == "sliding_attention"))
-        }
-        Some(other) => refuse!(
-            "the setting layer_types has {} for layer {layer}, but only sliding_attention and full_attention are supported",
+    is_listed_as(config, layer, "sliding_attention")
+}
+
+/// Whether `config.json` lists this layer as of a `kind` and not as full attention, if it has such a list.
+pub(super) fn is_listed_as(config: &Config, layer: usize, kind: &str) -> Result<Option<bool>> {
+    let Some(kinds) = config.list(Key("", "layer_types"), |kind| kind.as_str())? else {
+        return Ok(None);
+    };
+    match kinds.get(layer).copied() {
+        Some("full_attention") => Ok(Some(false)),
+        Some(listed) if listed == kind => Ok(Some(true)),
+        other => refuse!(
+            "the setting layer_types has {} for layer {layer}, but only {kind} and full_attention are supported",
             other.unwrap_or("nothing")
         ),
     }

@@ -1,6 +1,6 @@
 //! DeepSeek V2, V3 and R1: latent attention, and a mixture of experts beside shared ones.
 //!
-//! A head's keys and values are products of one latent vector. Moving those two products onto the
+//! A head's keys and values are projections of one latent vector. Moving those two matmuls onto the
 //! query and onto the result lets every head attend to the latent itself, so only that is cached.
 
 use std::ops::Range;
@@ -10,10 +10,10 @@ use rushlight_plan::Role::{Ordinary, Sensitive};
 use rushlight_plan::{Dialect, Op, Order, Place, Result, Slot, WeightId, refuse};
 
 use super::builder::Builder;
-use super::decoder::{Branch, Decoder, HEAD_SIZE, HEADS, LAYERS, VALUE_SIZE};
+use super::decoder::{Branch, Decoder, HEAD_SIZE, HEADS, VALUE_SIZE};
 use super::experts::{self, EXPERT_INNER};
 use super::names::{ATTENTION_NORM, FFN_NORM, Name, QUERY};
-use super::rope;
+use super::{rope, text_model};
 use crate::ModelPlan;
 use crate::config::{Config, Key};
 
@@ -42,7 +42,6 @@ const SCALE: Key = Key("expert_weights_scale", "routed_scaling_factor");
 const FUNCTION: Key = Key("expert_gating_func", "scoring_func");
 const GROUPS: Key = Key("expert_group_count", "n_group");
 const OPEN_GROUPS: Key = Key("expert_group_used_count", "topk_group");
-const DRAFTING: Key = Key("nextn_predict_layers", "");
 /// The inner norms have this, whatever the others'.
 const EPSILON: f32 = 1e-6;
 
@@ -57,7 +56,7 @@ struct Head {
 }
 
 pub(super) fn plan(mut config: Config, mut b: Builder<'_>) -> Result<ModelPlan> {
-    drop_drafting_layers(&mut config, &mut b)?;
+    text_model::drop_prediction_layers(&mut config, &mut b)?;
     let (queries, head) = sizes(&config, &b)?;
     let heads = Heads {
         queries,
@@ -217,7 +216,8 @@ fn sizes(config: &Config, b: &Builder<'_>) -> Result<(usize, Head)> {
 }
 
 fn routing(config: &Config, b: &mut Builder<'_>, layer: usize) -> Result<Routing> {
-    let mut routing = experts::routing(config, Key("expert_count", "n_routed_experts"))?;
+    let mut routing =
+        experts::routing(config, Key("expert_count", "n_routed_experts"), experts::USED)?;
     routing.bias = b.optional_vector(CHOICE_BIAS.at(layer), "", routing.experts)?;
     let is_v3 = config.architecture == "deepseek_v3";
     routing.normalize |= is_v3 && config.get(experts::NORMALIZE).is_none();
@@ -255,24 +255,4 @@ fn routing(config: &Config, b: &mut Builder<'_>, layer: usize) -> Result<Routing
     b.state(SCALE, routing.scale);
     b.state(FUNCTION, 1 + usize::from(routing.sigmoid));
     Ok(routing)
-}
-
-/// V3 comes with a further layer that guesses the token after next, which no result depends on.
-fn drop_drafting_layers(config: &mut Config, b: &mut Builder<'_>) -> Result<()> {
-    let stated = config.require(LAYERS, Config::size)?;
-    let included = config.count(DRAFTING)?.unwrap_or(0);
-    if included > 0 {
-        b.state(DRAFTING, 0_usize);
-    }
-    let beyond = config
-        .count(Key("", "num_nextn_predict_layers"))?
-        .or(config.count(Key("", "num_mtp_layers"))?);
-    let drafting = stated.saturating_sub(included)..stated + beyond.unwrap_or(0);
-    config.set(LAYERS, Some(drafting.start.into()));
-    b.rename(|name| {
-        let inside = name.strip_prefix("blk.").or(name.strip_prefix("model.layers."));
-        let layer = inside.and_then(|rest| rest.split('.').next()?.parse().ok());
-        (!layer.is_some_and(|layer| drafting.contains(&layer))).then(|| name.to_owned())
-    });
-    Ok(())
 }

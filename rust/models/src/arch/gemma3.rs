@@ -5,8 +5,9 @@ use rushlight_plan::{Dialect, Result};
 
 use super::builder::Builder;
 use super::decoder::{self, Decoder, HIDDEN, SCALE, WINDOW, grouped_heads, is_listed_as_sliding};
-use super::names::{ATTENTION_NORM, Name, in_text_model};
+use super::names::{ATTENTION_NORM, Name};
 use super::rope::{self, BASE};
+use super::text_model;
 use crate::ModelPlan;
 use crate::config::{Config, Key};
 
@@ -21,7 +22,7 @@ const LOCAL_BASE: Key = Key("rope.freq_base_swa", "rope_local_base_freq");
 pub(super) const LOGIT_CAP: Key = Key("final_logit_softcapping", "final_logit_softcapping");
 
 pub(super) fn plan(config: Config, mut b: Builder<'_>) -> Result<ModelPlan> {
-    let config = text_model(config, &mut b);
+    let config = with_defaults(config, &mut b);
     config.only(Key("", "hidden_activation"), "gelu_pytorch_tanh")?;
     let (heads, hidden) = (grouped_heads(&config)?, config.require(HIDDEN, Config::size)?);
     let mut d = Decoder::new(&config, b, heads, (hidden as f32).sqrt())?;
@@ -63,9 +64,8 @@ pub(super) fn plan(config: Config, mut b: Builder<'_>) -> Result<ModelPlan> {
 }
 
 /// Leaves out the image encoder of the larger models, whose settings omit what is usual.
-fn text_model(config: Config, b: &mut Builder<'_>) -> Config {
-    b.rename(in_text_model);
-    let mut config = config.within("text_config");
+fn with_defaults(config: Config, b: &mut Builder<'_>) -> Config {
+    let mut config = text_model::unwrap(config, b);
     for (key, value) in [
         (HIDDEN, 2304),
         (decoder::INNER, 9216),

@@ -3,6 +3,7 @@
 mod builder;
 mod decoder;
 mod deepseek;
+mod delta_net;
 mod experts;
 mod gemma3;
 mod llama;
@@ -11,9 +12,11 @@ pub(crate) mod names;
 mod phi3;
 mod qwen2;
 mod qwen3;
+mod qwen35;
 mod qwen3_moe;
 mod rope;
 mod scaled;
+pub(crate) mod text_model;
 
 use rushlight_plan::{Dialect, Result, refuse};
 
@@ -31,6 +34,8 @@ const ARCHITECTURES: &[(&str, &[&str], Architecture)] = &[
     ("qwen2", &["qwen2"], qwen2::plan),
     ("qwen3", &["qwen3"], qwen3::plan),
     ("qwen3moe", &["qwen3_moe"], qwen3_moe::plan),
+    ("qwen35", &["qwen3_5", "qwen3_5_text"], qwen35::plan),
+    ("qwen35moe", &["qwen3_5_moe", "qwen3_5_moe_text"], qwen35::plan),
     ("gemma3", &["gemma3", "gemma3_text"], gemma3::plan),
     ("phi3", &["phi3"], phi3::plan),
     ("deepseek2", &["deepseek_v2", "deepseek_v3"], deepseek::plan),
@@ -61,17 +66,20 @@ pub(crate) fn plan(config: &Config, tensors: &[Tensor]) -> Result<ModelPlan> {
         names.dedup();
         refuse!("the architecture {name:?} is not supported; these are: {}", names.join(", "));
     };
-    refuse_what_is_not_implemented(&config.clone().within("text_config"))?;
+    refuse_what_is_not_implemented(&config.clone().within("text_config"), in_gguf)?;
     plan(config.clone(), Builder::new(config, in_gguf, tensors)?)
 }
 
-fn refuse_what_is_not_implemented(config: &Config) -> Result<()> {
+/// `family` is the architecture's name in GGUF.
+fn refuse_what_is_not_implemented(config: &Config, family: &str) -> Result<()> {
     NEUTRAL.iter().try_for_each(|&(key, value)| config.only(key, value))?;
     config.only(Key("attention.causal", "is_causal"), true)?;
     config.only(Key("", "use_bidirectional_attention"), false)?;
-    config.absent(Key("rope.dimension_sections", "rope_scaling.mrope_section"))?;
+    if !family.starts_with("qwen35") {
+        config.absent(Key("rope.dimension_sections", "rope_scaling.mrope_section"))?;
+    }
     config.absent(Key("", "dual_chunk_attention_config"))?;
-    if !config.architecture.starts_with("gemma3") {
+    if !family.starts_with("gemma") {
         config.only(Key("", "hidden_act"), "silu")?;
         config.only(gemma3::LOGIT_CAP, 0)?;
     }

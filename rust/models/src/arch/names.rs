@@ -1,6 +1,6 @@
 //! The names of tensors that several architectures have.
 
-use rushlight_plan::{Dialect, Order, Place};
+use rushlight_plan::{Dialect, Place};
 
 /// A tensor's name in GGUF and in transformers, without `.weight`, and the layer that it is in.
 #[derive(Clone, Copy)]
@@ -32,15 +32,8 @@ impl<'a> Name<'a> {
 
     /// The rows from `first` on of a tensor of this name and shape.
     pub fn place(self, dialect: Dialect, shape: &[usize], first: usize) -> Place {
-        Place { tensor: self.spell(dialect), shape: shape.to_vec(), first, order: Order::Same }
+        Place { tensor: self.spell(dialect), shape: shape.to_vec(), first, ..Place::default() }
     }
-}
-
-/// What a tensor of a model that also sees images is called in its text model, if it is in that.
-pub(crate) fn in_text_model(name: &str) -> Option<String> {
-    let name = name.replace("model.language_model.", "model.");
-    let of_images = name.contains("vision_tower.") || name.contains("multi_modal_projector.");
-    (!of_images).then(|| name.trim_start_matches("language_model.").to_owned())
 }
 
 pub(super) const EMBEDDING: Name = Name::new("token_embd", "model.embed_tokens");

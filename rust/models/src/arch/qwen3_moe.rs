@@ -5,7 +5,7 @@ use rushlight_plan::{Dialect, Result};
 
 use super::builder::Builder;
 use super::decoder::{Decoder, grouped_heads};
-use super::experts::{NORMALIZE, routing};
+use super::experts::{NORMALIZE, USED, routing};
 use super::names::{ATTENTION_NORM, FFN, FFN_NORM};
 use super::{qwen2, rope};
 use crate::ModelPlan;
@@ -13,7 +13,7 @@ use crate::config::{Config, Key};
 
 pub(super) fn plan(config: Config, b: Builder<'_>) -> Result<ModelPlan> {
     let counts = [Key("expert_count", "num_local_experts"), Key("expert_count", "num_experts")];
-    let mut routing = routing(&config, counts[usize::from(config.get(counts[0]).is_none())])?;
+    let mut routing = routing(&config, counts[usize::from(config.get(counts[0]).is_none())], USED)?;
     // GGUF doesn't say, and every published model does.
     routing.normalize |= config.dialect == Dialect::Gguf && config.get(NORMALIZE).is_none();
     let heads = grouped_heads(&config)?;

@@ -9,7 +9,7 @@ use serde_json::{Map, Value};
 
 use super::dense::Dense;
 use crate::Tensor;
-use crate::arch::names::in_text_model;
+use crate::arch::text_model;
 use crate::file::gguf::Gguf;
 use crate::file::{Container, read_json, safetensors};
 
@@ -113,13 +113,13 @@ fn from_peft(
     for tensor in tensors {
         let name = tensor.name.trim_start_matches("base_model.model.").replace(".default", "");
         // Beside an adapter of the embeddings, PEFT saves the embeddings themselves.
-        if name.ends_with(".base_layer.weight") || in_text_model(&name).is_none() {
+        if name.ends_with(".base_layer.weight") || text_model::tensor_name(&name).is_none() {
             continue;
         }
         let endings =
             [".lora_A.weight", ".lora_B.weight", ".lora_embedding_A", ".lora_embedding_B"];
         let (module, half) = cut(tensor, &name, &endings)?;
-        let name = in_text_model(&module).expect("the others were left out");
+        let name = text_model::tensor_name(&module).expect("the others were left out");
         let is_bare = name.starts_with("layers.") || name == "embed_tokens";
         let name = if is_bare { format!("model.{name}") } else { name };
         halves.entry(name.clone()).or_default()[half % 2] = Some(Dense::read(tensor)?);

@@ -1,4 +1,4 @@
-//! Adds low-rank adapters to a plan, as two thin products beside each that they change.
+//! Adds low-rank adapters to a plan, as two thin matmuls beside each that they change.
 //!
 //! The model's own weights stay as they are, quantized or mapped, and no executor knows of adapters.
 
@@ -10,7 +10,7 @@ use std::ops::Range;
 use std::path::PathBuf;
 
 use rushlight_kernels::Write;
-use rushlight_plan::{Op, Order, Plan, Result, Slot, WeightId, refuse};
+use rushlight_plan::{Columns, Op, Order, Plan, Result, Slot, WeightId, refuse};
 
 use self::adapter::{Adapter, Change};
 use self::dense::Dense;
@@ -72,7 +72,11 @@ impl Rewriter<'_> {
                         write: Write::Replace,
                     });
                     self.plan.ops.extend(beside);
-                    self.plan.ops.push(Op::Gate { input: both, activation, out });
+                    let width = self.plan.slots[out.0];
+                    let [gates, from] =
+                        [0, width].map(|start| Columns::range(both, start..start + width));
+                    self.plan.ops.push(Op::Copy { from, out, write: Write::Replace });
+                    self.plan.ops.push(Op::Gate { gates, activation, slot: out });
                     return Ok(());
                 }
                 Vec::new()
@@ -120,7 +124,7 @@ impl Rewriter<'_> {
         ])
     }
 
-    /// A head's matrix is so small that a product beside it would cost as much as a finer copy.
+    /// A head's matrix is so small that a matmul beside it would cost as much as a finer copy.
     fn merge(&mut self, head: WeightId) -> Result<()> {
         let changes = self.changes(head..head + 1, false)?;
         let weight = &mut self.plan.weights[head];
@@ -162,7 +166,14 @@ impl Rewriter<'_> {
                         up: down.transposed(),
                         down: rows(weight.shape.columns).transposed(),
                     },
-                    _ => Change { up: rows(weight.shape.rows), down: down.clone() },
+                    _ => {
+                        let order = place.column_order.inverse();
+                        let columns = (0..down.columns).map(|column| order.source(column));
+                        Change {
+                            up: rows(weight.shape.rows),
+                            down: down.transposed().select(columns).transposed(),
+                        }
+                    }
                 };
                 found.push((start, change));
             }

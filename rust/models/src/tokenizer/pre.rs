@@ -31,6 +31,11 @@ const QWEN2: &str = concat!(
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}",
     r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+",
 );
+/// Qwen2's, with combining marks as part of a word.
+const QWEN35: &str = concat!(
+    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?[\p{L}\p{M}]+|\p{N}",
+    r"| ?[^\s\p{L}\p{M}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+",
+);
 const TEKKEN: &str = concat!(
     r"[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]*[\p{Ll}\p{Lm}\p{Lo}\p{M}]+",
     r"|[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]+[\p{Ll}\p{Lm}\p{Lo}\p{M}]*",
@@ -77,6 +82,7 @@ const FAMILIES: &[Family] = &[
     Family::new(&["tekken", "pixtral"], &[TEKKEN]).like_tiktoken(),
     Family::new(&["gpt-4o", "kanana2"], &[O200K]),
     Family { composes: true, ..Family::new(&["qwen2", "deepseek-r1-qwen"], &[QWEN2]) },
+    Family { composes: true, ..Family::new(&["qwen35"], &[QWEN35]) },
     Family::new(
         &["deepseek-llm"],
         &[r"[\r\n]", DEEPSEEK_WORD, DEEPSEEK_PUNCTUATION, r"\s+$", DEEPSEEK_CJK, r"\p{N}+"],
