@@ -1,13 +1,13 @@
 //! Runs a plan's operations, each of which is a closure that holds its weights.
 
 use std::ops::Range;
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
 
 use candle_core::{Device, Tensor};
 use rushlight_kernels::{PAGE_TOKENS, Pool, Write};
 use rushlight_plan::{
     self as plan, CacheKind, Executor, Frames, Loaded, Op, Page, PageList, Plan, Progress, Rope,
-    Segment, Slot,
+    RowReader, Segment, Slot, lock,
 };
 
 use crate::attention;
@@ -90,6 +90,18 @@ fn step(
     use Write::Replace;
     Ok(match op {
         Op::Embed { table, scale, out } => {
+            let weight = &uploader.weights[table];
+            // A lookup table stays in its file, and only a batch's rows are uploaded.
+            if let Some(reader) = RowReader::new(weight) {
+                let (reader, width) = (Mutex::new(reader), weight.shape.columns);
+                return Ok(writing(out, Replace, move |model, pass| {
+                    let tokens = || pass.segments.iter().flat_map(|it| it.tokens).copied();
+                    let mut rows = vec![0.0; tokens().count() * width];
+                    lock(&reader).read(tokens(), &mut rows)?;
+                    let rows = Tensor::new(rows, model.ruler.device())?.reshape(((), width))?;
+                    Ok((rows * f64::from(scale))?)
+                }));
+            }
             let table = uploader.matrix(table..table + 1)?;
             writing(out, Replace, move |_, pass| {
                 Ok((table.rows(&pass.batch.tokens)? * f64::from(scale))?)
@@ -188,6 +200,9 @@ fn step(
             writing(out, write, move |model, pass| {
                 experts.apply(&model.operations, pass.get(input), pass.get(scores))
             })
+        }
+        Op::Scale { slot, factor } => {
+            writing(slot, Replace, move |_, pass| Ok((pass.get(slot) * f64::from(factor))?))
         }
         Op::SoftCap { slot, cap } => writing(slot, Replace, move |_, pass| {
             Ok(((pass.get(slot) / f64::from(cap))?.tanh()? * f64::from(cap))?)

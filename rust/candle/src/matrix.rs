@@ -8,7 +8,7 @@ use std::sync::Arc;
 use candle_core::quantized::{GgmlDType, QStorage, QTensor};
 use candle_core::{DType, Device, Tensor};
 use rushlight_kernels::{Buffer, Format, Pool, Shape};
-use rushlight_plan::{Error, Progress, Weight};
+use rushlight_plan::{Error, Progress, Role, Weight};
 
 use crate::error::Result;
 use crate::operations::Operations;
@@ -100,7 +100,8 @@ impl<'a, 'p> Uploader<'a, 'p> {
         pool: &'a mut Pool,
         progress: &'a mut Progress<'p>,
     ) -> Self {
-        let bytes = (0, weights.iter().map(|weight| weight.shape.bytes()).sum());
+        let uploaded = weights.iter().filter(|weight| weight.role != Role::Lookup);
+        let bytes = (0, uploaded.map(|weight| weight.shape.bytes()).sum());
         Self {
             device,
             weights,

@@ -115,6 +115,7 @@ impl Builder {
         self.plan.ops.extend([
             Op::RmsNorm { input, weight: whole, epsilon, out, write: Write::Add },
             Op::HeadNorm { slot: out, columns: 8..80, weight: head, epsilon },
+            Op::Scale { slot: out, factor: 0.8 },
             Op::SoftCap { slot: out, cap: 3.0 },
         ]);
         out

@@ -1,5 +1,6 @@
 //! Runs a plan on the CPU kernels. All scratch is reserved up front, so a pass allocates nothing.
 
+use std::collections::BTreeMap;
 use std::io;
 use std::ops::Range;
 use std::time::Instant;
@@ -7,7 +8,7 @@ use std::time::Instant;
 use rushlight_kernels::{Buffer, Cpu, Experts, Linear, Matrix, ScratchSize, Write};
 use rushlight_plan::{
     BatchLimits, CacheGroup, CacheKind, CacheLayer, Context, Cost, Executor, Op, Page, PageList,
-    Plan, Profile, Progress, Result, Rope, Segment, Slot,
+    Plan, Profile, Progress, Result, Rope, RowReader, Segment, Slot, WeightId,
 };
 
 use crate::kv::KvGroup;
@@ -21,6 +22,7 @@ pub struct CpuExecutor {
     cpu: Cpu,
     ops: Vec<Op>,
     matrices: Vec<Matrix>,
+    row_readers: BTreeMap<WeightId, RowReader>,
     /// Each with its `[token][cosines, sines]`.
     ropes: Vec<(Rope, Buffer<f32>)>,
     logits: Slot,
@@ -43,6 +45,8 @@ impl CpuExecutor {
         progress: &mut Progress<'_>,
     ) -> Result<Self> {
         let matrices = matrices::load(&plan.weights, residence, &mut cpu, progress)?;
+        let reader = |(id, weight)| Some((id, matrices::row_reader(weight, residence)?));
+        let row_readers = plan.weights.iter().enumerate().filter_map(reader).collect();
         let Plan { sizes, ropes, cache, ops, slots, logits, .. } = plan;
         let (tokens, threads) = (limits.tokens, cpu.pool.threads());
         let with_table = |rope: Rope| {
@@ -80,6 +84,7 @@ impl CpuExecutor {
                 cpu,
                 ops,
                 matrices,
+                row_readers,
                 logits,
             })
         };
@@ -99,18 +104,23 @@ fn scratch_size(ops: &[Op], matrices: &[Matrix], tokens: usize) -> ScratchSize {
 }
 
 impl CpuExecutor {
-    fn run(&mut self, index: usize, batch: &mut [Segment<'_>]) {
+    fn run(&mut self, index: usize, batch: &mut [Segment<'_>]) -> Result<()> {
         let Self { cpu, matrices, slots, linear, .. } = self;
         let rows = slots.rows;
         match self.ops[index] {
             Op::Embed { table, scale, out } => {
-                let (table, width) = (&matrices[table], slots.width(out));
-                let tokens = batch.iter().flat_map(|segment| segment.tokens);
-                for (&token, row) in tokens.zip(slots.get(out).chunks_exact_mut(width)) {
-                    table.read_row(token as usize, row);
-                    row.iter_mut().for_each(|x| *x *= scale);
+                let tokens = batch.iter().flat_map(|segment| segment.tokens).copied();
+                let (width, out) = (slots.width(out), slots.get(out));
+                if let Some(reader) = self.row_readers.get_mut(&table) {
+                    reader.read(tokens, out)?;
+                } else {
+                    for (token, row) in tokens.zip(out.chunks_exact_mut(width)) {
+                        matrices[table].read_row(token as usize, row);
+                    }
                 }
+                cpu.scale(out, scale);
             }
+            Op::Scale { slot, factor } => cpu.scale(slots.get(slot), factor),
             Op::RmsNorm { input, ref weight, epsilon, out, write } => {
                 let (input, out) = slots.pair(input, out);
                 cpu.rms_norm(input, weight, epsilon, out, write);
@@ -175,6 +185,7 @@ impl CpuExecutor {
             }
             Op::States { .. } => {}
         }
+        Ok(())
     }
 
     /// Computes the cosines and sines for the rows that are in use.
@@ -185,7 +196,7 @@ impl CpuExecutor {
     }
 
     /// Runs the plan to its end, or only `to_states`.
-    fn pass(&mut self, batch: &mut [Segment<'_>], to_states: bool) -> &mut [f32] {
+    fn pass(&mut self, batch: &mut [Segment<'_>], to_states: bool) -> Result<&mut [f32]> {
         let mut clock = (Instant::now(), self.cpu.pool.shared_time());
         self.slots.begin(batch);
         self.fill_rope_tables(batch);
@@ -194,9 +205,9 @@ impl CpuExecutor {
             if self.slots.rows == 0 {
                 break;
             } else if to_states && let Op::States { slot } = self.ops[index] {
-                return self.slots.get(slot);
+                return Ok(self.slots.get(slot));
             }
-            self.run(index, batch);
+            self.run(index, batch)?;
             let workload = Workload {
                 rows: self.slots.rows,
                 matrices: &self.matrices,
@@ -212,17 +223,17 @@ impl CpuExecutor {
                 [clock.0 - before.0, clock.1 - before.1].map(|time| time.as_secs_f64());
             self.profile.add(kind, Cost { seconds, serial_seconds: seconds - shared, ..work });
         }
-        self.slots.get(self.logits)
+        Ok(self.slots.get(self.logits))
     }
 }
 
 impl Executor for CpuExecutor {
     fn forward(&mut self, batch: &mut [Segment<'_>]) -> Result<&mut [f32]> {
-        Ok(self.pass(batch, false))
+        self.pass(batch, false)
     }
 
     fn embed(&mut self, batch: &mut [Segment<'_>]) -> Result<&mut [f32]> {
-        Ok(self.pass(batch, true))
+        self.pass(batch, true)
     }
 
     fn profile(&self) -> Profile {

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use rushlight_files::Bytes;
 use rushlight_kernels::{Cpu, Matrix, Packer};
-use rushlight_plan::{Context, Progress, Result, Source, Weight};
+use rushlight_plan::{Context, Progress, Result, RowReader, Source, Weight};
 
 /// Where the CPU executor keeps its weights.
 #[derive(Clone, Copy, Debug, Default)]
@@ -15,16 +15,22 @@ pub struct Residence {
     pub mlock: bool,
 }
 
+/// A reader for a weight, if that is a lookup table whose rows are read from its file as needed.
+pub(crate) fn row_reader(weight: &Weight, residence: Residence) -> Option<RowReader> {
+    RowReader::new(weight).filter(|_| !residence.mmap && !residence.mlock)
+}
+
 /// Copies the weights into the kernels' layout, after which their files aren't needed. With `mmap`
-/// it leaves them in their files, but for the few that no file has as they are needed.
+/// it leaves them in their files, but for the few that no file has as they are needed. A
+/// weight that has a [`row_reader`] gets a matrix that is never touched.
 pub(crate) fn load(
     weights: &[Weight],
-    Residence { mmap, mlock }: Residence,
+    residence @ Residence { mmap, mlock }: Residence,
     cpu: &mut Cpu,
     progress: &mut Progress<'_>,
 ) -> Result<Vec<Matrix>> {
     let borrowed = |weight: &Weight| match &weight.source {
-        Source::Stored(bytes) if mmap => {
+        Source::Stored(bytes) if mmap || row_reader(weight, residence).is_some() => {
             Some(Matrix::borrowed(weight.shape, Arc::new(bytes.clone())))
         }
         _ => None,

@@ -97,6 +97,12 @@ impl Extent {
         Ok(())
     }
 
+    /// Fills `out` with the bytes from `start` on, which must lie within the extent.
+    pub fn read_at(&self, start: usize, out: &mut [u8]) -> io::Result<()> {
+        assert!(start + out.len() <= self.range.len());
+        os::read_exact_at(&self.file.0, out, (self.range.start + start) as u64)
+    }
+
     /// Numbers that tell the file from any other, or `None` if it was written since it was mapped.
     pub fn identity(&self) -> io::Result<Option<[u64; 7]>> {
         let (file, mapped) = &*self.file;

@@ -173,6 +173,11 @@ impl Cpu {
         });
     }
 
+    /// Multiplies each value by `factor`.
+    pub fn scale(&mut self, x: &mut [f32], factor: f32) {
+        self.pool.for_chunks(x, VALUES_PER_TASK, |_, x| x.iter_mut().for_each(|x| *x *= factor));
+    }
+
     /// Replaces each value with `cap * tanh(value / cap)`.
     pub fn soft_cap(&mut self, x: &mut [f32], cap: f32) {
         let isa = self.isa;

@@ -27,7 +27,8 @@ impl Budget {
         let (mmap, kv_memory) = match &options.device {
             None => {
                 let one_context = cache.bytes(&cache.peak_pages(wanted, options.batch_tokens));
-                host_memory(plan.weight_bytes(), one_context, options)?
+                let weights = plan.resident_weights().map(|weight| weight.shape.bytes()).sum();
+                host_memory(weights, one_context, options)?
             }
             Some(device) => {
                 let ample = cache.bytes(&ample_pages(cache, wanted, options));
@@ -102,7 +103,7 @@ fn device_memory(
     options: &LoadOptions,
 ) -> Result<usize> {
     let stored = |shape: Shape| Shape { format: device.stores(shape.format), ..shape }.bytes();
-    let weights: usize = plan.weights.iter().map(|weight| stored(weight.shape)).sum();
+    let weights: usize = plan.resident_weights().map(|weight| stored(weight.shape)).sum();
     let free = device.free_memory()?.unwrap_or(options.memory_limit);
     let kv_memory = options.kv_memory.unwrap_or(ample.min(free.saturating_sub(weights) / 2));
     if weights.saturating_add(kv_memory) >= free {

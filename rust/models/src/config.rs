@@ -106,6 +106,15 @@ impl Config {
         })
     }
 
+    /// One layer's size, from a setting that is either a list of them or the same for all layers.
+    pub fn require_for_layer(&self, key: Key<'_>, layer: usize) -> Result<usize> {
+        if !self.get(key).is_some_and(Value::is_array) {
+            return self.require(key, Self::size);
+        }
+        let size = |sizes: &Value| plausible_size(sizes.get(layer)?);
+        Ok(self.typed(key, "a list with a size for every layer", size)?.expect("it is there"))
+    }
+
     /// One layer's flag, if the setting is there. It is a list of booleans, or of 0 and 1.
     pub fn layer_flag(&self, key: Key<'_>, layer: usize) -> Result<Option<bool>> {
         self.typed(key, "a list with a flag for every layer", |flags| {
@@ -115,10 +124,7 @@ impl Config {
     }
 
     pub fn size(&self, key: Key<'_>) -> Result<Option<usize>> {
-        let size = |value: &Value| value.as_u64().filter(|size| (1..=MAX_SIZE).contains(size));
-        Ok(self
-            .typed(key, "a positive integer of a plausible size", size)?
-            .map(|size| size as usize))
+        self.typed(key, "a positive integer of a plausible size", plausible_size)
     }
 
     pub fn positive(&self, key: Key<'_>) -> Result<Option<f32>> {
@@ -179,4 +185,8 @@ impl Config {
         };
         self.get(key).map(|value| convert(value).ok_or_else(|| wrong(value))).transpose()
     }
+}
+
+fn plausible_size(value: &Value) -> Option<usize> {
+    value.as_u64().filter(|size| (1..=MAX_SIZE).contains(size)).map(|size| size as usize)
 }

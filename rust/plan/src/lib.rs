@@ -2,7 +2,7 @@
 //!
 //! An architecture describes a model as a [`Plan`]: operations, weights and the shape of its cache.
 //! An [`Executor`] runs a plan on batches that the engine forms. Nothing here opens a file or starts
-//! a thread.
+//! a thread: a weight only refers to bytes of a file that is open already.
 
 mod cache;
 mod error;
@@ -17,6 +17,7 @@ mod pooling;
 mod profile;
 mod progress;
 mod rope;
+mod row_reader;
 mod tokenizer;
 mod weight;
 
@@ -33,5 +34,6 @@ pub use pooling::Pooling;
 pub use profile::{Cost, OpKind, Profile};
 pub use progress::Progress;
 pub use rope::Rope;
+pub use row_reader::RowReader;
 pub use tokenizer::{Token, TokenCodec};
 pub use weight::{Role, Source, Strip, Weight};

@@ -123,6 +123,11 @@ pub enum Op {
         out: Slot,
         write: Write,
     },
+    /// Multiplies a slot by a number, in place.
+    Scale {
+        slot: Slot,
+        factor: f32,
+    },
     /// `cap * tanh(x / cap)`
     SoftCap {
         slot: Slot,

@@ -5,7 +5,7 @@ use std::ops::Range;
 use rushlight_kernels::{Heads, KvType};
 
 use crate::weight::Weight;
-use crate::{CacheKind, CacheLayout, Error, Op, Result, Rope, Slot, WeightId};
+use crate::{CacheKind, CacheLayout, Error, Op, Result, Role, Rope, Slot, WeightId};
 
 /// The sizes that the rest of the engine needs to know.
 #[derive(Clone, Copy, Debug, Default)]
@@ -40,9 +40,9 @@ pub struct Plan {
 }
 
 impl Plan {
-    /// The size of all matrices.
-    pub fn weight_bytes(&self) -> usize {
-        self.weights.iter().map(|weight| weight.shape.bytes()).sum()
+    /// The weights that an executor has to hold: all but the lookup tables.
+    pub fn resident_weights(&self) -> impl Iterator<Item = &Weight> {
+        self.weights.iter().filter(|weight| weight.role != Role::Lookup)
     }
 
     /// Those that one token is multiplied by: not the embeddings, nor the experts that it leaves.

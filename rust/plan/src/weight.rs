@@ -25,6 +25,8 @@ pub enum Role {
     Router,
     /// A small matrix whose errors cost far more than its bytes do.
     HighPrecision,
+    /// A table of embeddings that is never multiplied, and so may stay in its file.
+    Lookup,
     Ordinary,
 }
 

@@ -5,8 +5,8 @@ use std::ops::Range;
 
 use rushlight_kernels::{Format, Shape};
 use rushlight_plan::{
-    CacheKind, CacheLayer, Dialect, Op, Plan, Result, Role, Rope, Sizes, Slot, Source, Weight,
-    WeightId, refuse,
+    CacheGroup, CacheKind, CacheLayer, Dialect, Op, Plan, Result, Role, Rope, Sizes, Slot, Source,
+    Weight, WeightId, refuse,
 };
 
 use super::names::Name;
@@ -82,6 +82,17 @@ impl<'a> Builder<'a> {
         self.plan.cache.add(kind, layer)
     }
 
+    /// Records that a layer reads the keys and values of an earlier `source` layer, and returns
+    /// where those are.
+    pub fn share_cache(&mut self, layer: usize, source: usize) -> CacheLayer {
+        let cache = &mut self.plan.cache;
+        cache.shared_layers.push(layer);
+        let find = |(group, own): (usize, &CacheGroup)| {
+            Some(CacheLayer { group, index: own.layers.iter().position(|&it| it == source)? })
+        };
+        cache.groups.iter().enumerate().find_map(find).expect("the source has a cache")
+    }
+
     /// Makes a setting part of the fingerprint. Snapshots that users have stored depend on its name.
     pub fn record(&mut self, name: &'static str, values: &[f32]) {
         match self.plan.settings.iter_mut().find(|(known, _)| *known == name) {
@@ -94,6 +105,14 @@ impl<'a> Builder<'a> {
     pub fn state(&mut self, key: Key<'_>, value: impl Encode) {
         if !self.gguf.settings.values.contains_key(key.0) {
             self.gguf.settings.set(key.0, value);
+        }
+    }
+
+    /// The same for a size of each layer: one number if all are equal, and else a list.
+    pub fn state_for_layers(&mut self, key: Key<'_>, sizes: Vec<usize>) {
+        match sizes[..] {
+            [first, ..] if sizes.iter().all(|&size| size == first) => self.state(key, first),
+            _ => self.state(key, Vec::from_iter(sizes.iter().map(|&size| size as i32))),
         }
     }
 
@@ -116,6 +135,14 @@ impl<'a> Builder<'a> {
     /// A tensor that has not been taken yet.
     pub fn peek(&self, name: Name<'_>) -> Option<&'a Tensor> {
         self.unused.get(&self.weight_name(name)).copied()
+    }
+
+    /// Fails if a tensor is missing, without taking it.
+    pub fn expect(&self, name: Name<'_>) -> Result<()> {
+        if self.peek(name).is_none() {
+            refuse!("tensor {} is missing", self.weight_name(name));
+        }
+        Ok(())
     }
 
     /// Drops a tensor, if there is one.

@@ -64,9 +64,13 @@ pub(super) fn grouped_heads(config: &Config) -> Result<Heads> {
     let kv = config.size(KV_HEADS)?.unwrap_or(queries);
     let dim = config.size(HEAD_SIZE)?.unwrap_or(config.require(HIDDEN, Config::size)? / queries);
     config.only(VALUE_SIZE, dim)?;
-    if queries % kv != 0 {
+    checked_heads(queries, kv, dim)
+}
+
+pub(super) fn checked_heads(queries: usize, kv: usize, dim: usize) -> Result<Heads> {
+    if !queries.is_multiple_of(kv) {
         refuse!("{queries} attention heads can't be shared evenly among {kv} key and value heads");
-    } else if dim == 0 || dim % 2 != 0 {
+    } else if dim == 0 || !dim.is_multiple_of(2) {
         refuse!("the head size is {dim}, but rotary embedding needs a positive even one");
     }
     Ok(Heads { queries, kv, dim, ..Heads::default() })
@@ -111,7 +115,13 @@ impl<'a, 'b> Decoder<'a, 'b> {
         self.norm_into(name, self.x, self.normed, Write::Replace)
     }
 
-    fn norm_into(&mut self, name: Name<'_>, input: Slot, out: Slot, write: Write) -> Result<()> {
+    pub fn norm_into(
+        &mut self,
+        name: Name<'_>,
+        input: Slot,
+        out: Slot,
+        write: Write,
+    ) -> Result<()> {
         let weight = self.norm_weight(name, self.sizes.hidden)?;
         self.b.push(Op::RmsNorm { input, weight, epsilon: self.epsilon, out, write });
         Ok(())
@@ -324,11 +334,14 @@ impl<'a, 'b> Decoder<'a, 'b> {
 
     fn state_sizes(&mut self) -> Result<()> {
         let Sizes { layers, hidden, heads, vocabulary, context } = self.sizes;
+        // An architecture whose layers differ in width has stated the list itself.
+        let is_list = self.config.get(INNER).is_some_and(|inner| inner.is_array());
+        let inner = if is_list { 0 } else { self.config.count(INNER)?.unwrap_or(0) };
         for (key, size) in [
             (LAYERS, layers),
             (CONTEXT, context),
             (HIDDEN, hidden),
-            (INNER, self.config.count(INNER)?.unwrap_or(0)),
+            (INNER, inner),
             (HEADS, heads.queries),
             (KV_HEADS, heads.kv),
             (HEAD_SIZE, heads.dim),

@@ -5,21 +5,15 @@ use rushlight_plan::{Dialect, Result};
 
 use super::builder::Builder;
 use super::decoder::{self, Decoder, HIDDEN, SCALE, WINDOW, grouped_heads, is_listed_as_sliding};
-use super::names::{ATTENTION_NORM, Name};
-use super::rope::{self, BASE};
-use super::text_model;
+use super::gemma::{
+    AFTER_ATTENTION, AFTER_FFN, BEFORE_FFN, LOCAL_BASE, PATTERN, PERIOD, logit_cap, rope_settings,
+};
+use super::names::ATTENTION_NORM;
+use super::{rope, text_model};
 use crate::ModelPlan;
 use crate::config::{Config, Key};
 
-const AFTER_ATTENTION: Name = Name::new("post_attention_norm", "post_attention_layernorm");
-const BEFORE_FFN: Name = Name::new("ffn_norm", "pre_feedforward_layernorm");
-const AFTER_FFN: Name = Name::new("post_ffw_norm", "post_feedforward_layernorm");
 const QUERY_SCALAR: Key = Key("", "query_pre_attn_scalar");
-const PATTERN: Key = Key("attention.sliding_window_pattern", "sliding_window_pattern");
-/// The usual distance between layers that see everything.
-const PERIOD: usize = 6;
-const LOCAL_BASE: Key = Key("rope.freq_base_swa", "rope_local_base_freq");
-pub(super) const LOGIT_CAP: Key = Key("final_logit_softcapping", "final_logit_softcapping");
 
 pub(super) fn plan(config: Config, mut b: Builder<'_>) -> Result<ModelPlan> {
     let config = with_defaults(config, &mut b);
@@ -54,9 +48,7 @@ pub(super) fn plan(config: Config, mut b: Builder<'_>) -> Result<ModelPlan> {
         let ffn = d.feed_forward(layer, Activation::Gelu)?;
         d.add_normed(ffn, AFTER_FFN.at(layer))?;
     }
-    let capped = config.get(LOGIT_CAP).is_some_and(|cap| *cap != 0.0);
-    let cap = if capped { config.positive(LOGIT_CAP)? } else { None };
-    cap.inspect(|&cap| d.b.state(LOGIT_CAP, cap));
+    let cap = logit_cap(&config, &mut d.b)?;
     if (1..).zip(&pattern).any(|(count, &slides)| slides == (count % PERIOD == 0)) {
         d.b.state(PATTERN, pattern);
     }
@@ -89,15 +81,4 @@ fn slides(config: &Config, layer: usize) -> Result<bool> {
     }
     let by_period = !(layer + 1).is_multiple_of(config.size(PATTERN)?.unwrap_or(PERIOD));
     Ok(is_listed_as_sliding(config, layer)?.unwrap_or(by_period))
-}
-
-/// For the layers that see everything, and for those with a window.
-fn rope_settings(config: &Config) -> [Config; 2] {
-    let value = |key| config.get(key).cloned();
-    let (mut global, mut local) = (config.clone(), config.emptied());
-    global.set(Key("", "rope_parameters"), value(Key("", "rope_parameters.full_attention")));
-    global.set(BASE, value(BASE).or(Some(1e6.into())));
-    local.set(Key("", "rope_parameters"), value(Key("", "rope_parameters.sliding_attention")));
-    local.set(BASE, value(LOCAL_BASE));
-    [global, local]
 }

@@ -5,7 +5,9 @@ mod decoder;
 mod deepseek;
 mod delta_net;
 mod experts;
+mod gemma;
 mod gemma3;
+mod gemma4;
 mod llama;
 mod mistral;
 pub(crate) mod names;
@@ -37,6 +39,7 @@ const ARCHITECTURES: &[(&str, &[&str], Architecture)] = &[
     ("qwen35", &["qwen3_5", "qwen3_5_text"], qwen35::plan),
     ("qwen35moe", &["qwen3_5_moe", "qwen3_5_moe_text"], qwen35::plan),
     ("gemma3", &["gemma3", "gemma3_text"], gemma3::plan),
+    ("gemma4", &["gemma4", "gemma4_text", "gemma4_unified", "gemma4_unified_text"], gemma4::plan),
     ("phi3", &["phi3"], phi3::plan),
     ("deepseek2", &["deepseek_v2", "deepseek_v3"], deepseek::plan),
 ];
@@ -74,14 +77,18 @@ pub(crate) fn plan(config: &Config, tensors: &[Tensor]) -> Result<ModelPlan> {
 fn refuse_what_is_not_implemented(config: &Config, family: &str) -> Result<()> {
     NEUTRAL.iter().try_for_each(|&(key, value)| config.only(key, value))?;
     config.only(Key("attention.causal", "is_causal"), true)?;
-    config.only(Key("", "use_bidirectional_attention"), false)?;
+    // Attention that is bidirectional within an image is causal in text.
+    let bidirectional = Key("", "use_bidirectional_attention");
+    if config.get(bidirectional).is_none_or(|within| within != "vision") {
+        config.only(bidirectional, false)?;
+    }
     if !family.starts_with("qwen35") {
         config.absent(Key("rope.dimension_sections", "rope_scaling.mrope_section"))?;
     }
     config.absent(Key("", "dual_chunk_attention_config"))?;
     if !family.starts_with("gemma") {
         config.only(Key("", "hidden_act"), "silu")?;
-        config.only(gemma3::LOGIT_CAP, 0)?;
+        config.only(gemma::LOGIT_CAP, 0)?;
     }
     Ok(())
 }

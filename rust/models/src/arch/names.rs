@@ -37,6 +37,8 @@ impl<'a> Name<'a> {
 }
 
 pub(super) const EMBEDDING: Name = Name::new("token_embd", "model.embed_tokens");
+pub(super) const PER_LAYER_EMBEDDING: Name =
+    Name::new("per_layer_token_embd", "model.embed_tokens_per_layer");
 pub(super) const ATTENTION_NORM: Name = Name::new("attn_norm", "input_layernorm");
 pub(super) const QUERY: Name = Name::new("attn_q", "self_attn.q_proj");
 pub(super) const KEY: Name = Name::new("attn_k", "self_attn.k_proj");
@@ -55,3 +57,10 @@ pub(super) const FFN: [Name; 3] = [
 ];
 pub(super) const FINAL_NORM: Name = Name::new("output_norm", "model.norm");
 pub(crate) const CLASSIFIER: Name = Name::new("output", "lm_head");
+
+/// Whether a tensor, named in either dialect, is a table of embeddings.
+pub(crate) fn is_table(name: &str) -> bool {
+    [EMBEDDING, PER_LAYER_EMBEDDING]
+        .iter()
+        .any(|table| [table.gguf, table.transformers].contains(&name))
+}

@@ -1,4 +1,4 @@
-//! The frequencies of rotary embedding, with linear, Llama 3, YaRN or LongRoPE scaling.
+//! The frequencies of rotary embedding, with linear, Llama 3, YaRN, LongRoPE or proportional scaling.
 
 use std::f32::consts::TAU;
 
@@ -14,6 +14,8 @@ pub(super) const BASE: Key = Key("rope.freq_base", "rope_theta");
 const DIMENSIONS: Key = Key("rope.dimension_count", "");
 /// GGUF stores Llama 3's scaling and LongRoPE's as a divisor for each frequency.
 const DIVISORS: Name = Name::new("rope_freqs", "");
+/// The divisor of a pair that doesn't rotate.
+const NO_ROTATION: f32 = 1e30;
 const LONG: Name = Name::new("rope_factors_long", "");
 const SHORT: Name = Name::new("rope_factors_short", "");
 
@@ -44,6 +46,34 @@ pub(super) fn partial(
         refuse!("{rotated} of a head's {dim} values can't rotate in pairs");
     }
     settings.rope(b, rotated, pairing)
+}
+
+/// For Gemma 4's layers with full attention. In proportional RoPE the frequencies are those of all
+/// `dim` values, and the slower pairs don't rotate at all.
+pub(super) fn proportional(
+    config: &Config,
+    b: &mut Builder<'_>,
+    dim: usize,
+    pairing: Pairing,
+) -> Result<Rope> {
+    let mut settings = Settings::of(config);
+    if settings.kind()? != Some("proportional") {
+        // GGUF has it as divisors. llama.cpp needs them, so a file that we write always has some.
+        let rope = whole(config, b, dim, pairing)?;
+        if config.dialect == Dialect::Transformers && settings.kind()? != Some("llama3") {
+            b.state_vector(DIVISORS, ".weight", &vec![1.0; dim / 2]);
+        }
+        return Ok(rope);
+    }
+    settings.0.set(KIND, None);
+    let share = settings.0.positive(Key("", "partial_rotary_factor"))?.unwrap_or(1.0);
+    let rotating = (f64::from(share) * dim as f64 / 2.0 + 1e-6) as usize;
+    let divisors: Vec<_> =
+        (0..dim / 2).map(|pair| if pair < rotating { 1.0 } else { NO_ROTATION }).collect();
+    b.state_vector(DIVISORS, ".weight", &divisors);
+    let mut rope = settings.rope(b, dim, pairing)?;
+    divide(&mut rope.frequencies, divisors);
+    Ok(rope)
 }
 
 pub(super) fn base(config: &Config) -> Result<f32> {
@@ -276,5 +306,8 @@ impl Settings {
 }
 
 fn divide(frequencies: &mut [f32], divisors: impl IntoIterator<Item = f32>) {
-    frequencies.iter_mut().zip(divisors).for_each(|(frequency, divisor)| *frequency /= divisor);
+    for (frequency, divisor) in frequencies.iter_mut().zip(divisors) {
+        // The quotient's sine would make subnormal products, which are slow.
+        *frequency = if divisor >= NO_ROTATION { 0.0 } else { *frequency / divisor };
+    }
 }

@@ -10,6 +10,7 @@ use crate::config::{Config, Key};
 /// The modules of a checkpoint that are no part of its text model.
 const OTHER_MODULES: &[&str] = &[
     "vision_tower",
+    "vision_embedder",
     "visual",
     "audio_tower",
     "multi_modal_projector",

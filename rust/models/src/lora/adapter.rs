@@ -9,6 +9,7 @@ use serde_json::{Map, Value};
 
 use super::dense::Dense;
 use crate::Tensor;
+use crate::arch::names::is_table;
 use crate::arch::text_model;
 use crate::file::gguf::Gguf;
 use crate::file::{Container, read_json, safetensors};
@@ -81,7 +82,7 @@ fn from_gguf(file: &Gguf, architecture: &str, scale: f32) -> Result<BTreeMap<Str
     for tensor in &file.tensors {
         let (name, half) = cut(tensor, &tensor.name, &[".weight.lora_a", ".weight.lora_b"])?;
         let matrix = Dense::read(tensor)?;
-        let is_turned = name == "token_embd" && half == 0;
+        let is_turned = is_table(&name) && half == 0;
         halves.entry(name).or_default()[half] =
             Some(if is_turned { matrix.transposed() } else { matrix });
     }
@@ -120,7 +121,8 @@ fn from_peft(
             [".lora_A.weight", ".lora_B.weight", ".lora_embedding_A", ".lora_embedding_B"];
         let (module, half) = cut(tensor, &name, &endings)?;
         let name = text_model::tensor_name(&module).expect("the others were left out");
-        let is_bare = name.starts_with("layers.") || name == "embed_tokens";
+        let is_bare =
+            ["layers.", "embed_tokens", "per_layer_"].iter().any(|start| name.starts_with(start));
         let name = if is_bare { format!("model.{name}") } else { name };
         halves.entry(name.clone()).or_default()[half % 2] = Some(Dense::read(tensor)?);
         modules.insert(name, module);
@@ -171,11 +173,9 @@ fn join(
         let scale = scale(&name, down.rows as f32)?;
         up.values.iter_mut().for_each(|value| *value *= scale);
         // A table has a row for each input, where other matrices have a column.
-        let change = match &*name {
-            "token_embd" | "model.embed_tokens" => {
-                Change { up: down.transposed(), down: up.transposed() }
-            }
-            _ => Change { up, down },
+        let change = match is_table(&name) {
+            true => Change { up: down.transposed(), down: up.transposed() },
+            false => Change { up, down },
         };
         Ok((name, change))
     };

@@ -8,14 +8,14 @@ use tokenizers::{ModelWrapper, PreTokenizerWrapper};
 use super::gguf::{
     CONTROL, NAMED, NORMAL, PREPEND_SCHEME, TEMPLATES, UNKNOWN, UNUSED, USER_DEFINED, kind_of_piece,
 };
-use super::{END_TOKENS, Spelling, Tokenizer, gguf, pre};
+use super::{END_TOKENS, GEMMA4_SYNTAX, Spelling, Tokenizer, gguf, pre};
 use crate::file::gguf::Metadata;
 
 /// Below any rank of a merge.
 const NEVER_MERGED: f32 = -1e9;
 
 pub(super) fn to_gguf(tokenizer: Tokenizer, rows: usize, architecture: &str) -> Result<Metadata> {
-    let mut metadata = describe(&tokenizer, rows)?;
+    let mut metadata = describe(&tokenizer, rows, architecture)?;
     metadata.set("general.architecture", architecture);
     if architecture == "phi3" && tokenizer.spelling != Spelling::ByteLevel {
         // Only by this name does llama.cpp know that its tokens swallow the whitespace after them.
@@ -28,7 +28,7 @@ pub(super) fn to_gguf(tokenizer: Tokenizer, rows: usize, architecture: &str) -> 
     Ok(metadata)
 }
 
-fn describe(tokenizer: &Tokenizer, rows: usize) -> Result<Metadata> {
+fn describe(tokenizer: &Tokenizer, rows: usize, architecture: &str) -> Result<Metadata> {
     #[derive(Deserialize)]
     struct Merges {
         merges: Vec<(String, String)>,
@@ -39,6 +39,9 @@ fn describe(tokenizer: &Tokenizer, rows: usize) -> Result<Metadata> {
     let json = serde_json::to_string(model).and_then(|json| serde_json::from_str(&json));
     let Merges { merges } = json.context("the merges")?;
 
+    let listed = || Vec::from_iter(merges.iter().map(|(left, right)| format!("{left} {right}")));
+    let is_gemma4 = architecture == "gemma4"
+        && tokenizer.spelling == Spelling::SentencePiece { prefix_space: false };
     let mut scores = vec![NEVER_MERGED; rows];
     if let Spelling::SentencePiece { prefix_space } = tokenizer.spelling {
         for (rank, (left, right)) in merges.iter().enumerate().rev() {
@@ -47,7 +50,11 @@ fn describe(tokenizer: &Tokenizer, rows: usize) -> Result<Metadata> {
                 .into_iter()
                 .for_each(|score| *score = -(rank as f32));
         }
-        metadata.set("tokenizer.ggml.model", "llama");
+        metadata.set("tokenizer.ggml.model", if is_gemma4 { "gemma4" } else { "llama" });
+        if is_gemma4 {
+            metadata
+                .set("tokenizer.ggml.merges", Vec::from_iter(listed().iter().map(String::as_str)));
+        }
         metadata.set("tokenizer.ggml.add_space_prefix", prefix_space);
         metadata.set("tokenizer.ggml.scores", scores.clone());
         if let Some(PreTokenizerWrapper::Metaspace(step)) = library.get_pre_tokenizer()
@@ -56,10 +63,9 @@ fn describe(tokenizer: &Tokenizer, rows: usize) -> Result<Metadata> {
             metadata.set(PREPEND_SCHEME, "first");
         }
     } else {
-        let merges: Vec<_> = merges.into_iter().map(|(left, right)| left + " " + &right).collect();
         metadata.set("tokenizer.ggml.model", "gpt2");
         metadata.set("tokenizer.ggml.pre", pre::name_of(library, model.ignore_merges)?);
-        metadata.set("tokenizer.ggml.merges", Vec::from_iter(merges.iter().map(String::as_str)));
+        metadata.set("tokenizer.ggml.merges", Vec::from_iter(listed().iter().map(String::as_str)));
     }
 
     let added = library.get_added_tokens_decoder();
@@ -73,6 +79,8 @@ fn describe(tokenizer: &Tokenizer, rows: usize) -> Result<Metadata> {
             {
                 UNKNOWN
             }
+            // llama.cpp hides control tokens, and its parser of replies has to see these.
+            _ if is_gemma4 && GEMMA4_SYNTAX.contains(&&*text) => USER_DEFINED,
             Some(token) if token.special => CONTROL,
             // Gemma lists its runs of spaces here, though only merges ever make them.
             Some(_) if !(text.contains('▁') && scores[id] != NEVER_MERGED) => USER_DEFINED,

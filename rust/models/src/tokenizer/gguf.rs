@@ -8,7 +8,7 @@ use tokenizers::normalizers::{NFC, Prepend, Replace, Sequence};
 use tokenizers::pre_tokenizers::metaspace::{Metaspace, PrependScheme};
 
 use super::pieces::lone_byte;
-use super::{ChatFormat, END_TOKENS, Parts, Spelling, pre};
+use super::{ChatFormat, END_TOKENS, GEMMA4_SYNTAX, Parts, Spelling, pre};
 use crate::file::gguf::Metadata;
 
 // Values of `tokenizer.ggml.token_type`.
@@ -42,10 +42,13 @@ pub(super) fn read(metadata: &Metadata) -> Result<Parts> {
         Some(kind.as_i64()? as i32)
     })?;
     let mut kinds = kinds.unwrap_or_else(|| vec![NORMAL; tokens.len()]);
+    let model = value("model").and_then(Value::as_str).unwrap_or_default();
     // Some converters leave these unmarked.
-    let known_ends =
-        tokens.iter().zip(&mut kinds).filter(|(text, _)| END_TOKENS.contains(&text.as_str()));
-    known_ends.for_each(|(_, kind)| *kind = CONTROL);
+    let is_control = |text: &str| {
+        END_TOKENS.contains(&text) || model == "gemma4" && GEMMA4_SYNTAX.contains(&text)
+    };
+    let unmarked = tokens.iter().zip(&mut kinds).filter(|(text, _)| is_control(text));
+    unmarked.for_each(|(_, kind)| *kind = CONTROL);
     let id = |name: &str| match value(&format!("{name}_token_id")).map(|id| (id, id.as_u64())) {
         // Some converters write -1, signed or not, for no token.
         None | Some((_, None | Some(0xffff_ffff))) => Ok(None),
@@ -56,10 +59,7 @@ pub(super) fn read(metadata: &Metadata) -> Result<Parts> {
         }
     };
 
-    let (mut library, spelling, wants_bos) = match value("model")
-        .and_then(Value::as_str)
-        .unwrap_or_default()
-    {
+    let (mut library, spelling, wants_bos) = match model {
         "gpt2" => {
             let family = pre::family(value("pre").and_then(Value::as_str))?;
             (byte_level(metadata, &tokens, family)?, Spelling::ByteLevel, family.adds_bos)
@@ -72,8 +72,15 @@ pub(super) fn read(metadata: &Metadata) -> Result<Parts> {
                 true,
             )
         }
+        "gemma4" => {
+            let vocabulary = vocabulary(&tokens);
+            let merges = listed_merges(metadata, &vocabulary)?;
+            let library =
+                byte_fallback_bpe(metadata, (&tokens, &kinds), (vocabulary, merges), false)?;
+            (library, Spelling::SentencePiece { prefix_space: false }, true)
+        }
         other => refuse!(
-            "tokenizer.ggml.model is {other:?}, but only \"gpt2\" (byte-level BPE) and \"llama\" (SentencePiece) are supported"
+            "tokenizer.ggml.model is {other:?}, but only \"gpt2\" (byte-level BPE), \"llama\" (SentencePiece) and \"gemma4\" are supported"
         ),
     };
     let added = tokens
@@ -129,12 +136,7 @@ fn vocabulary(tokens: &[String]) -> Vocab {
     tokens.iter().cloned().zip(0..).collect()
 }
 
-fn byte_level(
-    metadata: &Metadata,
-    tokens: &[String],
-    family: &pre::Family,
-) -> Result<tokenizers::Tokenizer> {
-    let vocabulary = vocabulary(tokens);
+fn listed_merges(metadata: &Metadata, vocabulary: &Vocab) -> Result<Merges> {
     let pair = |mut merge: String| {
         // The space to cut at is never the first character.
         let Some((at, _)) = merge.match_indices(' ').find(|&(at, _)| at > 0) else {
@@ -147,8 +149,16 @@ fn byte_level(
         }
         Ok((merge, right))
     };
-    let merges =
-        strings(metadata, "tokenizer.ggml.merges")?.into_iter().map(pair).collect::<Result<_>>()?;
+    strings(metadata, "tokenizer.ggml.merges")?.into_iter().map(pair).collect()
+}
+
+fn byte_level(
+    metadata: &Metadata,
+    tokens: &[String],
+    family: &pre::Family,
+) -> Result<tokenizers::Tokenizer> {
+    let vocabulary = vocabulary(tokens);
+    let merges = listed_merges(metadata, &vocabulary)?;
     let model =
         BPE::builder().vocab_and_merges(vocabulary, merges).ignore_merges(family.whole_words_first);
     let mut library = tokenizers::Tokenizer::new(
@@ -190,7 +200,16 @@ fn sentence_piece(
                 .map(|(left, right)| (left.to_owned(), right.to_owned())),
         );
     }
+    byte_fallback_bpe(metadata, (tokens, kinds), (vocabulary, merges), prefix_space)
+}
 
+/// BPE over characters, with `▁` for a space and a token for each byte of an unknown character.
+fn byte_fallback_bpe(
+    metadata: &Metadata,
+    (tokens, kinds): (&[String], &[i32]),
+    (vocabulary, merges): (Vocab, Merges),
+    prefix_space: bool,
+) -> Result<tokenizers::Tokenizer> {
     let mut model =
         BPE::builder().vocab_and_merges(vocabulary, merges).byte_fallback(true).fuse_unk(true);
     if let Some(unknown) = kinds.iter().position(|&kind| kind == UNKNOWN) {

@@ -11,6 +11,6 @@ mod stored;
 
 pub use self::codec::Tokenizer;
 pub use self::parts::ChatFormat;
-use self::parts::{END_TOKENS, Parts};
+use self::parts::{END_TOKENS, GEMMA4_SYNTAX, Parts};
 use self::pieces::Spelling;
 pub(crate) use self::stored::Stored;

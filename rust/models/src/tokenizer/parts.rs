@@ -15,6 +15,21 @@ pub(super) const END_TOKENS: &[&str] = &[
     "<|end|>",
     "<|endoftext|>",
     "<end_of_turn>",
+    "<eos>",
+    "<turn|>",
+    "<|tool_response>",
+];
+
+/// Gemma 4's special tokens for channels and tool calls. `tokenizer.json` has them as control tokens
+/// and GGUF as user-defined ones, which text could forge, so they are control tokens in both here.
+pub(super) const GEMMA4_SYNTAX: &[&str] = &[
+    "<|channel>",
+    "<channel|>",
+    "<|tool_call>",
+    "<tool_call|>",
+    "<|tool_response>",
+    "<tool_response|>",
+    "<|\"|>",
 ];
 
 /// What a chat template needs from the model's files.
