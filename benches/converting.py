@@ -28,7 +28,7 @@ def main() -> None:
 
     folder = original(args.size)
     windows, expected = reference(folder)
-    largest = max(size for *_, size in _core.inspect(Path(folder))[2])
+    largest = max(tensor["bytes"] for tensor in _core.inspect(Path(folder))["tensors"])
     print(
         f"The largest tensor has {largest / 1e6:.0f} MB.\n\n"
         "| kind | KL | llama.cpp's | ratio | file, MB | llama.cpp's | peak memory, MB |\n"

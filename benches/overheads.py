@@ -76,11 +76,12 @@ def drafting(name: str, rounds: int) -> None:
 
 def random_adapter(model: Path, path: Path, rank: int) -> Path:
     """For every projection."""
-    architecture, _, tensors, _ = _core.inspect(model)
-    writer, rng = gguf.GGUFWriter(path, architecture), np.random.default_rng(0)
+    found = _core.inspect(model)
+    writer, rng = gguf.GGUFWriter(path, found["architecture"]), np.random.default_rng(0)
     writer.add_type("adapter")
     writer.add_string("adapter.type", "lora")
-    for name, _, shape, _ in tensors:
+    for tensor in found["tensors"]:
+        name, shape = tensor["name"], tensor["shape"]
         if name.startswith("blk.") and len(shape) == 2:
             for half, size in (("a", (rank, shape[1])), ("b", (shape[0], rank))):
                 writer.add_tensor(

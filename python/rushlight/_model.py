@@ -98,7 +98,7 @@ class _BaseModel:
             f"{'+'.join(info.formats)}, {info.kernels} kernels>"
         )
 
-    def _submit_logits(self, tokens: Iterable[int]) -> _core.Request:
+    def _submit_logits(self, tokens: Iterable[int]) -> _core.RequestHandle:
         core = self._loaded.core
         return core.submit(
             core.logits(_checks.token_ids(tokens, self.info.vocab_size), 0, None), None

@@ -110,7 +110,7 @@ def test_a_tokenizer_that_gguf_cannot_say_is_refused(tmp_path):
 def test_a_real_tokenizer_is_known_by_how_it_cuts(expected, tmp_path):
     source = tiny.Tiny({"vocab_size": 49152, "hidden_size": 8}).write_folder(tmp_path)
     convert(source, out := tmp_path / "out.gguf", tokenizer=samples.SMOLLM)
-    assert json.loads(_core.inspect(out)[1])["tokenizer.ggml.pre"] == "smollm"
+    assert json.loads(_core.inspect(out)["settings"])["tokenizer.ggml.pre"] == "smollm"
     assert list(map(Tokenizer.load(out).encode, samples.TEXTS)) == expected["smollm"]["texts"]
 
 

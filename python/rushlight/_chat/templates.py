@@ -18,7 +18,9 @@ class ChatTemplates:
 
     def __init__(self, core: _core.Tokenizer, override: str | None) -> None:
         self._core = core
-        plain, for_tools, self._variables = core.chat()
+        chat = core.chat()
+        plain, for_tools = chat["template"], chat["tool_template"]
+        self._variables = chat["variables"]
         self._plain = plain if override is None else override
         self._for_tools = (for_tools or plain) if override is None else override
 

@@ -57,7 +57,8 @@ def execute(args: argparse.Namespace) -> None:
                     raise
                 print(f"  not available: {error}")
                 continue
-            rows = [*device.check(), *device.check_fast_paths()] if device else []
+            checks = [*device.check(), *device.check_fast_paths()] if device else []
+            rows = [(check["name"], check["error"], check["problem"]) for check in checks]
             for model, path in paths.items():
                 if device:
                     kl = _divergence(expected[model], _logits(path, device=name))

@@ -21,19 +21,17 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def execute(args: argparse.Namespace) -> None:
     path = locate(args.model, args.revision, progress=sys.stderr.isatty())
-    architecture, settings, tensors, problem = _core.inspect(path)
+    found = _core.inspect(path)
+    settings, tensors, problem = json.loads(found["settings"]), found["tensors"], found["problem"]
     summary = {
-        "architecture": architecture,
-        "parameters": sum(math.prod(shape) for _, _, shape, _ in tensors),
-        "bytes": sum(size for *_, size in tensors),
-        "formats": dict(Counter(kind for _, kind, _, _ in tensors).most_common()),
+        "architecture": found["architecture"],
+        "parameters": sum(math.prod(tensor["shape"]) for tensor in tensors),
+        "bytes": sum(tensor["bytes"] for tensor in tensors),
+        "formats": dict(Counter(tensor["format"] for tensor in tensors).most_common()),
         "supported": problem is None,
     }
     if args.json:
-        rows = [
-            dict(zip(("name", "format", "shape", "bytes"), row, strict=True)) for row in tensors
-        ]
-        details = {"problem": problem, "settings": json.loads(settings), "tensors": rows}
+        details = {"problem": problem, "settings": settings, "tensors": tensors}
         print(json.dumps(summary | details, indent=2))
         return
 
@@ -41,12 +39,10 @@ def execute(args: argparse.Namespace) -> None:
     if problem:
         print(_printable(problem))
     print()
-    _table(json.loads(settings))
+    _table(settings)
     if args.tensors:
         print()
-        _table(
-            {name: f"{kind:7} {' x '.join(map(str, shape))}" for name, kind, shape, _ in tensors}
-        )
+        _table({t["name"]: f"{t['format']:7} {' x '.join(map(str, t['shape']))}" for t in tensors})
 
 
 def _table(rows: dict[str, object]) -> None:

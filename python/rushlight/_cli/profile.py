@@ -7,8 +7,8 @@ from dataclasses import dataclass
 
 from .. import AsyncModel, ModelInfo, _core
 
-Totals = Mapping[str, tuple[float, float, int, int]]
-"""For each kind of operation: seconds, the single-threaded part of them, bytes, multiply-adds."""
+Totals = Mapping[str, Mapping[str, float]]
+"""For each kind of operation: `seconds`, `serial_seconds`, `bytes` and `multiply_adds`."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -25,13 +25,11 @@ async def measure(model: AsyncModel, prompts: list[list[int]], steps: int) -> di
     """
     phases = {}
     for name, tokens in (("prefill", 1), ("decode", steps)):
-        before, start = dict(model._loaded.core.profile()), time.perf_counter()
+        before, start = model._loaded.core.profile(), time.perf_counter()
         await asyncio.gather(
             *(model.generate(p, max_tokens=tokens, ignore_eos=True) for p in prompts)
         )
-        phases[name] = Phase(
-            time.perf_counter() - start, before, dict(model._loaded.core.profile())
-        )
+        phases[name] = Phase(time.perf_counter() - start, before, model._loaded.core.profile())
     return phases
 
 
@@ -42,17 +40,16 @@ def shares(phase: Phase, info: ModelInfo, bandwidth: float) -> list[dict[str, st
     rows: list[dict[str, str | float]] = []
     outside = phase.seconds
     for kind, totals in phase.after.items():
-        seconds, serial, size, work = (
-            a - b for a, b in zip(totals, phase.before[kind], strict=True)
-        )
+        cost = {name: total - phase.before[kind][name] for name, total in totals.items()}
+        seconds, work = cost["seconds"], cost["multiply_adds"]
         limits = {
-            "memory": size / bandwidth,
+            "memory": cost["bytes"] / bandwidth,
             "arithmetic": work / rates["F16" if kind == "attention" else main],
         }
         bound = max(limits, key=limits.__getitem__)
         outside -= seconds
         if seconds:
-            rows.append({"operation": kind, "seconds": seconds, "serial": serial})
+            rows.append({"operation": kind, "seconds": seconds, "serial": cost["serial_seconds"]})
         if work:
             rows[-1] |= {"limit": limits[bound], "bound": bound}
     return [*rows, {"operation": "sampling and Python", "seconds": outside, "serial": outside}]

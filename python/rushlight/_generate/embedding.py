@@ -75,7 +75,7 @@ def embed(model: LoadedModel, texts: Texts, options: EmbedOptions) -> Procedure[
     # A text that is too long is found before any work is done.
     if waiting:
         model.core.embedding(max(waiting, key=len), False)
-    vectors, running = np.empty((len(waiting), width), np.float32), deque[_core.Request]()
+    vectors, running = np.empty((len(waiting), width), np.float32), deque[_core.RequestHandle]()
     for vector in vectors:
         # At most `max_concurrency` texts are in the engine, so that they never fill its queue.
         while waiting and len(running) < model.info.max_concurrency:

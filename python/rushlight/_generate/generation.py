@@ -35,7 +35,7 @@ class Generation(PendingRequest):
     _released = False
     """Whether the caller has had the text that the reader was holding back."""
 
-    def prepare(self) -> _core.Order:
+    def prepare(self) -> _core.Request:
         options = self._options
         prompt, rendering = (
             copied("a prompt", self._prompt),
@@ -100,7 +100,7 @@ class Generation(PendingRequest):
         reader.read(self._earlier_text, last=self._state.released)
         return reader
 
-    def _engine_request(self) -> _core.Order:
+    def _engine_request(self) -> _core.Request:
         core, options = self._model.core, self._state.options
         grammar = options["grammar"]
         matcher = grammar and _core.Matcher(grammar._core, core.tokenizer().vocabulary(), True)
@@ -111,38 +111,41 @@ class Generation(PendingRequest):
         self._reader, self._released = self._new_reader(), self._state.released
         return prepared
 
-    def submit_snapshot(self, request: _core.Request, timeout: float | None) -> _core.Request:
+    def submit_snapshot(
+        self, request: _core.RequestHandle, timeout: float | None
+    ) -> _core.RequestHandle:
         """Submits a request for a snapshot of the stream, up to the last chunk that was read."""
         timeout = None if timeout is None else _checks.seconds("timeout", timeout)
-        received, flushed, mirostat_mu = request.received()
+        received = request.received()
         state, prompt = replace(self._state, released=self._released), self._engine_prompt.copy()
-        prompt["tokens"] = prompt["tokens"] + received
+        prompt["tokens"] = prompt["tokens"] + received["tokens"]
         if (limit := state.options["max_tokens"]) is not None:
-            state = replace(state, options={**state.options, "max_tokens": limit - len(received)})
-        if mirostat_mu is not None:
-            state = replace(state, mirostat_mu=mirostat_mu)
-        if flushed:
+            left = limit - len(received["tokens"])
+            state = replace(state, options={**state.options, "max_tokens": left})
+        if received["mirostat_mu"] is not None:
+            state = replace(state, mirostat_mu=received["mirostat_mu"])
+        if received["flushed"]:
             state = replace(state, flushed_at=len(prompt["tokens"]))
         core = self._model.core
-        return core.submit(core.bookmark(prompt, request, state.to_json()), timeout)
+        return core.submit(core.stream_snapshot(prompt, request, state.to_json()), timeout)
 
     def chunk(self, output: _core._Output) -> Chunk:
         """Turns one piece of the engine's output into a `Chunk`."""
-        text, reasoning, tokens, _ = output
-        text, deltas = self._reader.read(text) if self._reader else (text, [])
+        text, deltas = self._reader.read(output["text"]) if self._reader else (output["text"], [])
         self._released = False
-        return Chunk(text, tokens, self._logprobs(output), reasoning, deltas)
+        return Chunk(text, output["tokens"], self._logprobs(output), output["reasoning"], deltas)
 
     def last_chunk(self) -> Chunk | None:
         """Returns any text still held back as the possible start of a call when the stream ends."""
         text = self._reader.read("", last=True)[0] if self._reader else ""
         self._released = True
-        return Chunk(text, [], self._logprobs(("", "", [], []))) if text else None
+        logprobs: list[Logprob] | None = None if self._state.options["logprobs"] is None else []
+        return Chunk(text, [], logprobs) if text else None
 
     def reply(self, end: _core._End) -> Reply:
         """Turns the engine's whole output into a `Reply`."""
-        output, reason, (cached, shifted), seconds = end
-        text, reasoning, tokens, _ = output
+        output, reason = end["output"], end["reason"]
+        text, tokens = output["text"], output["tokens"]
         options = self._state.options
         limit = "max_tokens" if len(tokens) == options["max_tokens"] else "a full context"
         if reader := self._new_reader():
@@ -152,15 +155,16 @@ class Generation(PendingRequest):
         ending: Literal["stop", "tool_calls"] = (
             "tool_calls" if calls and reason == "end" else "stop"
         )
+        prompt_tokens = len(self._engine_prompt["tokens"])
         return Reply(
             text,
             tokens,
             "length" if reason == "length" else ending,
-            Usage(len(self._engine_prompt["tokens"]), cached, len(tokens), shifted),
-            Timings(*seconds),
+            Usage(prompt_tokens, end["cached_tokens"], len(tokens), end["shifted_tokens"]),
+            Timings(end["queued_seconds"], end["prefill_seconds"], end["decode_seconds"]),
             options["seed"],
             self._logprobs(output),
-            reasoning or None,
+            output["reasoning"] or None,
             self._parse,
             {"end": None, "stop string": "a stop string", "length": limit}[reason],
             tool_calls=calls,
@@ -176,8 +180,8 @@ class Generation(PendingRequest):
             alternatives = [entry(*alternative) for alternative in top]
             return Logprob(token, piece.decode(errors="replace"), piece, logprob, alternatives)
 
-        _, _, tokens, reports = output
-        return [entry(token, *report) for token, report in zip(tokens, reports, strict=True)]
+        pairs = zip(output["tokens"], output["logprobs"], strict=True)
+        return [entry(token, logprobs["chosen"], logprobs["top"]) for token, logprobs in pairs]
 
 
 class Resumption(Generation):
@@ -194,13 +198,17 @@ class Resumption(Generation):
         _checks.known_options(self._given, ResumeOptions.__annotations__)
         super().begin()
 
-    def prepare(self) -> _core.Order:
+    def prepare(self) -> _core.Request:
         state = ResumeState.from_snapshot(self._snapshot)
         given = {name: value for name, value in self._given.items() if value is not None}
         merged = {**state.options, **given, "snapshot": self._snapshot}
         self._options = resolve_options(merged, self._model.core.recommended())
         self._state = replace(state, options=self._options)
-        resumes = state.prompt_tokens, state.flushed_at, state.mirostat_mu
+        resumes: _core._Resumes = {
+            "prompt_tokens": state.prompt_tokens,
+            "flushed_at": state.flushed_at,
+            "mirostat_mu": state.mirostat_mu,
+        }
         self._engine_prompt = self._core_prompt(self._snapshot.tokens, resumes)
         prepared = self._engine_request()
         self._parse = partial(_parse_after, self._earlier_text)

@@ -46,6 +46,33 @@ def tokenize(
     return _checks.token_ids(items, model.info.vocab_size), False
 
 
+def tokenize_prefix(
+    model: LoadedModel,
+    prompt: Prompt,
+    template_args: Mapping[str, Any] | None,
+    tools: Sequence[Tool] | None,
+) -> list[int]:
+    """Returns the token ids of a prompt that later prompts begin with, for a snapshot.
+
+    Some templates, such as Qwen3.5's, refuse a chat without a user's message. Such a chat is
+    rendered up to the first character of that message.
+    """
+    items = copied("a prompt", prompt)
+
+    def render(items: str | list[Any]) -> list[int]:
+        return tokenize(model, items, False, template_args, tools, add_generation_prompt=False)[0]
+
+    try:
+        return render(items)
+    except ValueError:
+        if not is_chat(items) or any(
+            isinstance(it, Mapping) and it.get("role") == "user" for it in items
+        ):
+            raise
+    first, second = (render([*items, {"role": "user", "content": text}]) for text in "a1")
+    return first[: _common_length(first, second)]
+
+
 def next_turn_prefix(
     model: LoadedModel,
     messages: list[Any],
@@ -64,5 +91,9 @@ def next_turn_prefix(
         later, _ = tokenize(model, [*messages, *turn], False, template_args, tools)
     except ValueError:
         return None
-    differences = (at for at, (a, b) in enumerate(zip(tokens, later, strict=False)) if a != b)
-    return next(differences, len(tokens))
+    return _common_length(tokens, later)
+
+
+def _common_length(first: list[int], second: list[int]) -> int:
+    differences = (at for at, (a, b) in enumerate(zip(first, second, strict=False)) if a != b)
+    return next(differences, min(len(first), len(second)))

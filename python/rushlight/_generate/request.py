@@ -14,7 +14,7 @@ from .._errors import RushlightError
 from .._load.loader import LoadedModel
 from .._load.tokenizer import Prompt
 from .options import PrefillOptions, resolve_options
-from .prompts import tokenize
+from .prompts import tokenize_prefix
 
 
 class PendingRequest(ABC):
@@ -32,7 +32,7 @@ class PendingRequest(ABC):
         self._options: dict[str, Any] = {}
         self._begun = 0.0
         self._lock = threading.Lock()
-        self.request: _core.Request | None = None
+        self.request: _core.RequestHandle | None = None
         self.closed = False
 
     def begin(self) -> None:
@@ -43,10 +43,10 @@ class PendingRequest(ABC):
         )
 
     @abstractmethod
-    def prepare(self) -> _core.Order:
+    def prepare(self) -> _core.Request:
         """Tokenizes the prompt, compiles the grammar and checks the snapshot."""
 
-    def submit(self, prepared: _core.Order) -> _core.Request:
+    def submit(self, prepared: _core.Request) -> _core.RequestHandle:
         """Puts the request in the engine's queue, unless it is there already."""
         with self._lock:
             if self.closed:
@@ -55,14 +55,14 @@ class PendingRequest(ABC):
                 self.request = self._model.core.submit(prepared, self._time_left())
             return self.request
 
-    def start(self) -> _core.Request:
+    def start(self) -> _core.RequestHandle:
         """Submits the request if that hasn't been done, and returns its handle."""
         if self.request:
             return self.request
         self.begin()
         return self.submit(self.prepare())
 
-    async def astart(self) -> _core.Request:
+    async def astart(self) -> _core.RequestHandle:
         """Like `start`, without blocking the event loop."""
         if self.request:
             return self.request
@@ -113,9 +113,7 @@ class Prefill(PendingRequest):
         _checks.known_options(self._given, PrefillOptions.__annotations__)
         super().begin()
 
-    def prepare(self) -> _core.Order:
+    def prepare(self) -> _core.Request:
         variables, tools = self._options["template_args"], self._options["tools"]
-        tokens, _ = tokenize(
-            self._model, self._prompt, False, variables, tools, add_generation_prompt=False
-        )
+        tokens = tokenize_prefix(self._model, self._prompt, variables, tools)
         return self._model.core.prefill(self._core_prompt(tokens, None))

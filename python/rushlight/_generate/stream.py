@@ -126,7 +126,7 @@ class AsyncStream(_BaseStream, AsyncGenerator[Chunk, None], Generic[Parsed]):
         request = await self._generation.astart()
         end = await suspend(request, request.poll_end)
         # An object for each token's alternatives takes long enough to stall the loop.
-        has_logprobs = bool(end[0][3])
+        has_logprobs = bool(end["output"]["logprobs"])
         return (
             await asyncio.to_thread(self._generation.reply, end)
             if has_logprobs

@@ -25,7 +25,7 @@ if TYPE_CHECKING:
     Numbers: TypeAlias = NDArray[np.float32]
 
 T = TypeVar("T")
-Procedure: TypeAlias = Generator[_core.Request, "Numbers", T]
+Procedure: TypeAlias = Generator[_core.RequestHandle, "Numbers", T]
 """A computation over several requests, written once for both `run` and `arun`.
 
 It is a generator that yields each request whose output it needs, and is sent that output.
@@ -37,20 +37,20 @@ Poll = Callable[[_core.Waker], T | None]
 _RELAY_SECONDS = 1.0
 
 
-def block(request: _core.Request, poll: Poll[T]) -> T:
+def block(request: _core.RequestHandle, poll: Poll[T]) -> T:
     """Blocks this thread, without the GIL, until `poll` has a result."""
-    latch = _core.Latch()
-    waker = latch.waker()
+    wakeups = _core.ThreadWakeups()
+    waker = wakeups.waker()
     try:
         while (result := poll(waker)) is None:
-            latch.wait()
+            wakeups.wait()
     except BaseException:
         request.cancel()
         raise
     return result
 
 
-async def suspend(request: _core.Request, poll: Poll[T]) -> T:
+async def suspend(request: _core.RequestHandle, poll: Poll[T]) -> T:
     """Suspends this task until `poll` has a result."""
     import asyncio  # It takes a while to import, and blocking calls never need it.
 
@@ -78,7 +78,7 @@ def run(procedure: Procedure[T]) -> T:
     """Runs a procedure to its end, blocking for each request."""
     with closing(procedure):
         step = _advance(procedure, None)
-        while isinstance(step, _core.Request):
+        while isinstance(step, _core.RequestHandle):
             step = _advance(procedure, block(step, step.poll_numbers))
         return step
 
@@ -89,7 +89,7 @@ async def arun(procedure: Procedure[T]) -> T:
 
     try:
         step = await asyncio.to_thread(_advance, procedure, None)
-        while isinstance(step, _core.Request):
+        while isinstance(step, _core.RequestHandle):
             numbers = await suspend(step, step.poll_numbers)
             step = await asyncio.to_thread(_advance, procedure, numbers)
         return step
@@ -99,7 +99,7 @@ async def arun(procedure: Procedure[T]) -> T:
             procedure.close()
 
 
-def _advance(procedure: Procedure[T], numbers: Any) -> _core.Request | T:
+def _advance(procedure: Procedure[T], numbers: Any) -> _core.RequestHandle | T:
     """Runs a procedure up to its next request, and returns that or else its result."""
     try:
         return procedure.send(numbers)
@@ -116,7 +116,7 @@ class _LoopWatcher:
     """
 
     def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
-        self.wakeups = _core.Doorbell()
+        self.wakeups = _core.LoopWakeups()
         self.keys = itertools.count()
         self._waiting: dict[int, asyncio.Future[None]] = {}
         try:
@@ -138,7 +138,7 @@ class _LoopWatcher:
                 timer.cancel()
 
     def _on_readable(self) -> None:
-        for key in self.wakeups.answer():
+        for key in self.wakeups.take_woken():
             self._wake(key)
 
     def _relay(self, weak_loop: ref[asyncio.AbstractEventLoop]) -> None:
@@ -155,7 +155,7 @@ class _LoopWatcher:
                 if (loop := weak_loop()) is None or loop.is_closed():
                     return
                 try:
-                    for key in self.wakeups.answer():
+                    for key in self.wakeups.take_woken():
                         loop.call_soon_threadsafe(self._wake, key)
                 except RuntimeError:  # It has closed since.
                     return

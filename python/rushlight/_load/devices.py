@@ -16,7 +16,7 @@ def choose(name: str, needs_cpu: bool) -> tuple[str, _core.Device | None]:
         except DeviceError as error:
             reasons.append(str(error))
             continue
-        if not (failed := [name for name, _, problem in device.check() if problem]):
+        if not (failed := [check["name"] for check in device.check() if check["problem"]]):
             log("info", f"device auto is {kind}")
             return kind, device
         reasons.append(f"{kind} failed the check of {failed[0]}; see `rushlight doctor`")

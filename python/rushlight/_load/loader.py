@@ -101,10 +101,9 @@ def load(source: Source, options: LoadOptions, progress: Progress) -> LoadedMode
     info = ModelInfo(**core.info(), device=device, max_concurrency=concurrency, cache_groups=groups)
 
     log("info", f"loaded {source} on {device}: {info.kernels} kernels, {info.threads} threads")
-    notes, warnings = core.remarks()
-    for note in notes:
+    for note in core.notes():
         log("info", note)
-    for warning in warnings:
+    for warning in core.warnings():
         log("warning", warning)
     if info.mmap and mmap is None:
         log("info", "the weights would crowd memory, so they are read from their file")

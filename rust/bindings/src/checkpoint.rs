@@ -9,20 +9,39 @@ use rushlight_models::{Checkpoint, Tensor};
 use crate::error::detached;
 use crate::progress::reporting;
 
-type TensorRow = (String, String, Vec<usize>, usize);
+/// A checkpoint as `rushlight inspect` shows it, which becomes a dict.
+#[derive(IntoPyObject)]
+pub struct Inspection {
+    architecture: String,
+    /// As JSON.
+    settings: String,
+    tensors: Vec<TensorInfo>,
+    /// Why the checkpoint can't be run, if it can't.
+    problem: Option<String>,
+}
 
-/// A checkpoint's architecture, settings as JSON and tensors, and why it can't be run, if so.
+#[derive(IntoPyObject)]
+struct TensorInfo {
+    name: String,
+    format: String,
+    shape: Vec<usize>,
+    bytes: usize,
+}
+
+/// Describes a checkpoint without reading its weights.
 #[pyfunction]
-pub fn inspect(
-    py: Python<'_>,
-    path: PathBuf,
-) -> PyResult<(String, String, Vec<TensorRow>, Option<String>)> {
+pub fn inspect(py: Python<'_>, path: PathBuf) -> PyResult<Inspection> {
     detached(py, || {
         let checkpoint = Checkpoint::open(&path)?;
         let row = |tensor: &Tensor| {
             let format =
                 tensor.format.clone().map_or_else(|name| name, |format| format.to_string());
-            (tensor.name.clone(), format, tensor.shape.clone(), tensor.bytes())
+            TensorInfo {
+                name: tensor.name.clone(),
+                format,
+                shape: tensor.shape.clone(),
+                bytes: tensor.bytes(),
+            }
         };
         let problem = checkpoint
             .plan()
@@ -30,7 +49,8 @@ pub fn inspect(
             .err()
             .map(|error| error.to_string());
         let tensors = checkpoint.tensors.iter().map(row).collect();
-        Ok((checkpoint.architecture().to_owned(), checkpoint.settings(), tensors, problem))
+        let architecture = checkpoint.architecture().to_owned();
+        Ok(Inspection { architecture, settings: checkpoint.settings(), tensors, problem })
     })
 }
 

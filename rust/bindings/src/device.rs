@@ -23,12 +23,12 @@ impl Device {
         Gpu::BUILT_IN.to_vec()
     }
 
-    fn check(&self, py: Python<'_>) -> PyResult<Vec<Verdict>> {
-        detached(py, || Ok(verdicts(self.0.check())))
+    fn check(&self, py: Python<'_>) -> PyResult<Vec<CheckResult>> {
+        detached(py, || Ok(results(self.0.check())))
     }
 
-    fn check_fast_paths(&self, py: Python<'_>) -> PyResult<Vec<Verdict>> {
-        detached(py, || Ok(verdicts(self.0.check_fast_paths())))
+    fn check_fast_paths(&self, py: Python<'_>) -> PyResult<Vec<CheckResult>> {
+        detached(py, || Ok(results(self.0.check_fast_paths())))
     }
 
     /// Bytes per second that its memory moves.
@@ -37,9 +37,17 @@ impl Device {
     }
 }
 
-/// A comparison's name, its error, and why it failed if it did.
-type Verdict = (String, f32, Option<String>);
+/// The fields of a `Check`, which become a dict.
+#[derive(IntoPyObject)]
+struct CheckResult {
+    name: String,
+    error: f32,
+    problem: Option<String>,
+}
 
-fn verdicts(checks: Vec<Check>) -> Vec<Verdict> {
-    checks.into_iter().map(|Check { name, error, problem }| (name, error, problem)).collect()
+fn results(checks: Vec<Check>) -> Vec<CheckResult> {
+    checks
+        .into_iter()
+        .map(|Check { name, error, problem }| CheckResult { name, error, problem })
+        .collect()
 }

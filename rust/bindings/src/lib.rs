@@ -29,15 +29,15 @@ mod _core {
     #[pymodule_export]
     use crate::matcher::{Matcher, Vocabulary};
     #[pymodule_export]
-    use crate::model::{Model, Order};
+    use crate::model::Model;
     #[pymodule_export]
-    use crate::request::Request;
+    use crate::request::{Request, RequestHandle};
     #[pymodule_export]
     use crate::snapshot::Snapshot;
     #[pymodule_export]
     use crate::tokenizer::Tokenizer;
     #[pymodule_export]
-    use crate::wake::{Doorbell, Latch, Waker};
+    use crate::wake::{LoopWakeups, ThreadWakeups, Waker};
 
     #[pymodule_export]
     const VERSION: &str = env!("CARGO_PKG_VERSION");

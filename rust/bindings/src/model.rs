@@ -2,23 +2,23 @@
 
 use std::collections::BTreeMap;
 use std::path::PathBuf;
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::Arc;
 use std::time::Duration;
 
 use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
 use pyo3::types::{PyDict, PyTuple};
-use rushlight_engine::{self as engine, Generation, Mirostat, Prompt, Resumption, Sampling};
+use rushlight_engine::{Generation, Mirostat, Prompt, Resumption, Sampling};
 use rushlight_kernels::{KvType, PAGE_TOKENS};
 use rushlight_loader::{Info, LoadOptions, LoadedModel};
 use rushlight_models::RopeOverrides;
-use rushlight_plan::{Cost, Pooling, Token};
+use rushlight_plan::{Pooling, Token};
 
 use crate::device::Device;
 use crate::error::{brief, detached};
 use crate::matcher::Matcher;
 use crate::progress::reporting;
-use crate::request::Request;
+use crate::request::{Request, RequestHandle};
 use crate::snapshot::Snapshot;
 use crate::tokenizer::Tokenizer;
 
@@ -113,9 +113,13 @@ impl Model {
         Ok(groups)
     }
 
-    /// What the load has for the log: notes, and warnings.
-    fn remarks(&self) -> (Vec<String>, Vec<String>) {
-        (self.0.info.notes.clone(), self.0.info.warnings.clone())
+    /// What the load decided, for the log.
+    fn notes(&self) -> Vec<String> {
+        self.0.info.notes.clone()
+    }
+
+    fn warnings(&self) -> Vec<String> {
+        self.0.info.warnings.clone()
     }
 
     fn recommended<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyDict>> {
@@ -149,12 +153,14 @@ impl Model {
         )
     }
 
-    fn profile(&self) -> PyResult<Vec<(&'static str, Totals)>> {
-        let profile = brief(|| self.0.model.stats())?.profile;
-        let row = |(kind, cost): (_, Cost)| {
-            (kind, (cost.seconds, cost.serial_seconds, cost.bytes, cost.multiply_adds))
-        };
-        Ok(profile.costs().map(row).collect())
+    fn profile<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyDict>> {
+        let costs = PyDict::new(py);
+        for (kind, cost) in brief(|| self.0.model.stats())?.profile.costs() {
+            let cost: PyResult<_> =
+                to_items!(py, cost, [seconds, serial_seconds, bytes, multiply_adds]);
+            costs.set_item(kind, cost?)?;
+        }
+        Ok(costs)
     }
 
     fn tokenizer(&self) -> Tokenizer {
@@ -167,7 +173,7 @@ impl Model {
         prompt: &Bound<'_, PyAny>,
         options: &Bound<'_, PyAny>,
         matcher: Option<PyRef<'_, Matcher>>,
-    ) -> PyResult<(Order, String)> {
+    ) -> PyResult<(Request, String)> {
         let mirostat = Mirostat {
             version: options.get_item("mirostat")?.extract()?,
             tau: options.get_item("mirostat_tau")?.extract()?,
@@ -180,42 +186,40 @@ impl Model {
         let grammar = matcher.map(|matcher| matcher.0.clone());
         let generation = from_items!(options, Generation { negative, max_tokens, stop, ignore_eos, logprobs, chat, spell_controls; sampling: sampling, grammar: grammar });
         let prompt = read_prompt(prompt)?;
-        let (order, text) = detached(py, || self.0.model.generation(prompt, generation))?;
-        Ok((order.into(), text))
+        let (request, text) = detached(py, || self.0.model.generation(prompt, generation))?;
+        Ok((request.into(), text))
     }
 
-    fn logits(&self, tokens: Vec<Token>, first: usize, salt: Option<String>) -> PyResult<Order> {
+    fn logits(&self, tokens: Vec<Token>, first: usize, salt: Option<String>) -> PyResult<Request> {
         brief(|| self.0.model.logits(Prompt { tokens, salt, ..Prompt::default() }, first))
-            .map(Order::from)
+            .map(Request::from)
     }
 
-    fn embedding(&self, tokens: Vec<Token>, of_last: bool) -> PyResult<Order> {
+    fn embedding(&self, tokens: Vec<Token>, of_last: bool) -> PyResult<Request> {
         let pooling = if of_last { Pooling::Last } else { Pooling::Mean };
-        brief(|| self.0.model.embedding(tokens, pooling)).map(Order::from)
+        brief(|| self.0.model.embedding(tokens, pooling)).map(Request::from)
     }
 
-    fn prefill(&self, py: Python<'_>, prompt: &Bound<'_, PyAny>) -> PyResult<Order> {
+    fn prefill(&self, py: Python<'_>, prompt: &Bound<'_, PyAny>) -> PyResult<Request> {
         let prompt = read_prompt(prompt)?;
-        detached(py, || self.0.model.prefill(prompt)).map(Order::from)
+        detached(py, || self.0.model.prefill(prompt)).map(Request::from)
     }
 
-    fn bookmark(
+    fn stream_snapshot(
         &self,
         prompt: &Bound<'_, PyAny>,
-        stream: &Request,
+        stream: &RequestHandle,
         generation: String,
-    ) -> PyResult<Order> {
+    ) -> PyResult<Request> {
         let prompt = read_prompt(prompt)?;
-        brief(|| self.0.model.stream_snapshot(prompt, &stream.0, generation)).map(Order::from)
+        brief(|| self.0.model.stream_snapshot(prompt, &stream.0, generation)).map(Request::from)
     }
 
-    fn submit(&self, order: &Order, timeout: Option<f64>) -> PyResult<Request> {
+    fn submit(&self, request: &Request, timeout: Option<f64>) -> PyResult<RequestHandle> {
         // A timeout too long to represent is as good as none.
         let timeout =
             timeout.and_then(|seconds| Duration::try_from_secs_f64(seconds.max(0.0)).ok());
-        let order = order.0.lock().unwrap_or_else(PoisonError::into_inner).take();
-        brief(|| self.0.model.submit(order.expect("an order is submitted once"), timeout))
-            .map(Request)
+        brief(|| self.0.model.submit(request.take(), timeout)).map(RequestHandle)
     }
 
     fn close(&self, py: Python<'_>) {
@@ -233,25 +237,16 @@ struct CacheGroupInfo<'py> {
     window: Option<usize>,
 }
 
-/// A checked request, until it is submitted.
-#[pyclass(frozen, module = "rushlight._core")]
-pub struct Order(Mutex<Option<engine::Request>>);
-
-impl From<engine::Request> for Order {
-    fn from(order: engine::Request) -> Self {
-        Self(Mutex::new(Some(order)))
-    }
-}
-
 fn read_prompt(prompt: &Bound<'_, PyAny>) -> PyResult<Prompt> {
     let snapshot: Option<PyRef<'_, Snapshot>> = prompt.get_item("snapshot")?.extract()?;
-    let resumes: Option<_> = prompt.get_item("resumes")?.extract()?;
-    let resumes =
-        resumes.map(|(prompt, flushed_at, level)| Resumption { prompt, flushed_at, level });
     let snapshot = snapshot.map(|snapshot| snapshot.0.clone());
+    let resumes = match prompt.get_item("resumes")?.extract::<Option<Bound<'_, PyAny>>>()? {
+        Some(state) => {
+            Some(from_items!(state, Resumption { prompt_tokens, flushed_at, mirostat_mu }))
+        }
+        None => None,
+    };
     Ok(
         from_items!(prompt, Prompt { tokens, salt, keep_tokens, next_turn_prefix; snapshot: snapshot, resumes: resumes }),
     )
 }
-
-type Totals = (f64, f64, u64, u64);

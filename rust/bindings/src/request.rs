@@ -1,40 +1,62 @@
-//! A submitted request. Each `poll_*` returns `None` until there is something, and arms the waker.
+//! A request before and after it is submitted.
+//!
+//! Each `poll_*` method returns `None` until its result is ready, and arranges for the waker to
+//! be woken then.
 
+use std::sync::{Mutex, PoisonError};
 use std::task::Poll;
 
 use numpy::{IntoPyArray, PyArray1};
 use pyo3::prelude::*;
-use rushlight_engine::{FinalOutput, Finish, Output, RequestHandle};
+use rushlight_engine::{self as engine, FinalOutput, Finish};
 use rushlight_plan::Token;
 
 use crate::error::brief;
 use crate::snapshot::Snapshot;
 use crate::wake::Waker;
 
-type PyOutput = (String, String, Vec<Token>, Vec<(f32, Vec<(Token, f32)>)>);
-type PyEnd = (PyOutput, &'static str, (usize, usize), (f64, f64, f64));
-
+/// A request that has been validated and not yet submitted.
 #[pyclass(frozen, module = "rushlight._core")]
-pub struct Request(pub RequestHandle);
+pub struct Request(Mutex<Option<engine::Request>>);
+
+impl From<engine::Request> for Request {
+    fn from(request: engine::Request) -> Self {
+        Self(Mutex::new(Some(request)))
+    }
+}
+
+impl Request {
+    pub fn take(&self) -> engine::Request {
+        let request = self.0.lock().unwrap_or_else(PoisonError::into_inner).take();
+        request.expect("a request is submitted once")
+    }
+}
+
+/// The caller's end of a submitted request. Dropping it cancels the request.
+#[pyclass(frozen, module = "rushlight._core")]
+pub struct RequestHandle(pub engine::RequestHandle);
 
 #[pymethods]
-impl Request {
-    /// A list of one chunk, or an empty list at the end.
-    fn poll_chunk(&self, waker: &Waker) -> PyResult<Option<Vec<PyOutput>>> {
+impl RequestHandle {
+    /// Returns a list of one chunk, or an empty list at the end of the stream.
+    fn poll_chunk(&self, waker: &Waker) -> PyResult<Option<Vec<Output>>> {
         let chunk = ready(brief(|| self.0.poll_chunk(&waker.0))?);
-        Ok(chunk.map(|chunk| chunk.into_iter().map(output).collect()))
+        Ok(chunk.map(|chunk| chunk.into_iter().map(Output::from).collect()))
     }
 
-    fn poll_end(&self, waker: &Waker) -> PyResult<Option<PyEnd>> {
-        Ok(ready(brief(|| self.0.poll_end(&waker.0))?).map(|(all, summary)| {
-            let reason = match summary.finish {
+    fn poll_end(&self, waker: &Waker) -> PyResult<Option<End>> {
+        Ok(ready(brief(|| self.0.poll_end(&waker.0))?).map(|(output, summary)| End {
+            output: output.into(),
+            reason: match summary.finish {
                 Finish::End => "end",
                 Finish::StopString => "stop string",
                 Finish::Length => "length",
-            };
-            let seconds =
-                [summary.queued, summary.prefill, summary.decode].map(|time| time.as_secs_f64());
-            (output(all), reason, (summary.cached, summary.dropped), seconds.into())
+            },
+            cached_tokens: summary.cached,
+            shifted_tokens: summary.dropped,
+            queued_seconds: summary.queued.as_secs_f64(),
+            prefill_seconds: summary.prefill.as_secs_f64(),
+            decode_seconds: summary.decode.as_secs_f64(),
         }))
     }
 
@@ -43,14 +65,14 @@ impl Request {
         py: Python<'py>,
         waker: &Waker,
     ) -> PyResult<Option<Bound<'py, PyArray1<f32>>>> {
-        self.poll_product(waker, |product| match product {
+        self.poll_final_output(waker, |output| match output {
             FinalOutput::Numbers(numbers) => numbers.into_pyarray(py),
-            _ => unreachable!("only a readout is polled for numbers, and once"),
+            _ => unreachable!("only a request for logits or an embedding is polled for numbers"),
         })
     }
 
     fn poll_snapshot(&self, waker: &Waker) -> PyResult<Option<Snapshot>> {
-        self.poll_product(waker, |product| match product {
+        self.poll_final_output(waker, |output| match output {
             FinalOutput::Snapshot(snapshot) => Snapshot(snapshot),
             _ => unreachable!("only a request for a snapshot is polled for one, and once"),
         })
@@ -60,8 +82,9 @@ impl Request {
         self.0.poll_retired(&waker.0).then_some(true)
     }
 
-    fn received(&self) -> PyResult<(Vec<Token>, bool, Option<f64>)> {
-        brief(|| self.0.received())
+    fn received(&self) -> PyResult<Received> {
+        let engine::Received { tokens, flushed, mirostat_mu } = brief(|| self.0.received())?;
+        Ok(Received { tokens, flushed, mirostat_mu })
     }
 
     fn time_left(&self) -> Option<f64> {
@@ -73,8 +96,8 @@ impl Request {
     }
 }
 
-impl Request {
-    fn poll_product<T>(
+impl RequestHandle {
+    fn poll_final_output<T>(
         &self,
         waker: &Waker,
         convert: impl FnOnce(FinalOutput) -> T,
@@ -94,11 +117,43 @@ fn ready<T>(poll: Poll<T>) -> Option<T> {
     }
 }
 
-fn output(Output { text, reasoning, tokens, logprobs, .. }: Output) -> PyOutput {
-    (
-        text,
-        reasoning,
-        tokens,
-        logprobs.into_iter().map(|logprob| (logprob.chosen, logprob.top)).collect(),
-    )
+// These structs become the dicts of the same names in `_core.pyi`, which describes their fields.
+
+#[derive(IntoPyObject)]
+struct Output {
+    text: String,
+    reasoning: String,
+    tokens: Vec<Token>,
+    logprobs: Vec<Logprobs>,
+}
+
+#[derive(IntoPyObject)]
+struct Logprobs {
+    chosen: f32,
+    top: Vec<(Token, f32)>,
+}
+
+#[derive(IntoPyObject)]
+struct End {
+    output: Output,
+    reason: &'static str,
+    cached_tokens: usize,
+    shifted_tokens: usize,
+    queued_seconds: f64,
+    prefill_seconds: f64,
+    decode_seconds: f64,
+}
+
+#[derive(IntoPyObject)]
+struct Received {
+    tokens: Vec<Token>,
+    flushed: bool,
+    mirostat_mu: Option<f64>,
+}
+
+impl From<engine::Output> for Output {
+    fn from(engine::Output { text, reasoning, tokens, logprobs, .. }: engine::Output) -> Self {
+        let logprobs = logprobs.into_iter().map(|l| Logprobs { chosen: l.chosen, top: l.top });
+        Self { text, reasoning, tokens, logprobs: logprobs.collect() }
+    }
 }

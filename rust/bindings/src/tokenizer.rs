@@ -39,9 +39,13 @@ impl Tokenizer {
         self.0.ends().to_vec()
     }
 
-    fn chat(&self) -> (Option<String>, Option<String>, BTreeMap<String, String>) {
+    fn chat(&self) -> ChatSettings {
         let chat = self.0.chat().clone();
-        (chat.template, chat.tool_template, chat.variables)
+        ChatSettings {
+            template: chat.template,
+            tool_template: chat.tool_template,
+            variables: chat.variables,
+        }
     }
 
     fn vocabulary(&self, py: Python<'_>) -> PyResult<Vocabulary> {
@@ -70,4 +74,12 @@ impl Tokenizer {
     fn decode(&self, py: Python<'_>, tokens: Vec<Token>, special: bool) -> PyResult<String> {
         detached(py, || Ok(self.0.decode(&tokens, special)))
     }
+}
+
+/// A model's chat templates and the variables that they expect, which become a dict.
+#[derive(IntoPyObject)]
+struct ChatSettings {
+    template: Option<String>,
+    tool_template: Option<String>,
+    variables: BTreeMap<String, String>,
 }

@@ -8,7 +8,7 @@ use std::time::Duration;
 use pyo3::prelude::*;
 
 /// The longest that a blocking wait goes without letting Python handle signals.
-const SLICE: Duration = Duration::from_millis(50);
+const SIGNAL_INTERVAL: Duration = Duration::from_millis(50);
 
 /// What a request is polled with.
 #[pyclass(frozen, module = "rushlight._core")]
@@ -16,7 +16,7 @@ pub struct Waker(pub task::Waker);
 
 /// Wakes a blocked thread.
 #[pyclass(frozen, module = "rushlight._core")]
-pub struct Latch(Arc<Flag>);
+pub struct ThreadWakeups(Arc<Flag>);
 
 #[derive(Default)]
 struct Flag {
@@ -32,7 +32,7 @@ impl Wake for Flag {
 }
 
 #[pymethods]
-impl Latch {
+impl ThreadWakeups {
     #[new]
     fn new() -> Self {
         Self(Arc::default())
@@ -42,11 +42,12 @@ impl Latch {
         Waker(Arc::clone(&self.0).into())
     }
 
-    /// Blocks until woken, or for one slice at most.
+    /// Blocks until woken, or for `SIGNAL_INTERVAL` at most.
     fn wait(&self, py: Python<'_>) {
         py.detach(|| {
             let raised = self.0.raised.lock().unwrap_or_else(PoisonError::into_inner);
-            let waited = self.0.changed.wait_timeout_while(raised, SLICE, |raised| !*raised);
+            let waited =
+                self.0.changed.wait_timeout_while(raised, SIGNAL_INTERVAL, |raised| !*raised);
             *waited.unwrap_or_else(PoisonError::into_inner).0 = false;
         });
     }
@@ -54,35 +55,41 @@ impl Latch {
 
 /// Wakes an event loop, through one socket however many of its tasks wait.
 #[pyclass(frozen, module = "rushlight._core")]
-pub struct Doorbell(Arc<Wire>);
+pub struct LoopWakeups(Arc<Channel>);
 
+/// A socket pair, and the keys of the tasks that have been woken.
+///
 /// Both ends live as long as any waker, so a write never meets a closed or reused descriptor.
-struct Wire {
+struct Channel {
     reader: socket::Stream,
     writer: socket::Stream,
-    rung: Mutex<Vec<u64>>,
+    woken: Mutex<Vec<u64>>,
 }
 
-struct Button(Arc<Wire>, u64);
+/// The waker of one task, which the event loop knows by `key`.
+struct TaskWaker {
+    channel: Arc<Channel>,
+    key: u64,
+}
 
-impl Wake for Button {
+impl Wake for TaskWaker {
     fn wake(self: Arc<Self>) {
-        let Self(wire, key) = &*self;
-        let mut rung = wire.rung.lock().unwrap_or_else(PoisonError::into_inner);
-        rung.push(*key);
-        if rung.len() == 1 {
+        let Self { channel, key } = &*self;
+        let mut woken = channel.woken.lock().unwrap_or_else(PoisonError::into_inner);
+        woken.push(*key);
+        if woken.len() == 1 {
             // The socket holds one byte at most, so this neither blocks nor fails.
-            let _ = (&wire.writer).write(&[1]);
+            let _ = (&channel.writer).write(&[1]);
         }
     }
 }
 
 #[pymethods]
-impl Doorbell {
+impl LoopWakeups {
     #[new]
     fn new() -> PyResult<Self> {
         let (reader, writer) = socket::pair()?;
-        Ok(Self(Arc::new(Wire { reader, writer, rung: Mutex::default() })))
+        Ok(Self(Arc::new(Channel { reader, writer, woken: Mutex::default() })))
     }
 
     fn fileno(&self) -> socket::Number {
@@ -90,16 +97,16 @@ impl Doorbell {
     }
 
     fn waker(&self, key: u64) -> Waker {
-        Waker(Arc::new(Button(Arc::clone(&self.0), key)).into())
+        Waker(Arc::new(TaskWaker { channel: Arc::clone(&self.0), key }).into())
     }
 
     /// The keys of the wakers that have fired since the last call.
-    fn answer(&self) -> PyResult<Vec<u64>> {
-        let mut rung = self.0.rung.lock().unwrap_or_else(PoisonError::into_inner);
-        if !rung.is_empty() {
+    fn take_woken(&self) -> PyResult<Vec<u64>> {
+        let mut woken = self.0.woken.lock().unwrap_or_else(PoisonError::into_inner);
+        if !woken.is_empty() {
             (&self.0.reader).read_exact(&mut [0])?;
         }
-        Ok(std::mem::take(&mut rung))
+        Ok(std::mem::take(&mut woken))
     }
 }
 
@@ -131,7 +138,7 @@ mod socket {
     pub fn pair() -> io::Result<(Stream, Stream)> {
         let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, 0))?;
         let writer = Stream::connect(listener.local_addr()?)?;
-        // Or a byte would wait until the one before it is acknowledged.
+        // Without this, a byte would wait until the one before it is acknowledged.
         writer.set_nodelay(true)?;
         loop {
             // Another process may have connected first.

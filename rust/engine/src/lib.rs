@@ -18,7 +18,7 @@ mod stats;
 pub use decode::{Logprob, Mirostat, Sampling, TokenTable};
 pub use model::{EngineOptions, Model};
 pub use output::{Finish, Output, Summary};
-pub use output_queue::{FinalOutput, RequestHandle};
+pub use output_queue::{FinalOutput, Received, RequestHandle};
 pub use prompt::{Generation, Prompt, Resumption};
 pub use request::Request;
 pub use scheduler::SchedulerOptions;

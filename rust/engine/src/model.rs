@@ -94,7 +94,8 @@ impl Model {
                 self.check_length((len - 1).saturating_sub(dropped), 0)?;
             }
         }
-        let generated = resumes.and_then(|it| main.tokens.get(it.prompt..)).unwrap_or_default();
+        let generated =
+            resumes.and_then(|it| main.tokens.get(it.prompt_tokens..)).unwrap_or_default();
         let negative = (generation.negative.take())
             .map(|negative| self.negative_sequence(negative, generated, &main.options))
             .transpose()?;

@@ -20,7 +20,7 @@ pub struct Output {
     /// Whether the generation ended here, so that no text is held back.
     pub flushed: bool,
     /// Mirostat's, if a token has moved it.
-    pub level: Option<f64>,
+    pub mirostat_mu: Option<f64>,
 }
 
 /// Why a generation ended.

@@ -43,17 +43,17 @@ struct Cursor {
     reasoning: usize,
     tokens: usize,
     flushed: bool,
-    level: Option<f64>,
+    mirostat_mu: Option<f64>,
 }
 
 impl Cursor {
-    fn of(Output { text, reasoning, tokens, flushed, level, .. }: &Output) -> Self {
+    fn of(Output { text, reasoning, tokens, flushed, mirostat_mu, .. }: &Output) -> Self {
         Self {
             text: text.len(),
             reasoning: reasoning.len(),
             tokens: tokens.len(),
             flushed: *flushed,
-            level: *level,
+            mirostat_mu: *mirostat_mu,
         }
     }
 }
@@ -147,7 +147,7 @@ impl OutputQueue {
         state.output.tokens.extend(chunk.tokens);
         state.output.logprobs.extend(chunk.logprobs);
         state.output.flushed = chunk.flushed;
-        state.output.level = chunk.level.or(state.output.level);
+        state.output.mirostat_mu = chunk.mirostat_mu.or(state.output.mirostat_mu);
         let cursor = Cursor::of(&state.output);
         state.unread.push_back(cursor);
         state.full |= state.unread.len() >= CAPACITY;
@@ -171,6 +171,16 @@ fn wake(mut state: MutexGuard<'_, State>) {
     let wakers = std::mem::take(&mut state.wakers);
     drop(state);
     wakers.into_iter().for_each(Waker::wake);
+}
+
+/// What a caller has read of a stream, from which a snapshot of it resumes.
+pub struct Received {
+    /// The tokens of the chunks that were read.
+    pub tokens: Vec<Token>,
+    /// Whether none of their text is still held back.
+    pub flushed: bool,
+    /// Mirostat's threshold after them.
+    pub mirostat_mu: Option<f64>,
 }
 
 /// The caller's end of a request. Dropping it stops the work.
@@ -202,7 +212,7 @@ impl RequestHandle {
             tokens: output.tokens[from.tokens..to.tokens].to_vec(),
             logprobs: output.logprobs.get(from.tokens..to.tokens).unwrap_or_default().to_vec(),
             flushed: to.flushed,
-            level: to.level,
+            mirostat_mu: to.mirostat_mu,
         })))
     }
 
@@ -219,15 +229,14 @@ impl RequestHandle {
         }))
     }
 
-    /// The tokens that the caller has had, whether it has had all their text, and the level at which
-    /// they left Mirostat.
-    pub fn received(&self) -> Result<(Vec<Token>, bool, Option<f64>)> {
+    /// How far the caller has read the stream.
+    pub fn received(&self) -> Result<Received> {
         let state = self.lock()?;
-        let Cursor { tokens, flushed, level, .. } = state.read;
-        Ok((state.output.tokens[..tokens].to_vec(), flushed, level))
+        let Cursor { tokens, flushed, mirostat_mu, .. } = state.read;
+        Ok(Received { tokens: state.output.tokens[..tokens].to_vec(), flushed, mirostat_mu })
     }
 
-    /// Takes the final_output of a request that has ended.
+    /// Takes the logits, embedding or snapshot of a request that has ended.
     pub fn take_final_output(&self) -> Result<FinalOutput> {
         Ok(std::mem::take(&mut self.lock()?.final_output))
     }

@@ -49,10 +49,10 @@ pub struct Generation {
 /// What a generation's tokens don't say about where it stood.
 #[derive(Clone, Copy, Debug)]
 pub struct Resumption {
-    /// The tokens that weren't generated.
-    pub prompt: usize,
-    /// The number of tokens when it last ended, and so released all the text that it held back.
+    /// How many of the tokens were the prompt, and not generated.
+    pub prompt_tokens: usize,
+    /// The number of tokens when the stream last ended, and so released the text that it held back.
     pub flushed_at: usize,
-    /// Mirostat's.
-    pub level: Option<f64>,
+    /// Mirostat's running threshold.
+    pub mirostat_mu: Option<f64>,
 }

@@ -32,7 +32,7 @@ pub(crate) struct TokenDecoder {
     /// How often each token has been generated.
     generated: BTreeMap<Token, usize>,
     /// Mirostat's `mu`.
-    level: Option<f64>,
+    mirostat_mu: Option<f64>,
     /// Whether it had met a stop string before it was resumed.
     stopped: bool,
     /// Tokens that may still be generated.
@@ -65,9 +65,12 @@ impl TokenDecoder {
             spell_controls,
             negative: _,
         } = generation;
-        let resumes =
-            resumes.unwrap_or(Resumption { prompt: tokens.len(), flushed_at: 0, level: None });
-        let prompt = tokens.get(..resumes.prompt).ok_or_else(misfit)?;
+        let resumes = resumes.unwrap_or(Resumption {
+            prompt_tokens: tokens.len(),
+            flushed_at: 0,
+            mirostat_mu: None,
+        });
+        let prompt = tokens.get(..resumes.prompt_tokens).ok_or_else(misfit)?;
         // A grammar that names the tags says for itself what goes between them.
         let may_think = grammar.as_ref().map_or(chat, |matcher| {
             !tokenizer.thinking_tags().into_iter().flatten().any(|tag| matcher.names(tag))
@@ -81,7 +84,7 @@ impl TokenDecoder {
             ignore_eos,
             prompt: prompt.len(),
             generated: BTreeMap::new(),
-            level: resumes.level,
+            mirostat_mu: resumes.mirostat_mu,
             stopped: false,
             room: max_tokens.unwrap_or(room).min(room),
             transcript: Transcript::new(phase, answer, spell_controls),
@@ -192,22 +195,22 @@ impl TokenDecoder {
             generated: &self.generated,
             mask: next.map(|_| &self.mask[..]),
             negative,
-            level: self.level,
+            mirostat_mu: self.mirostat_mu,
         };
-        let Choice { token, logprob, level } =
+        let Choice { token, logprob, mirostat_mu } =
             sampler.sample(logits, &self.sampling, context, self.logprobs)?;
         if !self.ignore_eos && tokenizer.ends().contains(&token) {
             return Ok(Some(self.end(output)));
         }
 
         tokens.push(token);
-        self.level = level;
+        self.mirostat_mu = mirostat_mu;
         self.drafter.observe(token);
         *self.generated.entry(token).or_default() += 1;
         self.room -= 1;
         let allowed = next.map(|next| mask::has(next.mask(), token));
         let entry = self.transcript.push(token, tokenizer, allowed, self.room == 0);
-        output.send(Output { logprobs: Vec::from_iter(logprob), level, ..entry.output });
+        output.send(Output { logprobs: Vec::from_iter(logprob), mirostat_mu, ..entry.output });
         if entry.stopped {
             return Ok(Some(Finish::StopString));
         }

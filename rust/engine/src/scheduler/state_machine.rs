@@ -96,7 +96,7 @@ impl Machine {
         else {
             return;
         };
-        let (received, ..) = handle.received().unwrap();
+        let received = handle.received().unwrap().tokens;
         let (prompt, expected) =
             ([&prompt[..], &received].concat(), expected[received.len()..].to_vec());
         let of_stream =

@@ -239,7 +239,7 @@ impl<'a> Document<'a> {
         let (target, resource) = self.find(resource, &fragment).ok_or_else(|| {
             self.error(
                 reference,
-                format!("`{text}` refers to nothing; define it, or mend the name"),
+                format!("`{text}` refers to nothing; define it, or correct the name"),
             )
         })?;
         Ok((target, self.move_to(resource, scope)))

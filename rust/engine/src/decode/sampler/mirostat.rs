@@ -1,6 +1,6 @@
 //! Mirostat, which steers the surprise of a text toward a target (Basu et al., 2021).
 //!
-//! It draws among the likeliest tokens, up to a level of surprise that each choice moves.
+//! It draws among the likeliest tokens, up to a threshold of surprise, mu, that each choice moves.
 
 use super::rank::{Candidate, likeliest};
 
@@ -14,7 +14,7 @@ pub struct Mirostat {
     pub version: usize,
     /// The surprise to aim at.
     pub tau: f32,
-    /// How fast the level moves.
+    /// How fast mu moves.
     pub eta: f32,
 }
 
@@ -25,19 +25,19 @@ impl Default for Mirostat {
 }
 
 impl Mirostat {
-    pub(super) fn first_level(self) -> f64 {
+    pub(super) fn first_mu(self) -> f64 {
         2.0 * f64::from(self.tau)
     }
 
-    /// The level after a choice that had this `chance` among the candidates.
-    pub(super) fn next_level(self, level: f64, chance: f64) -> f64 {
-        level - f64::from(self.eta) * (-chance.log2() - f64::from(self.tau))
+    /// Returns mu after a choice that had this `chance` among the candidates.
+    pub(super) fn next_mu(self, mu: f64, chance: f64) -> f64 {
+        mu - f64::from(self.eta) * (-chance.log2() - f64::from(self.tau))
     }
 }
 
-/// Version 1: how many tokens would give that level, if probabilities followed Zipf's law.
+/// Version 1: how many tokens would give a surprise of `mu`, if probabilities followed Zipf's law.
 /// The logits are yet to be multiplied by `scale`.
-pub(super) fn count(level: f64, logits: &[f32], scale: f32, scratch: &mut Vec<Candidate>) -> usize {
+pub(super) fn count(mu: f64, logits: &[f32], scale: f32, scratch: &mut Vec<Candidate>) -> usize {
     likeliest(logits, ESTIMATE, scratch);
     let (mut cross, mut square) = (0.0, 0.0);
     for (rank, pair) in (1..).map(f64::from).zip(scratch.windows(2)) {
@@ -47,7 +47,7 @@ pub(super) fn count(level: f64, logits: &[f32], scale: f32, scratch: &mut Vec<Ca
     }
     let (exponent, size) = (cross / square, logits.len() as f64);
     let excess = exponent - 1.0;
-    let count = (excess * level.exp2() / (1.0 - size.powf(-excess))).powf(1.0 / exponent);
+    let count = (excess * mu.exp2() / (1.0 - size.powf(-excess))).powf(1.0 / exponent);
     // With a lone candidate this is NaN, which becomes 0.
     (count as usize).clamp(1, logits.len())
 }

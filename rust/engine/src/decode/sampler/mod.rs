@@ -2,7 +2,7 @@
 //!
 //! A choice is a pure function of the logits, the options and the tokens so far: the random number
 //! comes from the seed and the count of generated tokens, and penalties from the history.
-//! Only Mirostat has a state, its level, which the caller keeps.
+//! Only Mirostat has a state, its threshold mu, which the caller keeps.
 
 mod mirostat;
 mod options;
@@ -38,14 +38,14 @@ pub(crate) struct Context<'a> {
     /// The logits after the negative prompt.
     pub negative: Option<&'a [f32]>,
     /// As the last choice left it.
-    pub level: Option<f64>,
+    pub mirostat_mu: Option<f64>,
 }
 
 pub(crate) struct Choice {
     pub token: Token,
     pub logprob: Option<Logprob>,
     /// Mirostat's, if that is on.
-    pub level: Option<f64>,
+    pub mirostat_mu: Option<f64>,
 }
 
 /// Scratch for sampling. It holds nothing from one choice to the next.
@@ -73,7 +73,7 @@ impl Sampler {
         &mut self,
         logits: &mut [f32],
         options: &Sampling,
-        Context { tokens, prompt, generated, mask, negative, level }: Context<'_>,
+        Context { tokens, prompt, generated, mask, negative, mirostat_mu }: Context<'_>,
         logprobs: Option<usize>,
     ) -> Result<Choice> {
         if !self.isa.all_finite(logits) || negative.is_some_and(|row| !self.isa.all_finite(row)) {
@@ -92,13 +92,14 @@ impl Sampler {
             restrict(logits, mask);
         }
         let mirostat = options.mirostat;
-        let level = (mirostat.version > 0).then(|| level.unwrap_or(mirostat.first_level()));
+        let mirostat_mu =
+            (mirostat.version > 0).then(|| mirostat_mu.unwrap_or(mirostat.first_mu()));
         let random = uniform(options.seed, (tokens.len() - prompt) as u64);
-        let (token, chance) = self.draw(logits, options, level, random)?;
+        let (token, chance) = self.draw(logits, options, mirostat_mu, random)?;
         Ok(Choice {
             token,
             logprob: logprobs.map(|alternatives| self.report(token, alternatives)),
-            level: level.map(|level| mirostat.next_level(level, chance)),
+            mirostat_mu: mirostat_mu.map(|mu| mirostat.next_mu(mu, chance)),
         })
     }
 
@@ -150,12 +151,12 @@ impl Sampler {
         }
     }
 
-    /// A token, and the chance that it had. `level` is Mirostat's, if that is on.
+    /// A token, and the chance that it had. `mirostat_mu` is set if Mirostat is on.
     fn draw(
         &mut self,
         logits: &mut [f32],
         options: &Sampling,
-        level: Option<f64>,
+        mirostat_mu: Option<f64>,
         random: f64,
     ) -> Result<(Token, f64)> {
         let greatest = self.isa.max(logits);
@@ -170,15 +171,15 @@ impl Sampler {
         }
 
         let scale = (1.0 / options.temperature).min(f32::MAX);
-        match level {
+        match mirostat_mu {
             None => self.narrow(logits, (greatest, scale), options),
-            Some(level) if options.mirostat.version == 1 => {
-                let top_k = mirostat::count(level, logits, scale, &mut self.candidates);
+            Some(mirostat_mu) if options.mirostat.version == 1 => {
+                let top_k = mirostat::count(mirostat_mu, logits, scale, &mut self.candidates);
                 self.narrow(logits, (greatest, scale), &Sampling { top_k, ..Sampling::default() });
             }
-            Some(level) => {
+            Some(mirostat_mu) => {
                 let total = self.isa.exponentiate(logits, greatest, scale);
-                self.keep_from(logits, (total * (-level).exp2() as f32).min(1.0));
+                self.keep_from(logits, (total * (-mirostat_mu).exp2() as f32).min(1.0));
             }
         }
         let candidates = &self.candidates;

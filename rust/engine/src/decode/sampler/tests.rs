@@ -13,7 +13,7 @@ fn choose(logits: &[f32], options: &Sampling, tokens: &[Token], prompt: usize) -
                 generated: &generated,
                 mask: None,
                 negative: None,
-                level: None,
+                mirostat_mu: None,
             },
             None,
         )?
@@ -116,7 +116,8 @@ fn mirostat_first_draws_up_to_twice_its_target() {
 fn mirostat_settles_where_the_entropy_of_its_candidates_is_the_target() {
     let (logits, mut sampler, generated) = (zipf(500), Sampler::new(Isa::best()), BTreeMap::new());
     for (version, tau) in [(1, 2.0), (1, 3.0), (2, 2.0), (2, 3.0)] {
-        let (mut level, mut counts, options) = (None, [0.0_f64; 500], with_mirostat(version, tau));
+        let (mut mirostat_mu, mut counts, options) =
+            (None, [0.0_f64; 500], with_mirostat(version, tau));
         for step in 0..4000 {
             let tokens = &[0; 4000][..step];
             let context = Context {
@@ -125,10 +126,10 @@ fn mirostat_settles_where_the_entropy_of_its_candidates_is_the_target() {
                 generated: &generated,
                 mask: None,
                 negative: None,
-                level,
+                mirostat_mu,
             };
             let choice = sampler.sample(&mut logits.clone(), &options, context, None).unwrap();
-            level = choice.level;
+            mirostat_mu = choice.mirostat_mu;
             counts[choice.token as usize] += 1.0 / 4000.0;
         }
         let entropy: f64 = counts.iter().filter(|&&p| p > 0.0).map(|p| -p * p.log2()).sum();
