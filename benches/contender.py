@@ -1,6 +1,7 @@
 """One engine in a process of its own, so that its memory and its threads are its own."""
 
 import asyncio
+import ctypes
 import importlib
 import json
 import subprocess
@@ -78,16 +79,23 @@ class LlamaCpp:
         options.n_ctx, options.n_seq_max = setup.streams * setup.context, setup.streams
         options.n_threads = options.n_threads_batch = setup.threads
         options.flash_attn_type = int(setup.options["flash"])
+        # As in llama.cpp's own programs, window layers don't keep every position.
+        options.swa_full = False
         self.context = c.llama_init_from_model(model, options)
         self.batch = c.llama_batch_init(max(setup.context, setup.streams), 0, 1)
         self.cached: list[Prompt] = [[] for _ in range(setup.streams)]
+        self.is_hybrid = c.llama_model_is_hybrid(model)
+        self.checkpoints: dict[int, ctypes.Array[ctypes.c_uint8]] = {}
 
     def read(self, prompt: Prompt, stream: int) -> float:
         known = len(cached) if prompt[: len(cached := self.cached[stream])] == cached else 0
         self.cached[stream] = prompt
         self._cut(stream, known)
         last = len(prompt) - 1
-        return self._run([(prompt[at], at, stream, at == last) for at in range(known, last + 1)])
+        seconds = self._run([(prompt[at], at, stream, at == last) for at in range(known, last + 1)])
+        if self.is_hybrid:
+            self._checkpoint(stream)
+        return seconds
 
     def decode(self, prompts: list[Prompt], steps: int) -> float:
         for stream, prompt in enumerate(prompts):
@@ -98,8 +106,26 @@ class LlamaCpp:
         )
         return len(prompts) * steps / seconds
 
+    def _checkpoint(self, stream: int) -> None:
+        """Saves the recurrent state, as llama.cpp's server does. This isn't timed."""
+        c, recurrent_only = self.c, self.c.LLAMA_STATE_SEQ_FLAGS_PARTIAL_ONLY
+        if stream not in self.checkpoints:
+            size = c.llama_state_seq_get_size_ext(self.context, stream, recurrent_only)
+            self.checkpoints[stream] = (ctypes.c_uint8 * size)()
+        state = self.checkpoints[stream]
+        if not c.llama_state_seq_get_data_ext(
+            self.context, state, len(state), stream, recurrent_only
+        ):
+            raise RuntimeError("llama.cpp could not save a recurrent state")
+
     def _cut(self, stream: int, length: int) -> None:
-        self.c.llama_memory_seq_rm(self.c.llama_get_memory(self.context), stream, length, -1)
+        """Goes back to the start, or to the end of the prompt that was read last."""
+        c = self.c
+        if self.is_hybrid and length:
+            state, recurrent_only = self.checkpoints[stream], c.LLAMA_STATE_SEQ_FLAGS_PARTIAL_ONLY
+            c.llama_state_seq_set_data_ext(self.context, state, len(state), stream, recurrent_only)
+        if not c.llama_memory_seq_rm(c.llama_get_memory(self.context), stream, length, -1):
+            raise RuntimeError(f"llama.cpp could not go back to position {length}")
 
     def _run(self, rows: list[tuple[int, int, int, bool]]) -> float:
         """Seconds for rows of a token, its position, its stream and whether it wants logits."""

@@ -28,7 +28,7 @@ def gguf_file(name: str) -> Path:
     path = PEERS / "models" / f"{name}.gguf"
     if path.exists():
         return path
-    size, kind = name.split("-")
+    size, kind = name.rsplit("-", 1)
     partial = path.with_suffix(".partial")
     path.parent.mkdir(exist_ok=True)
     print(f"making {path.name}", file=sys.stderr)

@@ -14,8 +14,10 @@ from contender import Ask, Prompt, Setup, started
 from models import TRAINED, gguf_file
 from rows import HEADER, Row, compare, draw
 from rushlight import Model, ModelInfo, _core
+from shapes import RECURRENT_BYTES
 
 MODELS = ["135M-Q8_0", "360M-Q4_0", "1B-Q4_K_M", "V2Lite-Q4_K_M"]
+MODELS += ["Qwen3.5-0.8B-Q4_K_M", "Gemma4-E2B-Q4_K_M"]
 SHORT, DEEP, STEPS = 512, 4096, 16
 STREAMS, STREAM_PROMPT = 8, 64
 SHORT_TURNS = 9
@@ -51,6 +53,11 @@ class Contest:
     name: str
     info: ModelInfo
     args: argparse.Namespace
+
+    @property
+    def size(self) -> str:
+        """The name without its quantization."""
+        return self.name.rpartition("-")[0]
 
     def short(self) -> Iterator[Row]:
         prompts = [noise(seed, SHORT) for seed in range(self.args.rounds)]
@@ -91,7 +98,7 @@ class Contest:
         yield self._row("load to first token", "s", seconds, 1)
 
     def extraction(self) -> Iterator[Row]:
-        if self.name.split("-")[0] in TRAINED:
+        if self.size in TRAINED:
             ours, peers = extraction.measure(gguf_file(self.name), self.args.threads)
             yield compare("extraction to JSON", self.name, "ms a token", ours, peers, 3)
 
@@ -109,7 +116,9 @@ class Contest:
     def _setups(self, prompt: int, streams: int) -> dict[str, Setup]:
         """llama.cpp enters with both kinds of attention. All get the same memory for KV."""
         context = prompt + 2 * STEPS
-        kv_memory = streams * context * self.info.kv_bytes_per_token
+        # A recurrent model has its running state, and a checkpoint at the end of the prompt.
+        states = 2 * RECURRENT_BYTES.get(self.size, 0)
+        kv_memory = streams * (context * self.info.kv_bytes_per_token + states)
         options = {"kernels": self.args.kernels, "kv_memory": kv_memory, "drafting": False}
         path, threads = str(gguf_file(self.name)), self.args.threads
         ours = Setup("rushlight", path, threads, context, streams, options)
@@ -129,8 +138,8 @@ class Contest:
 def main() -> None:
     works = ["short", "deep", "streams", "load", "extraction"]
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("models", nargs="*", default=MODELS)
-    parser.add_argument("--works", nargs="+", choices=works, default=works)
+    parser.add_argument("models", nargs="*", default=MODELS, help=f"of {', '.join(MODELS)}")
+    parser.add_argument("--works", nargs="+", choices=works, default=works, help="the rows")
     parser.add_argument("--rounds", type=int, default=3, help="of the short prefill")
     parser.add_argument("--threads", type=int, default=len(os.sched_getaffinity(0)))
     parser.add_argument("--kernels", default=_core.available_kernels()[0])
