@@ -86,15 +86,18 @@ def test_every_architecture_matches_transformers_and_the_cpu(device, name, tmp_p
         assert kl(LOGITS[name], model.logits(tiny.TOKENS)[POSITIONS]) < BOUND
         snapshot = Snapshot.from_buffer(model.prefill(tiny.TOKENS[:70]).to_bytes())
 
+    # Nothing can be shifted out of a recurrent state.
+    overflow, last, shifted = ("stop", 85, 0) if "qwen35" in name else ("shift", 95, 48)
+
     def scenario(model):
         streams = [
-            model.stream(tiny.TOKENS[:end], snapshot=snapshot, overflow="shift", **fixed(12, end))
-            for end in (1, 45, 75, 95)
+            model.stream(tiny.TOKENS[:end], snapshot=snapshot, overflow=overflow, **fixed(12, end))
+            for end in (1, 45, 75, last)
         ]
         return [stream.result() for stream in [stream.start() for stream in streams]]
 
     replies = on_both(path, device, scenario, bound, context_length=100)
-    assert replies[-1].usage.shifted_tokens == 48
+    assert replies[-1].usage.shifted_tokens == shifted
     assert replies[2].usage.cached_tokens >= 70
 
 

@@ -22,7 +22,16 @@ def model(model_file):
 @pytest.mark.parametrize(("context", "keep"), [(64, 4), (70, 0), (100, 37), (41, 40)])
 @pytest.mark.parametrize(
     "kind",
-    ["gguf", "folder", "deepseek-v3", "deepseek-v3-halves", "gemma3", "phi3-short", "qwen3 q8_0"],
+    [
+        "gguf",
+        "folder",
+        "deepseek-v3",
+        "deepseek-v3-halves",
+        "gemma3",
+        "gemma4-dense",
+        "phi3-short",
+        "qwen3 q8_0",
+    ],
 )
 def test_with_one_layer_a_shift_equals_computing_what_is_left(tmp_path, kind, context, keep):
     """A first layer's keys and values depend on nothing but the token and its position."""

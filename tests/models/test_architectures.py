@@ -7,7 +7,7 @@ import pytest
 
 import tiny
 from families import POSITIONS, VARIANTS, YARN, checksum, family, kl
-from recorded import BOUND, CONVERTED, LOGITS
+from recorded import BOUND, CONVERTED, LOGITS, bound
 from rushlight import Model, ModelLoadError, Snapshot, SnapshotError, _core
 
 EXACT = {"max_tokens": 12, "ignore_eos": True, "seed": 1, "logprobs": 2}
@@ -27,20 +27,20 @@ def test_it_matches_transformers_and_itself(name, container, tmp_path):
     if container == "gguf":
         assert checksum(path) == CONVERTED[name]["tensors"]
     prompts = [tiny.TOKENS[start:end] for start, end in [(0, 290), (7, 8), (50, 180), (9, 45)]]
-    endless = EXACT | {"overflow": "shift", "max_tokens": 300}
+    # Nothing can be shifted out of a recurrent state, so Qwen3.5 stops short of the context's end.
+    length = {"max_tokens": 100} if "qwen35" in name else {"overflow": "shift", "max_tokens": 300}
+    read = length["max_tokens"] - 50
     with Model.load(path, context_length=512, threads=1, batch_tokens=512) as model:
         logits = model.logits(tiny.TOKENS)
         alone = [model.generate(prompt, **EXACT) for prompt in prompts]
         prefix = Snapshot.from_buffer(model.prefill(tiny.TOKENS[:270]).to_bytes())
-        stream = model.stream(prompts[0], **endless)
-        list(islice(stream, 250))
-        shifted, rest = (
+        stream = model.stream(prompts[0], **EXACT | length)
+        list(islice(stream, read))
+        paused, rest = (
             Snapshot.from_buffer(stream.snapshot().to_bytes()),
-            stream.result().logprobs[250:],
+            stream.result().logprobs[read:],
         )
-    assert kl(LOGITS[name], logits[POSITIONS]) < BOUND / (
-        1 if "moe" in name or "deepseek" in name else 100
-    )
+    assert kl(LOGITS[name], logits[POSITIONS]) < bound(name)
 
     for index, kernels in enumerate(_core.available_kernels()):
         options = {"threads": 3, "batch_tokens": 37 - 30 * (index % 2), "mmap": index == 0}
@@ -49,7 +49,7 @@ def test_it_matches_transformers_and_itself(name, container, tmp_path):
             assert np.array_equal(model.logits(tiny.TOKENS), logits)
             assert [stream.result() for stream in streams] == alone
             assert streams[0].result().usage.cached_tokens == 270
-            assert model.resume(shifted).result().logprobs == rest
+            assert model.resume(paused).result().logprobs == rest
 
 
 NO_ROPE = {"rope_scaling": {"type": "linear", "factor": 1e9}, "rope_local_base_freq": 1e30}

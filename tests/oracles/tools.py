@@ -1,6 +1,6 @@
 """Records what PEFT and transformers make of adapters, guidance, hidden states and perplexity.
 
-Run it with `benches/run`. It also has llama.cpp's converter write an adapter, to show that the
+Run it with `benches/run`. It also has llama.cpp's converter write adapters, to show that the
 tests write theirs alike.
 """
 
@@ -34,10 +34,15 @@ def adapted(scratch):
         yield f"lora-{name}", model(torch.tensor([tiny.TOKENS])).logits[0, tiny.POSITIONS].half()
 
     converter = os.environ["RUSHLIGHT_PEERS"] + "/source/vendor/llama.cpp/convert_lora_to_gguf.py"
-    flags = ["--base", scratch / "all", "--outtype", "f32", "--outfile", scratch / "theirs.gguf"]
-    subprocess.run([sys.executable, converter, scratch / "all-lora", *flags], check=True)
-    ours = adapters.VARIANTS["all"]().write_gguf(scratch / "ours.gguf")
-    assert checksum(ours) == checksum(scratch / "theirs.gguf")
+    for name in ["all", "qwen35", "qwen35-halves", "gemma4-e", "gemma4-keys"]:
+        adapter, base, theirs = adapters.VARIANTS[name](), scratch / name, scratch / "theirs.gguf"
+        if name.startswith("qwen35"):
+            # The converter takes only a Qwen3.5 with a multi-token-prediction block.
+            adapter.base.config["mtp_num_hidden_layers"] = 1
+            adapter.base.write_folder(base)
+        flags = ["--base", base, "--outtype", "f32", "--outfile", theirs]
+        subprocess.run([sys.executable, converter, scratch / f"{name}-lora", *flags], check=True)
+        assert checksum(adapter.write_gguf(scratch / "ours.gguf")) == checksum(theirs), name
 
 
 def guided(model, scale, negative, penalty):

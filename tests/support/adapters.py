@@ -45,23 +45,22 @@ class Adapter:
         return folder
 
     def write_gguf(self, path, metadata=None):
-        """For a Llama."""
-        writer = gguf.GGUFWriter(path, "llama")
+        """For a Llama, a Qwen3.5 or a Gemma 4."""
+        writer = gguf.GGUFWriter(path, self.base.architecture)
         alpha = float(self.config["lora_alpha"])
         own = {"general.type": "adapter", "adapter.type": "lora", "adapter.lora.alpha": alpha}
         tiny.add_metadata(writer, own | (metadata or {}))
-        names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, 2)
-        for name, (a, b) in self.pairs.items():
-            a = a.T if "embed" in name else a
-            b = self.base.paired(b) if name.endswith(("q_proj", "k_proj")) else b
-            for half, values in (("a", a), ("b", b)):
-                spelled = f"{names.get_name(name)}.weight.lora_{half}"
-                writer.add_tensor(spelled, np.ascontiguousarray(values))
+        for module, pair in self.pairs.items():
+            name, a, b = self.base.gguf_pair(module, *pair)
+            for half, values in (("a", a.T if name == "token_embd" else a), ("b", b)):
+                writer.add_tensor(f"{name}.weight.lora_{half}", np.ascontiguousarray(values))
         return tiny.finish(writer, path)
 
 
 ATTENTION = ["q_a_proj", "q_b_proj", "kv_a_proj_with_mqa", "kv_b_proj", "o_proj"]
 PATTERNS = {"rank_pattern": {"v_proj": 3}, "alpha_pattern": {r"layers\.1\..*_proj": 2}}
+DELTA_RULE = ["in_proj_qkv", "in_proj_z", "in_proj_b", "in_proj_a", "out_proj"]
+PER_LAYER = ["per_layer_input_gate", "per_layer_projection", "per_layer_model_projection"]
 VARIANTS = {
     "all": lambda: Adapter(tiny.Tiny(), [*PROJECTIONS, "embed_tokens", "lm_head"]),
     "some": lambda: Adapter(tiny.Tiny(tiny.VARIANTS["biased"]), ["k_proj", "up_proj"]),
@@ -70,4 +69,10 @@ VARIANTS = {
     "gemma3": lambda: Adapter(family("gemma3"), [*PROJECTIONS, "embed_tokens"]),
     "phi3": lambda: Adapter(family("phi3-long"), ["qkv_proj", "gate_up_proj", "down_proj"]),
     "deepseek": lambda: Adapter(family("deepseek-v3", first_k_dense_replace=3), ATTENTION),
+    "qwen35": lambda: Adapter(family("qwen35"), [*PROJECTIONS, *DELTA_RULE]),
+    # In GGUF these are the second halves of merged matrices.
+    "qwen35-halves": lambda: Adapter(family("qwen35"), ["in_proj_z", "in_proj_a"]),
+    "gemma4-e": lambda: Adapter(family("gemma4-e"), [*PROJECTIONS, *PER_LAYER]),
+    # Where keys are values, an adapter of the keys changes both.
+    "gemma4-keys": lambda: Adapter(family("gemma4-dense"), ["k_proj", "v_proj"]),
 }

@@ -4,15 +4,16 @@ tests/oracles/architectures.py records their logits under transformers, and what
 converter makes of them. The GGUF files here have that metadata, and tensors with that checksum.
 """
 
-import json
 import zlib
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 
 import gguf
 import numpy as np
 
-import tiny
+import gemma4
+import qwen35
+from family_base import FamilyBase
 
 EXPECTED = Path(__file__).parents[1] / "expected"
 # Most are past the window, the original context, a page and a span of attention.
@@ -30,11 +31,7 @@ CLASSES = {
 
 
 @dataclass
-class Family(tiny.Tiny):
-    name: str = ""
-    lost: dict | None = field(default_factory=dict)
-    """Metadata that the converter drops, or `None` if GGUF has no way to say what it drops."""
-
+class Family(FamilyBase):
     def __post_init__(self):
         self.kind = self.overrides["model_type"]
         name, self.architecture = CLASSES[self.kind]
@@ -102,12 +99,6 @@ class Family(tiny.Tiny):
             parts = {"gate_up": 2 * inner} if self.kind == "phi3" else {"gate": inner, "up": inner}
             yield from ((f"{block}{name}_proj.weight", (n, hidden)) for name, n in parts.items())
             yield f"{block}down_proj.weight", (hidden, inner)
-
-    def write_gguf(self, path, kind="F32", metadata=None):
-        converted = json.loads((EXPECTED / "converter.json").read_text())[self.name]["metadata"]
-        llama = {key: None for key in self._metadata() if key.startswith("llama.")}
-        metadata = llama | converted | self.lost | (metadata or {})
-        return super().write_gguf(path, kind, metadata, self.architecture)
 
     def _gguf_tensors(self):
         c, tensors = self.config, dict(self.weights)
@@ -226,8 +217,13 @@ VARIANTS = {
     "deepseek-v3-odd": (V3 | ODD | {"norm_topk_prob": False, "rope_scaling": YARN}, {}),
     "deepseek-v3-halves": (V3 | {"rope_interleave": False}, None),
 }
+# The families that are built unlike the others have a module each.
+BUILDERS = dict.fromkeys(qwen35.VARIANTS, qwen35.Qwen35) | dict.fromkeys(
+    gemma4.VARIANTS, gemma4.Gemma4
+)
+VARIANTS |= {name: (config, {}) for name, config in (qwen35.VARIANTS | gemma4.VARIANTS).items()}
 
 
 def family(name, **changes):
     overrides, lost = VARIANTS[name]
-    return Family(overrides | changes, name=name, lost=lost)
+    return BUILDERS.get(name, Family)(overrides | changes, name=name, lost=lost)

@@ -56,6 +56,7 @@ class Tiny:
     overrides: dict = field(default_factory=dict)
     vocabulary: Vocabulary = field(default_factory=byte_level)
     seed: int = 0
+    architecture = "llama"
 
     def __post_init__(self):
         self.config = {
@@ -179,17 +180,15 @@ class Tiny:
     def write_gguf(self, path, kind="F32", metadata=None, architecture="llama", **writer_options):
         """`metadata` overrides entries, and removes those that it sets to `None`."""
         writer = gguf.GGUFWriter(path, architecture, **writer_options)
-        add_metadata(writer, self._metadata() | (metadata or {}))
+        add_metadata(writer, self._model_metadata() | self.tokenizer_metadata() | (metadata or {}))
         for name, values in self._gguf_tensors():
-            is_matrix = values.ndim > 1 and "ffn_gate_inp" not in name
+            is_matrix = values.ndim > 1 and "ffn_gate_inp" not in name and "conv1d" not in name
             stored = gguf.GGMLQuantizationType[kind if is_matrix else "F32"]
             writer.add_tensor(name, gguf.quants.quantize(values, stored), raw_dtype=stored)
         return finish(writer, path)
 
-    def _metadata(self):
-        c, v = self.config, self.vocabulary
-        linear = self._scaling("linear")
-        kinds = [6 if token.startswith("<0x") else 1 for token in v.tokens[3:]]
+    def _model_metadata(self):
+        c, linear = self.config, self._scaling("linear")
         return {
             "llama.block_count": c["num_hidden_layers"],
             "llama.context_length": c["max_position_embeddings"],
@@ -203,6 +202,12 @@ class Tiny:
             "llama.rope.freq_base": self._base(),
             "llama.rope.scaling.type": linear and "linear",
             "llama.rope.scaling.factor": linear and linear["factor"],
+        }
+
+    def tokenizer_metadata(self):
+        v = self.vocabulary
+        kinds = [6 if token.startswith("<0x") else 1 for token in v.tokens[3:]]
+        return {
             "tokenizer.ggml.model": "llama" if v.sentence_piece else "gpt2",
             "tokenizer.ggml.pre": "default" if v.sentence_piece else "gpt-2",
             "tokenizer.ggml.tokens": v.tokens,
@@ -225,6 +230,11 @@ class Tiny:
         """In the order of a Llama's queries and keys in GGUF."""
         halves = rows.reshape(-1, 2, self.head_size // 2, *rows.shape[1:])
         return halves.swapaxes(1, 2).reshape(rows.shape)
+
+    def gguf_pair(self, name, a, b):
+        """GGUF's name for a module, and a LoRA adapter's two matrices for it in GGUF's order."""
+        names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, self.config["num_hidden_layers"])
+        return names.get_name(name), a, self.paired(b) if name.endswith(("q_proj", "k_proj")) else b
 
     def _gguf_tensors(self):
         names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, self.config["num_hidden_layers"])
