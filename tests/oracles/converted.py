@@ -6,10 +6,14 @@ from pathlib import Path
 import numpy as np
 from llama_cpp import Llama
 
+import gemma4_cases
+import qwen35_cases
 import tiny
+from changes import as_folder
 from families import VARIANTS, family, kl
 from llama2c import write_checkpoint, write_tokenizer
 from rushlight import Model, convert
+from vocabularies import KINDS
 
 # What llama.cpp computes otherwise than transformers, from its own converter's files too: Phi-3's
 # window, V2's ranking of groups, and DeepSeek's YaRN without an `mscale_all_dim`.
@@ -26,6 +30,10 @@ def sources(scratch):
     # llama.cpp ignores the settings that the others need.
     for name in (name for name, (_, lost) in VARIANTS.items() if lost == {}):
         yield name, family(name, **CHANGES.get(name, {})).write_folder(scratch / name)
+    for name, make in KINDS.items():
+        yield f"{name}'s vocabulary", make().write_folder(scratch / f"{name}-vocabulary")
+    for name, form in [("qwen35", qwen35_cases.publish), ("gemma4-e", gemma4_cases.publish)]:
+        yield f"{name}, published", as_folder(form)(family(name), scratch / f"{name}-published")
     write_tokenizer(pieces := tiny.sentence_piece(), scratch / "tokenizer.bin")
     yield "llama2.c", write_checkpoint(tiny.Tiny({}, pieces), scratch / "model.bin")
 
