@@ -3,10 +3,11 @@
 use rushlight_plan::{Context, Result, Token, TokenCodec, refuse};
 use serde::Deserialize;
 use tokenizers::pre_tokenizers::metaspace::PrependScheme;
-use tokenizers::{ModelWrapper, PreTokenizerWrapper};
+use tokenizers::{ModelWrapper, NormalizerWrapper, PreTokenizerWrapper};
 
 use super::gguf::{
-    CONTROL, NAMED, NORMAL, PREPEND_SCHEME, TEMPLATES, UNKNOWN, UNUSED, USER_DEFINED, kind_of_piece,
+    CONTROL, NAMED, NORMAL, NORMALIZES_TO_NFC, PREPEND_SCHEME, TEMPLATES, UNKNOWN, UNUSED,
+    USER_DEFINED, kind_of_piece,
 };
 use super::{END_TOKENS, GEMMA4_SYNTAX, Spelling, Tokenizer, gguf, pre};
 use crate::file::gguf::Metadata;
@@ -65,6 +66,9 @@ fn describe(tokenizer: &Tokenizer, rows: usize, architecture: &str) -> Result<Me
     } else {
         metadata.set("tokenizer.ggml.model", "gpt2");
         metadata.set("tokenizer.ggml.pre", pre::name_of(library, model.ignore_merges)?);
+        if library.get_normalizer().is_some_and(composes) {
+            metadata.set(NORMALIZES_TO_NFC, true);
+        }
         metadata.set("tokenizer.ggml.merges", Vec::from_iter(listed().iter().map(String::as_str)));
     }
 
@@ -93,6 +97,15 @@ fn describe(tokenizer: &Tokenizer, rows: usize, architecture: &str) -> Result<Me
     metadata.set("tokenizer.ggml.token_type", kinds);
     describe_roles(tokenizer, &tokens, &mut metadata)?;
     Ok(metadata)
+}
+
+/// Whether a normalizer turns text into NFC.
+fn composes(normalizer: &NormalizerWrapper) -> bool {
+    match normalizer {
+        NormalizerWrapper::NFC(_) => true,
+        NormalizerWrapper::Sequence(steps) => steps.as_ref().iter().any(composes),
+        _ => false,
+    }
 }
 
 /// The tokens that start and end a text, and the chat template.

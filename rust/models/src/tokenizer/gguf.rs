@@ -20,6 +20,7 @@ pub(super) const UNUSED: i32 = 5;
 const BYTE: i32 = 6;
 
 pub(super) const PREPEND_SCHEME: &str = "tokenizer.ggml.metaspace.prepend_scheme";
+pub(super) const NORMALIZES_TO_NFC: &str = "tokenizer.ggml.normalizer.nfc";
 pub(super) const TEMPLATES: [&str; 2] =
     ["tokenizer.chat_template", "tokenizer.chat_template.tool_use"];
 /// Tokens that templates know: in `tokenizer.ggml.*_token_id`, and as their variables.
@@ -164,7 +165,10 @@ fn byte_level(
     let mut library = tokenizers::Tokenizer::new(
         model.cache_capacity(0).build().context("tokenizer.ggml.merges")?,
     );
-    library.with_normalizer(family.composes.then_some(NFC)).context("the normalizer")?;
+    let declared = metadata.values.get(NORMALIZES_TO_NFC).and_then(Value::as_bool);
+    library
+        .with_normalizer(declared.unwrap_or(family.composes).then_some(NFC))
+        .context("the normalizer")?;
     library.with_pre_tokenizer(Some(family.pre_tokenizer()?));
     Ok(library)
 }

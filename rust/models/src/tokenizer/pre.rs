@@ -16,7 +16,7 @@ pub(super) struct Family {
     patterns: &'static [&'static str],
     /// Whether a word that is itself a token skips the merges.
     pub whole_words_first: bool,
-    /// Whether text is put in Unicode's composed form, NFC.
+    /// Whether text is put in Unicode's composed form, NFC, when the file doesn't say.
     pub composes: bool,
     /// Whether texts start with BOS when the file doesn't say.
     pub adds_bos: bool,
@@ -82,7 +82,7 @@ const FAMILIES: &[Family] = &[
     Family::new(&["tekken", "pixtral"], &[TEKKEN]).like_tiktoken(),
     Family::new(&["gpt-4o", "kanana2"], &[O200K]),
     Family { composes: true, ..Family::new(&["qwen2", "deepseek-r1-qwen"], &[QWEN2]) },
-    Family { composes: true, ..Family::new(&["qwen35"], &[QWEN35]) },
+    Family::new(&["qwen35"], &[QWEN35]),
     Family::new(
         &["deepseek-llm"],
         &[r"[\r\n]", DEEPSEEK_WORD, DEEPSEEK_PUNCTUATION, r"\s+$", DEEPSEEK_CJK, r"\p{N}+"],
