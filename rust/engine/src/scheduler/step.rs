@@ -120,7 +120,8 @@ impl Scheduler {
         let (mut running, mut paused) = (0, 0);
         for request in &self.queue.requests {
             match request.status {
-                Status::Prefilling | Status::Decoding | Status::WaitingForMask => running += 1,
+                Status::Prefilling | Status::Decoding => running += 1,
+                Status::WaitingForMask => running += usize::from(request.has_started()),
                 Status::Paused { .. } => paused += 1,
                 Status::Waiting | Status::Preempted | Status::Finished(_) => {}
             }

@@ -109,12 +109,12 @@ fn projections(d: &mut Decoder<'_, '_>, layer: usize, shape: DeltaShape) -> Resu
             parts.map(|(name, rows)| d.b.take(name.at(layer), &[rows, hidden], Ordinary));
         Ok([first?, second?])
     };
-    let [qkv, mut gate] = take_pair(QKV_AND_GATE, [(QKV, channels), (GATE, width)])?;
+    let [mut qkv, mut gate] = take_pair(QKV_AND_GATE, [(QKV, channels), (GATE, width)])?;
     let [mut beta, mut alpha] =
         take_pair(BETA_AND_ALPHA, [(BETA, shape.value_heads), (ALPHA, shape.value_heads)])?;
+    qkv.role = Sensitive { layer };
     let (queries_and_keys, mut values) =
         (qkv.rows(0..channels - width), qkv.rows(channels - width..channels));
-    values.role = Sensitive { layer };
     // An error in a decay compounds from token to token, and these two matrices are tiny.
     (beta.role, alpha.role) = (HighPrecision, HighPrecision);
 

@@ -41,8 +41,8 @@ pub(super) const PER_LAYER_EMBEDDING: Name =
     Name::new("per_layer_token_embd", "model.embed_tokens_per_layer");
 pub(super) const ATTENTION_NORM: Name = Name::new("attn_norm", "input_layernorm");
 pub(super) const QUERY: Name = Name::new("attn_q", "self_attn.q_proj");
-pub(super) const KEY: Name = Name::new("attn_k", "self_attn.k_proj");
-pub(super) const VALUE: Name = Name::new("attn_v", "self_attn.v_proj");
+pub(crate) const KEY: Name = Name::new("attn_k", "self_attn.k_proj");
+pub(crate) const VALUE: Name = Name::new("attn_v", "self_attn.v_proj");
 /// Those three in one tensor.
 pub(super) const QKV: Name = Name::new("attn_qkv", "self_attn.qkv_proj");
 pub(super) const QUERY_NORM: Name = Name::new("attn_q_norm", "self_attn.q_norm");

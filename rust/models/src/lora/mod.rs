@@ -15,14 +15,20 @@ use rushlight_plan::{Columns, Op, Order, Plan, Result, Slot, WeightId, refuse};
 use self::adapter::{Adapter, Change};
 use self::dense::Dense;
 use crate::ModelPlan;
-use crate::arch::names::CLASSIFIER;
+use crate::arch::names::{CLASSIFIER, KEY, VALUE};
 
 impl ModelPlan {
     /// Adds LoRA adapters, each of which comes with its scale.
     pub fn add_adapters(&mut self, adapters: &[(PathBuf, f32)]) -> Result<()> {
         let Self { plan, gguf, .. } = self;
         let read = |(path, scale): &(PathBuf, f32)| Adapter::read(path, *scale, gguf.architecture);
-        let adapters: Vec<_> = adapters.iter().map(read).collect::<Result<_>>()?;
+        let mut adapters: Vec<_> = adapters.iter().map(read).collect::<Result<_>>()?;
+        // Some checkpoints have key and value projections in layers with shared KV. They never run.
+        for Adapter { changes, dialect, .. } in &mut adapters {
+            for name in plan.cache.shared_layers.iter().flat_map(|&at| [KEY.at(at), VALUE.at(at)]) {
+                changes.remove(&name.spell(*dialect));
+            }
+        }
         let ops = std::mem::take(&mut plan.ops);
         let mut rewriter =
             Rewriter { plan, adapters: &adapters, used: HashSet::new(), slots: HashMap::new() };

@@ -79,7 +79,8 @@ fn describe(tokenizer: &Tokenizer, rows: usize, architecture: &str) -> Result<Me
         };
         let kind = match added.get(&(id as Token)) {
             _ if model.unk_token.as_ref() == Some(&text)
-                && tokenizer.spelling != Spelling::ByteLevel =>
+                && tokenizer.spelling != Spelling::ByteLevel
+                && !is_gemma4 =>
             {
                 UNKNOWN
             }
