@@ -42,7 +42,7 @@ def test_auto_takes_a_gpu_that_passes(
                 raise DeviceError("no driver")
 
         def check(self):
-            return [("rope", 0.0, None), ("norm", 0.0, problem)]
+            return [{"name": "rope", "problem": None}, {"name": "norm", "problem": problem}]
 
     Device.built_in = lambda: built_in
     monkeypatch.setattr(_core, "Device", Device)

@@ -31,7 +31,8 @@ def test_it_writes_what_llama_cpps_converter_does_and_what_that_drops(name, tmp_
     convert(folder, first := tmp_path / "first.gguf", quantize="f32")
     assert checksum(first) == CONVERTED[name]["tensors"]
     theirs, ours = CONVERTED[name]["metadata"], metadata(first)
-    assert {key: ours.get(key) for key in theirs} == pytest.approx(theirs)
+    for key, value in theirs.items():
+        assert ours.get(key) == pytest.approx(value), key
     assert kl(logits(folder), logits(first)) < 1e-5
     convert(first, second := tmp_path / "second.gguf", quantize="f32")
     assert second.read_bytes() == first.read_bytes()

@@ -127,12 +127,27 @@ class Family(FamilyBase):
                 yield f"rope_factors_{length}.weight", np.float32(factors)
 
 
+MERGED = {
+    "attn_qkv_gate": ["attn_qkv", "attn_gate"],
+    "ssm_beta_alpha": ["ssm_beta", "ssm_alpha"],
+    "ffn_gate_up_exps": ["ffn_gate_exps", "ffn_up_exps"],
+}
+
+
 def checksum(path):
-    """Of the names, shapes and bytes of a GGUF file's tensors."""
-    tensors = sorted(gguf.GGUFReader(path).tensors, key=lambda tensor: tensor.name)
-    return zlib.crc32(
-        b"".join(f"{t.name}{t.data.shape}".encode() + t.data.tobytes() for t in tensors)
+    """Of the names, shapes and bytes of a GGUF file's tensors, with merged projections apart."""
+    tensors = {tensor.name: tensor.data for tensor in gguf.GGUFReader(path).tensors}
+    for name in list(tensors):
+        if (kind := name.split(".")[-2]) in MERGED:
+            rows = tensors[name].shape[-2] // 2
+            if kind == "attn_qkv_gate":
+                rows = len(tensors[name.replace(kind, "ssm_conv1d")])
+            halves = np.split(tensors.pop(name), [rows], axis=-2)
+            tensors |= {name.replace(kind, part): halves[i] for i, part in enumerate(MERGED[kind])}
+    entries = (
+        f"{name}{data.shape}".encode() + data.tobytes() for name, data in sorted(tensors.items())
     )
+    return zlib.crc32(b"".join(entries))
 
 
 def kl(expected, actual):
