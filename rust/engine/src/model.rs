@@ -129,7 +129,7 @@ impl Model {
                 "guidance with overflow=\"shift\" needs a kv_memory of two contexts, {both} bytes, but it is {kv_memory}"
             )));
         }
-        let options = CacheOptions { resumes: false, ..options.clone() };
+        let options = CacheOptions { continues_snapshot: false, ..options.clone() };
         Ok(Sequence::new(tokens, Wants::NextToken, options))
     }
 
@@ -231,7 +231,7 @@ impl Model {
             salt: salt.map(Arc::from),
             snapshot,
             shift: keep_tokens.map(|keep| ContextShift { context, keep }),
-            resumes: resumes.is_some(),
+            continues_snapshot: resumes.is_some(),
             stream: None,
         };
         let mut sequence = Sequence::new(tokens, wants, options);

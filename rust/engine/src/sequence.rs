@@ -60,7 +60,7 @@ impl Sequence {
     }
 
     /// Whether the sequence has been given a table, if only an empty one, and has not lost it.
-    pub fn is_admitted(&self) -> bool {
+    pub fn has_table(&self) -> bool {
         self.scope.is_some()
     }
 

@@ -55,7 +55,8 @@ pub(super) fn longest_hit<'a>(
         for other in others.clone() {
             let common = overlap(sequence, &scope, other);
             coverage.add_table(&other.table, common);
-            if (options.resumes || options.stream.is_some()) && options.shift == other.options.shift
+            if (options.continues_snapshot || options.stream.is_some())
+                && options.shift == other.options.shift
             {
                 add_shifted(&other.table, common);
             }
@@ -113,7 +114,7 @@ fn scopes(sequence: &Sequence, layout: &CacheLayout) -> Vec<Scope> {
     let table = snapshot.table();
     let common = common_prefix(snapshot.tokens(), sequence.reusable()).min(table.computed);
     let own = Scope { snapshot: Some(snapshot.id()), ..open.clone() };
-    if options.resumes && table.rewound(layout, common, options.shift).is_some() {
+    if options.continues_snapshot && table.rewound(layout, common, options.shift).is_some() {
         vec![Scope { shifted: true, ..own }]
     } else if common > 0 {
         vec![open, own]

@@ -71,7 +71,8 @@ impl CacheManager {
     }
 
     /// The entries of a table of so many positions, in the order in which they should be evicted:
-    /// the state, and then the pages from the last to the first. What is left is then a prefix.
+    /// the state, and then the pages from the last to the first. What is left is then a prefix,
+    /// which a full group can use by itself.
     fn deepest_first(&self, positions: usize) -> Vec<Entry> {
         let (groups, recurrent) = (0..self.layout().groups.len(), self.layout().recurrent_group());
         let groups = groups.filter(|&group| Some(group) != recurrent);

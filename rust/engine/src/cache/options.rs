@@ -17,7 +17,7 @@ pub(crate) struct CacheOptions {
     pub shift: Option<ContextShift>,
     /// Whether the request resumes the generation in its snapshot. A shifted cache serves only the
     /// generation that it came from.
-    pub resumes: bool,
+    pub continues_snapshot: bool,
     /// Set if the request takes a snapshot of this stream.
     pub stream: Option<Arc<OutputQueue>>,
 }

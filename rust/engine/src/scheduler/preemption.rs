@@ -3,7 +3,8 @@
 //! A preempted sequence keeps its tokens, its sampler's state and its place in the queue. Its pages
 //! go to the prefix cache, from which they are evicted only as far as memory is needed. It resumes
 //! through ordinary admission: it takes back what the prefix cache still has, and prefills the
-//! rest, generated tokens included. That gives the same bits, so its caller sees only a delay.
+//! rest, generated tokens included. On the CPU that gives the same bits, so its caller sees
+//! only a delay.
 
 use std::time::{Duration, Instant};
 
@@ -52,24 +53,21 @@ pub(super) fn reserve_pages(
 /// The sequences that `id` may preempt, in the order in which it does.
 ///
 /// - Any request may preempt a paused one, once that one's grace period is over.
-/// - A request that has started may preempt younger sequences. A newcomer may not.
-/// - Any request may preempt a younger guided sequence that only holds its logits.
-/// - A negative sequence may preempt its own request's other one, if nothing else can run.
+/// - Any sequence may preempt younger ones. A request that has just arrived has none.
+/// - A negative sequence may preempt its own request's other one, if no earlier sequence has been
+///   admitted in this step.
 ///
-/// `kv_memory` holds at least one full context, so the oldest request always makes progress.
+/// `kv_memory` holds at least one full context, so only a grace period holds up the oldest request.
 fn victims(queue: &Queue, id: SequenceId, batch_is_empty: bool, now: Instant) -> Vec<SequenceId> {
-    let has_started = queue.requests[id.request].has_started();
     let is_paused =
         |other: SequenceId| matches!(queue.requests[other.request].status, Status::Paused { .. });
     let may_preempt = |&(other, sequence): &(SequenceId, &Sequence)| {
-        if other == id || !sequence.is_admitted() {
+        if other == id || !sequence.has_table() {
             false
         } else if is_paused(other) {
             grace_period_end(&queue.requests[other.request], sequence).is_none_or(|end| end <= now)
-        } else if other > id {
-            has_started || sequence.held_logits.is_some()
         } else {
-            other.request == id.request && batch_is_empty
+            other > id || other.request == id.request && batch_is_empty
         }
     };
     let youngest_first = queue.sequences().rev().filter(may_preempt);

@@ -90,7 +90,7 @@ impl RequestState {
             return;
         }
         // A shift can't be undone, so it waits until no snapshot can ask for a token before it.
-        // Being preempted meanwhile doesn't set the request going.
+        // The flag is sticky, because a preemption empties the table and makes `must_shift` false.
         let main = &self.sequences[0];
         let at_shift = self.held_before_shift || main.is_decoding() && main.must_shift();
         self.held_before_shift = at_shift && !self.output.is_read();
@@ -100,7 +100,7 @@ impl RequestState {
             Status::Paused { since }
         } else if self.waits_for_mask() {
             Status::WaitingForMask
-        } else if !self.sequences.iter().any(Sequence::is_admitted) {
+        } else if !self.sequences.iter().any(Sequence::has_table) {
             if self.has_started() { Status::Preempted } else { Status::Waiting }
         } else if self.sequences.iter().all(|it| it.is_decoding() || it.held_logits.is_some()) {
             Status::Decoding

@@ -102,7 +102,7 @@ impl Machine {
         let of_stream =
             CacheOptions { stream: Some(Arc::clone(&handle.output)), ..options.clone() };
         let snapshot = Some(self.harness.snapshot(&prompt, of_stream));
-        let options = CacheOptions { snapshot, resumes: true, ..options.clone() };
+        let options = CacheOptions { snapshot, continues_snapshot: true, ..options.clone() };
         let handle = self.harness.start(&prompt, expected.len(), options.clone());
         self.requests.push(Submitted { prompt, options: Some(options), handle, expected });
     }

@@ -15,7 +15,8 @@ pub(crate) enum Status {
     Prefilling,
     /// Admitted, with only its newest token to run.
     Decoding,
-    /// Another thread is computing its grammar's token mask. It keeps its pages meanwhile.
+    /// Another thread is computing its grammar's token mask. It takes no slot in the batch, and
+    /// can be preempted like a running request.
     WaitingForMask,
     /// Its caller has yet to read what it has generated. It takes no slot in the batch, and keeps
     /// its pages only until another request needs them. It stays paused if they are taken.

@@ -197,7 +197,7 @@ impl Scheduler {
                 // Younger sequences must not take the memory that an older one waits for.
                 if !self.queue.requests[request].status.is_schedulable()
                     || self.queue[id].held_logits.is_some()
-                    || memory_is_short && !self.queue[id].is_admitted()
+                    || memory_is_short && !self.queue[id].has_table()
                 {
                     continue;
                 }
@@ -219,7 +219,7 @@ impl Scheduler {
         admitted: &mut Vec<Admitted>,
         now: Instant,
     ) -> Result<Admission> {
-        if self.queue[id].is_admitted() {
+        if self.queue[id].has_table() {
             return self.reserve(id, admitted, now);
         }
         // The sequence is new, or resumes after a preemption. Both start from the cache.
@@ -240,7 +240,7 @@ impl Scheduler {
         };
         match admission {
             Ok(Admission::Runs) => self.record_admission(id),
-            // The last page that it found may be one that a running sequence is about to write.
+            // It won't run, so it drops its hit: a running sequence may be about to write the last page.
             _ => self.queue.requests[id.request].release_pages(id.index),
         }
         admission

@@ -104,6 +104,17 @@ fn requests_that_arrive_together_compute_their_prefix_once() {
 }
 
 #[test]
+fn a_request_that_waited_for_a_prefix_preempts_a_younger_one_that_started_meanwhile() {
+    let mut harness = Harness::new(8, 32, 4);
+    let _leader = harness.generate(&[1; 66], 1);
+    let follower = harness.generate(&[&[1; 64][..], &[2; 150]].concat(), 1);
+    let _younger = harness.generate(&[3; 70], 60);
+    // That is half of the steps that the younger one takes.
+    (0..30).for_each(|_| _ = harness.step());
+    assert!(follower.poll_end(Waker::noop()).unwrap().is_ready());
+}
+
+#[test]
 fn the_cache_keeps_salts_apart_and_drops_the_end_of_what_was_used_last_longest_ago() {
     let mut harness = Harness::new(9, 64, 1);
     let prompt = [3; 100];
