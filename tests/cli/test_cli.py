@@ -244,6 +244,29 @@ def test_bench_profiles_each_kind_of_operation(cli, tmp_path):
     assert "on one thread" in cli(*flags, "-r", 1).out
 
 
+def test_bench_shows_how_speed_scales_with_threads(cli, tmp_path):
+    flags = [
+        "bench",
+        family("qwen3").write_folder(tmp_path),
+        "-p",
+        300,
+        "-n",
+        200,
+        "-r",
+        1,
+        "--threads",
+    ]
+    alone, many = json.loads(cli(*flags, "1,4", "--json").out)
+    assert (alone["threads"], many["threads"]) == (1, 4)
+    for result in (alone, many):
+        assert all(row["fewest_tasks"] >= 2 for row in result["profile"]["decode"][:3])
+    header, *rows = cli(*flags, "1,2").out.splitlines()[2:]
+    assert header.split()[:3] == ["threads", "prefill/s", "speedup"]
+    assert [row.split()[0] for row in rows] == ["1", "2"]
+    assert rows[0].split()[2] == "1.00x"
+    assert "--threads" in cli(*flags, "2,0", status=1).err
+
+
 def test_an_ascii_locale_gets_utf_8():
     command = [sys.executable, "-m", "rushlight", "grammar", "sample", "--regex", r"\xe9", "-n1"]
     environment = os.environ | {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}

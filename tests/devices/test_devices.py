@@ -66,7 +66,9 @@ def rows(*replies):
 def assert_near(expected, found, bound=NEAR):
     assert [reply.tokens for reply in found] == [reply.tokens for reply in expected]
     for ours, theirs in zip(found, expected, strict=True):
-        assert kl(rows(theirs), rows(ours)) < bound
+        each = sorted(map(kl, rows(theirs), rows(ours)))
+        # One token that goes to another expert would outweigh all the rest of a short reply.
+        assert np.mean(each[:-1] if bound == NEAR_WITH_EXPERTS else each) < bound
 
 
 def on_both(path, device, scenario, bound=NEAR, **options):

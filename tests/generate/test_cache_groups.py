@@ -7,7 +7,7 @@ from itertools import islice
 import pytest
 
 from families import family
-from rushlight import Model
+from rushlight import Model, _core
 
 # Equal logprobs show that the logits have the same bits.
 EXACT = {"max_tokens": 8, "ignore_eos": True, "seed": 3, "logprobs": 3}
@@ -130,7 +130,10 @@ def test_a_prompt_that_goes_on_from_a_reply_reuses_it(load, name):
 @each_device
 @pytest.mark.parametrize("name", ["qwen35", "gemma4-e"])
 def test_drafts_that_are_rejected_after_any_number_of_tokens_change_nothing(load, name, device):
-    plain, drafting = load(name, drafting=False, device=device), load(name, device=device)
+    # How many tokens are worth drafting depends on the kernels, and is the same for these two.
+    kernels = "avx2" if "avx2" in _core.available_kernels() else "scalar"
+    plain = load(name, drafting=False, device=device)
+    drafting = load(name, device=device, kernels=kernels)
     # With only two likely tokens a random model often repeats itself, for a while.
     options = {"logit_bias": dict.fromkeys([100, 101], 30.0), "max_tokens": 6, "ignore_eos": True}
     outcomes = set()

@@ -177,6 +177,18 @@ def test_constrained_requests_in_a_batch_equal_their_solo_runs(model_file):
     asyncio.run(run())
 
 
+@pytest.mark.parametrize("pattern", ["[a-f]{30}", "(yes|no|[0-9]+ )+", ".{30}"])
+def test_computing_only_the_logits_that_a_grammar_allows_changes_no_token(model_file, pattern):
+    """Asking for `logprobs` makes every logit needed."""
+    with Model.load(model_file, drafting=False) as model:
+        for seed in range(5):
+            ask = {"grammar": Grammar.regex(pattern), "seed": seed, "max_tokens": 30}
+            ask |= {"repeat_penalty": 1.3, "temperature": 2.0}
+            assert (
+                model.generate("a", **ask).tokens == model.generate("a", logprobs=0, **ask).tokens
+            )
+
+
 def test_a_slow_grammar_stalls_and_fails_its_own_request_only(tmp_path):
     # The first mask has to read the long token, in more ways than the limits allow.
     vocabulary = tiny.byte_level(b"a" * 5000)
@@ -188,6 +200,18 @@ def test_a_slow_grammar_stalls_and_fails_its_own_request_only(tmp_path):
         with pytest.raises(GrammarError, match="limit"):
             stream.result()
         assert model.generate("?", grammar=Grammar.regex("c")).text == "c"
+
+
+def test_a_slow_mask_that_another_thread_began_wakes_the_engine(tmp_path):
+    """The requests of a batch sample on different threads. A lost wakeup would end in a timeout."""
+    source = tiny.Tiny(vocabulary=tiny.byte_level(b"a" * 5000)).write_folder(tmp_path)
+    with Model.load(source, threads=4, drafting=False) as model:
+        for turn in range(4):
+            slow = Grammar.gbnf(f'root ::= "b{turn}" x\nx ::= x x x | x x | "a"')
+            streams = [model.stream("?", grammar=slow, timeout=120).start() for _ in range(3)]
+            for stream in streams:
+                with pytest.raises(GrammarError, match="limit"):
+                    stream.result()
 
 
 @pytest.fixture

@@ -23,7 +23,7 @@ def test_perplexity_agrees_with_transformers_in_any_windows(exact):
 
 @pytest.mark.hub
 def test_so_does_that_of_a_trained_model():
-    with Model.load(samples.SMOLLM) as model:
+    with Model.load(samples.SMOLLM, quantize="f16") as model:
         found = [model.perplexity(samples.STORY, window=window) for window in (None, 32)]
     assert found == pytest.approx(TRANSFORMERS["smollm"], rel=1e-3)
 

@@ -71,8 +71,9 @@ def test_logprobs_while_decoding_are_those_of_the_logits(model):
 
 
 @pytest.mark.hub
-@pytest.mark.parametrize(("quantize", "tolerance"), [(None, 0.005), ("q8_0", 0.2)])
+@pytest.mark.parametrize(("quantize", "tolerance"), [("f16", 0.005), (None, 0.03), ("q8_0", 0.2)])
 def test_a_trained_model_matches_transformers(expected, quantize, tolerance):
+    """Its own BF16 weights are multiplied by activations that are rounded to BF16 too."""
     record = expected["smollm"]
     with Model.load(samples.SMOLLM, quantize=quantize) as model:
         assert model.info.kernels == _core.available_kernels()[0]

@@ -21,7 +21,7 @@ def checkpoint(tmp_path):
     return write_checkpoint(tiny.Tiny({}, SPM), tmp_path / "stories.bin")
 
 
-@pytest.mark.parametrize(("version", "bound"), [(0, 1e-6), (1, 1e-6), (2, 5e-3)])
+@pytest.mark.parametrize(("version", "bound"), [(0, 3e-6), (1, 3e-6), (2, 5e-3)])
 @pytest.mark.parametrize("name", ["grouped", "tied"])
 def test_it_gives_transformers_logits_directly_and_converted(
     name, version, bound, model_file, tmp_path

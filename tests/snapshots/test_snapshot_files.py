@@ -5,6 +5,7 @@ import mmap
 import os
 import pickle
 import random
+import re
 import subprocess
 import zlib
 from concurrent.futures import ThreadPoolExecutor
@@ -18,6 +19,7 @@ import safetensors.numpy
 from xxhash import xxh3_128_hexdigest
 
 import tiny
+from families import kl
 from platforms import NO_SUCH_FILE, on_posix
 from rushlight import Grammar, Model, Snapshot, SnapshotError
 from scripts import command, run_script
@@ -74,17 +76,27 @@ def test_the_file_is_as_the_manual_says(tmp_path):
 
 
 def test_files_of_format_1_still_work(model_file):
-    """A shifted stream under a grammar, and a prompt. Neither file may ever be made anew."""
-    options = {"grammar": Grammar.regex("[a-z€]+"), "overflow": "shift", "repeat_penalty": 1.2}
+    """A shifted stream under a grammar, and a prompt. Neither file may ever be made anew.
+
+    Their KV comes from an earlier release's arithmetic, so it is near to today's and not equal.
+    """
     with Model.load(model_file, context_length=40) as model:
-        whole = model.generate(TOKENS[:9], max_tokens=70, ignore_eos=True, seed=1, **options)
         stream = Snapshot.load(RELEASED / "stream-v1.snapshot")
-        assert stream.tokens == TOKENS[:9] + whole.tokens[:50]
-        assert model.resume(stream).result().tokens == whole.tokens[50:]
-        prompt = Snapshot.load(RELEASED / "prompt-v1.snapshot")
-        reply = model.generate(TOKENS[:35], snapshot=prompt, **EXACT)
-        assert reply.usage.cached_tokens == 34
-        assert reply.tokens == model.generate(TOKENS[:35], cache_salt="cold", **EXACT).tokens
+        resumed = model.resume(stream).result()
+        assert (stream.tokens[:9], len(stream.tokens)) == (TOKENS[:9], 9 + 50)
+        assert (resumed.usage.cached_tokens, resumed.seed, len(resumed.tokens)) == (58, 1, 20)
+        assert resumed.usage.shifted_tokens > 0
+        assert re.fullmatch("[a-z€]+", model.detokenize(stream.tokens[9:] + resumed.tokens))
+
+        prompt, ask = (
+            Snapshot.load(RELEASED / "prompt-v1.snapshot"),
+            EXACT | {"max_tokens": 1, "logprobs": 999},
+        )
+        warm = model.generate(TOKENS[:35], snapshot=prompt, **ask)
+        cold = model.generate(TOKENS[:35], cache_salt="cold", **ask)
+        assert warm.usage.cached_tokens == 34
+        rows = [sorted(it.logprobs[0].top_logprobs, key=lambda top: top.id) for it in (cold, warm)]
+        assert kl(*([top.logprob for top in row] for row in rows)) < 1e-3
 
 
 def test_the_size_is_that_of_the_tokens_whatever_the_context(model_file, tmp_path):

@@ -7,7 +7,7 @@ import sys
 from collections.abc import Sequence
 
 from .. import RushlightError, __version__
-from . import bench, chat, convert, doctor, embed, grammar, inspect, perplexity, run, serve
+from . import bench, cache, chat, convert, doctor, embed, grammar, inspect, perplexity, run, serve
 
 _COMMANDS = {
     "run": run,
@@ -19,6 +19,7 @@ _COMMANDS = {
     "perplexity": perplexity,
     "inspect": inspect,
     "bench": bench,
+    "cache": cache,
     "doctor": doctor,
 }
 _ASCII = ("ascii", "us-ascii", "ansi_x3.4-1968")

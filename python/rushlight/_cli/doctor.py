@@ -35,7 +35,7 @@ def execute(args: argparse.Namespace) -> None:
     print(f"rushlight {__version__}, Python {platform.python_version()}, {platform.platform()}")
     print(f"CPU features  {' '.join(_core.cpu_features()) or 'none that the kernels use'}")
     print(f"kernels       {' '.join(kernels)}")
-    print(f"threads       {system.cpu_limit()}")
+    print(f"threads       {system.default_threads()}")
     print(f"memory        {system.memory_limit() / 2**30:.1f} GiB")
     print(f"GPU support   {' '.join(_core.Device.built_in()) or 'none in this build'}")
     failed = []

@@ -4,11 +4,14 @@ import asyncio
 import time
 from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import Any
 
 from .. import AsyncModel, ModelInfo, _core
 
-Totals = Mapping[str, Mapping[str, float]]
-"""For each kind of operation: `seconds`, `serial_seconds`, `bytes` and `multiply_adds`."""
+Totals = Mapping[str, Mapping[str, Any]]
+"""For each kind of operation: the `_SUMS` since the load, and the last pass's `fewest_tasks`."""
+_SUMS = ("seconds", "serial_seconds", "bytes", "multiply_adds")
+Row = dict[str, str | float]
 
 
 @dataclass(frozen=True, slots=True)
@@ -33,18 +36,18 @@ async def measure(model: AsyncModel, prompts: list[list[int]], steps: int) -> di
     return phases
 
 
-def shares(phase: Phase, info: ModelInfo, bandwidth: float) -> list[dict[str, str | float]]:
+def shares(phase: Phase, info: ModelInfo, bandwidth: float) -> list[Row]:
     """Returns a row for each kind of operation: its seconds, their serial part, and its limit."""
     main = max(info.formats, key=info.formats.__getitem__)
-    rates = {name: _core.multiply_rate(name, info.kernels, info.threads) for name in (main, "F16")}
-    rows: list[dict[str, str | float]] = []
+    rates = {it: _core.peak_rate(it, info.kernels, info.threads) for it in (main, "attention")}
+    rows: list[Row] = []
     outside = phase.seconds
     for kind, totals in phase.after.items():
-        cost = {name: total - phase.before[kind][name] for name, total in totals.items()}
+        cost = {name: totals[name] - phase.before[kind][name] for name in _SUMS}
         seconds, work = cost["seconds"], cost["multiply_adds"]
         limits = {
             "memory": cost["bytes"] / bandwidth,
-            "arithmetic": work / rates["F16" if kind == "attention" else main],
+            "arithmetic": work / rates[kind if kind == "attention" else main],
         }
         bound = max(limits, key=limits.__getitem__)
         outside -= seconds
@@ -52,15 +55,26 @@ def shares(phase: Phase, info: ModelInfo, bandwidth: float) -> list[dict[str, st
             rows.append({"operation": kind, "seconds": seconds, "serial": cost["serial_seconds"]})
         if work:
             rows[-1] |= {"limit": limits[bound], "bound": bound}
+        if work and totals["fewest_tasks"] is not None:
+            rows[-1]["fewest_tasks"] = totals["fewest_tasks"]
     return [*rows, {"operation": "sampling and Python", "seconds": outside, "serial": outside}]
 
 
-def show(name: str, rows: list[dict[str, str | float]]) -> None:
-    total, serial = (sum(float(row[key]) for row in rows) for key in ("seconds", "serial"))
-    print(
-        f"\n{name:20}{'ms':>9}{'share':>7}{'limit, ms':>11}   ({serial / total:.1%} on one thread)"
-    )
+def serial_share(rows: list[Row]) -> float:
+    """The share of the time in which only one thread had work."""
+    return sum(float(row["serial"]) for row in rows) / sum(float(row["seconds"]) for row in rows)
+
+
+def fewest_tasks(rows: list[Row]) -> int:
+    """The threads that the last pass's narrowest matmul or attention could have kept busy."""
+    return min(int(row["fewest_tasks"]) for row in rows if "fewest_tasks" in row)
+
+
+def show(name: str, rows: list[Row]) -> None:
+    total, serial = sum(float(row["seconds"]) for row in rows), serial_share(rows)
+    print(f"\n{name:20}{'ms':>9}{'share':>7}{'tasks':>7}{'limit, ms':>11}", end="")
+    print(f"   ({serial:.1%} on one thread)")
     for row in rows:
-        seconds = float(row["seconds"])
+        seconds, tasks = float(row["seconds"]), row.get("fewest_tasks", "")
         limit = f"{1e3 * float(row['limit']):11.1f}   {row['bound']}" if "limit" in row else ""
-        print(f"{row['operation']:20}{1e3 * seconds:9.1f}{seconds / total:7.1%}{limit}")
+        print(f"{row['operation']:20}{1e3 * seconds:9.1f}{seconds / total:7.1%}{tasks:7}{limit}")

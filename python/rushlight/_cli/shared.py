@@ -3,11 +3,12 @@
 import argparse
 import math
 import sys
-from collections.abc import Iterable
-from typing import Any
+from collections.abc import Callable, Iterable
+from typing import Any, get_args
 
 from .. import GenerateOptions, Grammar, GrammarError, LoadOptions, Message, Model, Prompt, Reply
 from .._files import decode_text, read_text
+from .._load.topology import Numa
 
 RECIPES = "q8_0, q6_k, q5_k_m, q5_0, q4_k_m, q4_0, f16 or f32"
 TOKENIZER = "a tokenizer.bin, a tokenizer.json or another model, to use instead of its own"
@@ -22,7 +23,7 @@ def add_source(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--revision", help="of a hub repository")
 
 
-def add_loading(parser: argparse.ArgumentParser) -> None:
+def add_loading(parser: argparse.ArgumentParser, threads: Callable[[str], object] = int) -> None:
     add_source(parser)
     add = parser.add_argument_group("loading").add_argument
     add("-q", "--quantize", metavar="KIND", help=RECIPES)
@@ -35,14 +36,16 @@ def add_loading(parser: argparse.ArgumentParser) -> None:
     add("--rope-scale", dest="rope_freq_scale", type=inverse, metavar="X", help="divides them")
     add("-c", "--context-length", "--ctx-size", type=int, metavar="N", help="0 is the default")
     add("-dev", "--device", metavar="NAME", help="cpu, cuda[:N], metal, auto or candle-cpu")
-    add("-t", "--threads", type=int, metavar="N")
+    add("-t", "--threads", type=threads, metavar="N", help="by default, the physical cores")
+    add("--numa", choices=get_args(Numa), help="keep threads and weights on NUMA nodes")
     add("-b", "--batch-tokens", "--batch-size", type=int, metavar="N", help="in a forward pass")
-    add("--mmap", action=argparse.BooleanOptionalAction, help="run from the file's own pages")
+    add("--mmap", action=argparse.BooleanOptionalAction, help="run from mapped files, shared")
     add("--mlock", action="store_true", help="lock the weights in memory")
     add(
         "-ctk", "--kv-type", "--cache-type-k", metavar="KIND", help="f16, or q8_0 for half the size"
     )
     add("--drafting", action=argparse.BooleanOptionalAction, help="check likely tokens together")
+    add("-md", "--draft-model", "--model-draft", metavar="SOURCE", help="proposes such tokens")
     add("--kernels", metavar="NAME", help="one that `doctor` lists; by default the fastest")
 
 

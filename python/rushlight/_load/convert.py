@@ -46,7 +46,9 @@ def _convert(
 ) -> dict[str, int]:
     _checks.known_options(options, ConvertOptions.__annotations__)
     recipe = _checks.instance("quantize", options.get("quantize") or "f16", str)
-    threads = _checks.integer("threads", options.get("threads") or system.cpu_limit(), 1, 1024)
+    threads = _checks.integer(
+        "threads", options.get("threads") or system.default_threads(), 1, 1024
+    )
     out = sources.expanded(target)
     # Before a download that may take an hour.
     if not out.parent.is_dir():

@@ -12,9 +12,10 @@ from .. import _checks, _core
 from .._log import log
 from .._progress import Progress
 from .._results import CacheGroup, ModelInfo
-from . import devices, sources, system
+from . import devices, disk_cache, sources, system, topology
 from .sources import Source
 from .tokenizer import Tokenizer
+from .topology import Numa
 
 MAX_CONCURRENCY, MAX_QUEUE = 16, 256
 
@@ -43,11 +44,14 @@ class LoadOptions(TypedDict, total=False):
     device: str
     """The device: `"cpu"` by default, `"cuda[:N]"`, `"metal"`, `"auto"` or `"candle-cpu"`."""
     threads: int | None
-    """CPU threads: by default, as many as the affinity mask and the cgroup's quota allow."""
+    """CPU threads: by default, one for each physical core that affinity and quota allow."""
+    numa: Numa | None
+    """Keeps threads, and the weights that they read, on NUMA nodes: `"distribute"` or `"numactl"`
+    on all that the process may use, or `"isolate"` on the one that it is running on."""
     kernels: str | None
     """An instruction set, such as `"avx2"`: by default the fastest. All give the same bits."""
     mmap: bool | None
-    """Runs from the mapped file, which processes share: by default, only if memory is short."""
+    """Runs from mapped files, which processes share: by default, only if memory is short."""
     mlock: bool
     """Locks the weights in memory, so that they are never paged out."""
     kv_type: str | None
@@ -63,6 +67,8 @@ class LoadOptions(TypedDict, total=False):
     """Tokens in one forward pass: 256 by default. Fewer keep streams smoother during prefill."""
     drafting: bool
     """Speculative decoding: verifies draft tokens in one pass. On by default; changes no answer."""
+    draft_model: Source | None
+    """A smaller model with the same vocabulary, which proposes draft tokens while that pays."""
     chat_template: str | None
     """Jinja source to use instead of the model's."""
     progress: bool | None
@@ -81,19 +87,26 @@ class LoadedModel:
 def load(source: Source, options: LoadOptions, progress: Progress) -> LoadedModel:
     """Downloads a model if need be, loads it, and starts its engine thread."""
     _checks.known_options(options, LoadOptions.__annotations__)
-    for name in ("revision", "quantize", "kernels", "kv_type", "chat_template"):
+    for name in ("revision", "quantize", "kernels", "kv_type", "chat_template", "numa"):
         if (text := options.get(name)) is not None:
             _checks.instance(name, text, str)
     if (mmap := options.get("mmap")) is not None:
         _checks.instance("mmap", mmap, bool)
     settings = _core_settings(options)
-    needs_cpu = bool(mmap or settings["mlock"]) or str(settings["kv_type"]).lower() != "f16"
+    draft = options.get("draft_model")
+    needs_cpu = bool(mmap or settings["mlock"] or settings["numa_nodes"]) or draft is not None
+    needs_cpu |= str(settings["kv_type"]).lower() != "f16"
     wanted = _checks.instance("device", options.get("device", "cpu"), str)
     device, settings["device"] = devices.choose(wanted, needs_cpu)
 
     settings["lora"] = _adapters(options, progress)
     settings["tokenizer"] = sources.locate_tokenizer(options.get("tokenizer"))
     path = sources.locate(source, options.get("revision"), progress=progress.visible)
+    settings["packed_cache"] = disk_cache.packed_settings(source)
+    settings["draft_model"] = None
+    if draft is not None:
+        draft_path = sources.locate(draft, progress=progress.visible)
+        settings["draft_model"] = draft_path, disk_cache.label(draft)
     with closing(progress):
         core = _core.Model(path, settings, progress.report)
     concurrency = options.get("max_concurrency", MAX_CONCURRENCY)
@@ -152,13 +165,16 @@ def _core_settings(options: LoadOptions) -> dict[str, object]:
     def number(name: str) -> float | None:
         return None if (value := options.get(name)) is None else _checks.number(name, value)
 
+    nodes = [] if (numa := options.get("numa")) is None else topology.numa_nodes(numa)
+    threads = optional("threads")
     return {
+        "numa_nodes": nodes,
         "rope": (number("rope_freq_base"), number("rope_freq_scale")),
         "mlock": _checks.instance("mlock", options.get("mlock", False), bool),
         "quantize": options.get("quantize"),
         "cache": system.cache_folder(),
         "context_length": optional("context_length"),
-        "threads": system.cpu_limit() if (threads := optional("threads")) is None else threads,
+        "threads": system.default_threads(nodes) if threads is None else threads,
         "kernels": options.get("kernels"),
         "mmap": options.get("mmap"),
         "kv_type": options.get("kv_type") or "f16",

@@ -6,9 +6,11 @@ from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
+from . import topology
+
 
 def cache_folder() -> Path:
-    """Where quantized weights and fingerprints are kept."""
+    """Where quantized weights, packed weights and fingerprints are kept."""
     if folder := os.environ.get("RUSHLIGHT_CACHE"):
         return Path(folder).expanduser()
     if folder := os.environ.get("XDG_CACHE_HOME"):
@@ -31,6 +33,14 @@ def memory_limit(root: Path = Path("/")) -> int:
                 int((group / ("memory.max" if unified else "memory.limit_in_bytes")).read_text())
             )
     return min(limits)
+
+
+def default_threads(nodes: list[list[int]] | None = None, root: Path = Path("/")) -> int:
+    """One thread for each physical core, of all or of some NUMA `nodes`, within `cpu_limit`.
+
+    Two threads on one core would share its vector units and its bandwidth, and wait for each other.
+    """
+    return min(topology.physical_cores(nodes, root), cpu_limit(root))
 
 
 def cpu_limit(root: Path = Path("/")) -> int:

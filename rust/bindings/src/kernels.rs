@@ -6,7 +6,7 @@ use std::sync::Arc;
 use numpy::{IntoPyArray, PyArray1, PyArrayMethods, PyReadonlyArray1};
 use pyo3::prelude::*;
 use rushlight_kernels::{
-    Cpu, Format, Isa, Linear, Matrix, Packer, Pool, ScratchSize, Shape, Write,
+    Arithmetic, Cpu, Format, Isa, Linear, Matrix, Packer, Pool, ScratchSize, Shape, Write,
 };
 use rushlight_plan::Error;
 
@@ -109,21 +109,32 @@ fn load(shape: Shape, bytes: &[u8], mmap: bool, cpu: &mut Cpu) -> Result<Vec<Mat
     Ok(packer.finish())
 }
 
-/// Bytes per second that `threads` threads can read from memory.
+/// Bytes per second that `threads` threads can read from memory, in the best of some `passes`.
 #[pyfunction]
-pub fn read_bandwidth(py: Python<'_>, threads: usize) -> PyResult<f64> {
+#[pyo3(signature = (threads, passes = 40))]
+pub fn read_bandwidth(py: Python<'_>, threads: usize, passes: usize) -> PyResult<f64> {
     detached(py, || {
         Pool::new(threads)
-            .and_then(|pool| Cpu { isa: Isa::best(), pool }.read_bandwidth())
+            .and_then(|pool| Cpu { isa: Isa::best(), pool }.read_bandwidth(passes))
             .map_err(failed)
     })
 }
 
-/// Multiply-adds per second that `threads` threads reach with weights of this format.
+/// Multiply-adds per second that `threads` threads reach with nothing but the instructions for
+/// `work`: a format of weights, or `"attention"`.
 #[pyfunction]
-pub fn multiply_rate(py: Python<'_>, format: &str, kernels: &str, threads: usize) -> PyResult<f64> {
+pub fn peak_rate(py: Python<'_>, work: &str, kernels: &str, threads: usize) -> PyResult<f64> {
     detached(py, || {
         let mut cpu = Cpu { isa: isa_named(kernels)?, pool: Pool::new(threads).map_err(failed)? };
-        cpu.multiply_rate(format_named(format)?).map_err(failed)
+        Ok(cpu.peak_rate(match work {
+            "attention" => Arithmetic::Int16,
+            format => Arithmetic::of(format_named(format)?),
+        }))
     })
+}
+
+/// The machine's physical cores.
+#[pyfunction]
+pub fn physical_cores() -> usize {
+    num_cpus::get_physical()
 }

@@ -23,7 +23,7 @@ mod _core {
     use crate::grammar::{Grammar, builtin_grammars};
     #[pymodule_export]
     use crate::kernels::{
-        available_kernels, cpu_features, dequantize, multiply, multiply_rate, quantize,
+        available_kernels, cpu_features, dequantize, multiply, peak_rate, physical_cores, quantize,
         read_bandwidth,
     };
     #[pymodule_export]

@@ -10,7 +10,7 @@ use pyo3::prelude::*;
 use pyo3::types::{PyDict, PyTuple};
 use rushlight_engine::{Generation, Mirostat, Prompt, Resumption, Sampling};
 use rushlight_kernels::{KvType, PAGE_TOKENS};
-use rushlight_loader::{Info, LoadOptions, LoadedModel};
+use rushlight_loader::{Info, LoadOptions, LoadedModel, PackedCache};
 use rushlight_models::RopeOverrides;
 use rushlight_plan::{Pooling, Token};
 
@@ -65,9 +65,14 @@ impl Model {
         let device: Option<PyRef<'_, Device>> = options.get_item("device")?.extract()?;
         let device = device.map(|device| Arc::clone(&device.0) as _);
         let (base, scale) = options.get_item("rope")?.extract()?;
+        let packed_cache = match options.get_item("packed_cache")? {
+            cache if cache.is_none() => None,
+            cache => Some(from_items!(cache, PackedCache { folder, limit, disk_room, label })),
+        };
         let options = from_items!(options, LoadOptions {
-            lora, tokenizer, mlock, cache, context_length, threads, kernels, mmap, kv_memory, memory_limit, max_concurrency, max_queue, batch_tokens, drafting;
-            quantize: quantize, kv_type: kv_type, device: device, rope: RopeOverrides { base, scale }
+            lora, tokenizer, mlock, cache, context_length, threads, kernels, mmap, kv_memory, memory_limit, max_concurrency, max_queue, batch_tokens, drafting,
+            draft_model, numa_nodes;
+            packed_cache: packed_cache, quantize: quantize, kv_type: kv_type, device: device, rope: RopeOverrides { base, scale }
         });
 
         reporting(py, &progress, |report| LoadedModel::load(&path, &options, report)).map(Self)
@@ -157,7 +162,7 @@ impl Model {
         let costs = PyDict::new(py);
         for (kind, cost) in brief(|| self.0.model.stats())?.profile.costs() {
             let cost: PyResult<_> =
-                to_items!(py, cost, [seconds, serial_seconds, bytes, multiply_adds]);
+                to_items!(py, cost, [seconds, serial_seconds, bytes, multiply_adds, fewest_tasks]);
             costs.set_item(kind, cost?)?;
         }
         Ok(costs)

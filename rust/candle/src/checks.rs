@@ -97,7 +97,7 @@ fn on_cpu(probe: &Probe) -> Result<Results> {
     let (plan, cpu) = (probe.plan(), Cpu { isa: Isa::best(), pool: lone_thread()? });
     let pool = KvPool::new(plan.cache.clone(), usize::MAX);
     run(
-        &mut CpuExecutor::new(plan, cpu, LIMITS, Residence::default(), &mut |_, _, _| Ok(()))?,
+        &mut CpuExecutor::new(plan, cpu, LIMITS, &Residence::default(), &mut |_, _, _| Ok(()))?,
         pool,
     )
 }

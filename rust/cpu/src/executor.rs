@@ -5,27 +5,34 @@ use std::io;
 use std::ops::Range;
 use std::time::Instant;
 
-use rushlight_kernels::{Buffer, Cpu, Experts, Linear, Matrix, ScratchSize, Write};
+use rushlight_kernels::{Buffer, Cpu, Experts, Linear, Matrix, ScratchSize, Upcoming, Write};
 use rushlight_plan::{
     BatchLimits, CacheGroup, CacheKind, CacheLayer, Context, Cost, Executor, Op, Page, PageList,
     Plan, Profile, Progress, Result, Rope, RowReader, Segment, Slot, WeightId,
 };
 
 use crate::kv::KvGroup;
-use crate::matrices::{self, Residence};
+use crate::logits::NeededPanels;
+use crate::matrices::{self, Matrices, Residence};
 use crate::recurrent::RecurrentGroup;
 use crate::slots::Slots;
 use crate::work::Workload;
+
+/// A batch of up to so many rows is bound by memory, and its threads divide each matrix among them.
+const DECODING_ROWS: usize = 16;
 
 /// The executor whose results are bit-reproducible.
 pub struct CpuExecutor {
     cpu: Cpu,
     ops: Vec<Op>,
     matrices: Vec<Matrix>,
+    /// For each operation, the weights of the next matmul after it.
+    upcoming: Vec<Upcoming>,
     row_readers: BTreeMap<WeightId, RowReader>,
     /// Each with its `[token][cosines, sines]`.
     ropes: Vec<(Rope, Buffer<f32>)>,
     logits: Slot,
+    needed_panels: NeededPanels,
     slots: Slots,
     linear: Linear,
     /// For each cache group, unless it is recurrent.
@@ -33,6 +40,7 @@ pub struct CpuExecutor {
     recurrent: Option<RecurrentGroup>,
     experts: Option<Experts>,
     profile: Profile,
+    warnings: Vec<String>,
 }
 
 impl CpuExecutor {
@@ -41,10 +49,11 @@ impl CpuExecutor {
         plan: Plan,
         mut cpu: Cpu,
         limits: BatchLimits,
-        residence: Residence,
+        residence: &Residence,
         progress: &mut Progress<'_>,
     ) -> Result<Self> {
-        let matrices = matrices::load(&plan.weights, residence, &mut cpu, progress)?;
+        let Matrices { all: matrices, warnings } =
+            matrices::load(&plan, residence, &mut cpu, progress)?;
         let reader = |(id, weight)| Some((id, matrices::row_reader(weight, residence)?));
         let row_readers = plan.weights.iter().enumerate().filter_map(reader).collect();
         let Plan { sizes, ropes, cache, ops, slots, logits, .. } = plan;
@@ -80,7 +89,10 @@ impl CpuExecutor {
                 kv_groups: cache.groups.iter().map(kv_group).collect::<io::Result<_>>()?,
                 recurrent: recurrent.transpose()?,
                 experts: experts.transpose()?,
+                upcoming: upcoming(&ops, &matrices),
+                needed_panels: NeededPanels::new(sizes.vocabulary),
                 profile: Profile::default(),
+                warnings,
                 cpu,
                 ops,
                 matrices,
@@ -90,6 +102,30 @@ impl CpuExecutor {
         };
         scratch().context("no memory for a batch; lower batch_tokens")
     }
+
+    /// What the user should know about the load.
+    pub fn warnings(&self) -> &[String] {
+        &self.warnings
+    }
+}
+
+fn upcoming(ops: &[Op], matrices: &[Matrix]) -> Vec<Upcoming> {
+    let (mut all, mut next) = (vec![Upcoming::default(); ops.len()], Upcoming::default());
+    for (op, after) in ops.iter().zip(&mut all).rev() {
+        *after = next;
+        match op {
+            Op::Linear { parts, .. } | Op::PerHead { heads: parts, .. } => {
+                next = Upcoming::of_parts(&matrices[parts.clone()]);
+            }
+            Op::Gated { gate, .. } => {
+                next = Upcoming::of_gated(&matrices[*gate..].as_chunks().0[0])
+            }
+            // Nobody knows yet which experts will be chosen.
+            Op::Experts { .. } => next = Upcoming::default(),
+            _ => {}
+        }
+    }
+    all
 }
 
 /// What the largest matmul of a batch needs.
@@ -130,8 +166,23 @@ impl CpuExecutor {
                 cpu.norm_heads(slots.get(slot), width, columns.clone(), weight, epsilon);
             }
             Op::Linear { input, ref parts, out, write } => {
+                let is_classifier = out == self.logits && parts.len() == 1;
                 let (input, out) = slots.pair(input, out);
-                linear.apply(cpu, input, &matrices[parts.clone()], out, write);
+                if let Some(panels) = is_classifier.then(|| self.needed_panels.of(batch)).flatten()
+                {
+                    if write == Write::Replace {
+                        out.fill(0.0);
+                    }
+                    linear.apply_to_panels(
+                        cpu,
+                        input,
+                        (&matrices[parts.start], panels),
+                        out,
+                        write,
+                    );
+                } else {
+                    linear.apply(cpu, input, &matrices[parts.clone()], out, write);
+                }
             }
             Op::Gated { input, gate, activation, out } => {
                 let (input, out) = slots.pair(input, out);
@@ -197,7 +248,9 @@ impl CpuExecutor {
 
     /// Runs the plan to its end, or only `to_states`.
     fn pass(&mut self, batch: &mut [Segment<'_>], to_states: bool) -> Result<&mut [f32]> {
-        let mut clock = (Instant::now(), self.cpu.pool.shared_time());
+        let mut clock = Instant::now();
+        self.cpu.pool.take_usage();
+        self.profile.begin_pass();
         self.slots.begin(batch);
         self.fill_rope_tables(batch);
         for index in 0..self.ops.len() {
@@ -207,6 +260,12 @@ impl CpuExecutor {
             } else if to_states && let Op::States { slot } = self.ops[index] {
                 return Ok(self.slots.get(slot));
             }
+            let is_decoding = self.slots.rows <= DECODING_ROWS;
+            self.cpu.pool.look_ahead_to(if is_decoding {
+                self.upcoming[index]
+            } else {
+                Upcoming::default()
+            });
             self.run(index, batch)?;
             let workload = Workload {
                 rows: self.slots.rows,
@@ -217,11 +276,12 @@ impl CpuExecutor {
                 chosen_experts: self.experts.as_ref().map_or(0, Experts::chosen),
             };
             let (kind, work) = workload.cost(&self.ops[index], batch);
-            let before =
-                std::mem::replace(&mut clock, (Instant::now(), self.cpu.pool.shared_time()));
-            let [seconds, shared] =
-                [clock.0 - before.0, clock.1 - before.1].map(|time| time.as_secs_f64());
-            self.profile.add(kind, Cost { seconds, serial_seconds: seconds - shared, ..work });
+            let (before, usage) =
+                (std::mem::replace(&mut clock, Instant::now()), self.cpu.pool.take_usage());
+            let seconds = (clock - before).as_secs_f64();
+            let serial_seconds = seconds - usage.shared_time.as_secs_f64();
+            let fewest_tasks = (work.multiply_adds > 0).then_some(usage.most_tasks);
+            self.profile.add(kind, Cost { seconds, serial_seconds, fewest_tasks, ..work });
         }
         Ok(self.slots.get(self.logits))
     }

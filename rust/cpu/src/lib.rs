@@ -2,10 +2,13 @@
 
 mod executor;
 mod kv;
+mod logits;
 mod matrices;
+mod packed_cache;
 mod recurrent;
 mod slots;
 mod work;
 
 pub use executor::CpuExecutor;
 pub use matrices::Residence;
+pub use packed_cache::PackedCache;

@@ -1,72 +1,161 @@
 //! Makes a plan's weights ready for the kernels.
 
+use std::ops::Range;
 use std::sync::Arc;
 
 use rushlight_files::Bytes;
-use rushlight_kernels::{Cpu, Matrix, Packer};
-use rushlight_plan::{Context, Progress, Result, RowReader, Source, Weight};
+use rushlight_kernels::{Cpu, Format, Matrix, Packer, Shape};
+use rushlight_plan::{
+    Context, Op, Plan, Progress, Result, Role, RowReader, Source, Weight, WeightId,
+};
+
+use crate::PackedCache;
+use crate::packed_cache::Failure;
 
 /// Where the CPU executor keeps its weights.
-#[derive(Clone, Copy, Debug, Default)]
+#[derive(Clone, Debug, Default)]
 pub struct Residence {
-    /// In their files, from which they are read at every use.
+    /// In mapped files, which processes share.
     pub mmap: bool,
+    /// With `mmap`, where packed copies of the model's files are kept. Without one, each panel is
+    /// transposed whenever it is used.
+    pub packed_cache: Option<PackedCache>,
     /// Locked in memory, so that they are never paged out.
     pub mlock: bool,
 }
 
+/// A matrix for each weight of a plan.
+pub(crate) struct Matrices {
+    pub all: Vec<Matrix>,
+    /// What the user should know about the load.
+    pub warnings: Vec<String>,
+}
+
 /// A reader for a weight, if that is a lookup table whose rows are read from its file as needed.
-pub(crate) fn row_reader(weight: &Weight, residence: Residence) -> Option<RowReader> {
+pub(crate) fn row_reader(weight: &Weight, residence: &Residence) -> Option<RowReader> {
     RowReader::new(weight).filter(|_| !residence.mmap && !residence.mlock)
 }
 
 /// Copies the weights into the kernels' layout, after which their files aren't needed. With `mmap`
-/// it leaves them in their files, but for the few that no file has as they are needed. A
-/// weight that has a [`row_reader`] gets a matrix that is never touched.
+/// it maps them instead, but for the few that no file has as they are needed. A weight that has a
+/// [`row_reader`] gets a matrix that is never touched.
 pub(crate) fn load(
-    weights: &[Weight],
-    residence @ Residence { mmap, mlock }: Residence,
+    plan: &Plan,
+    residence: &Residence,
     cpu: &mut Cpu,
     progress: &mut Progress<'_>,
-) -> Result<Vec<Matrix>> {
-    let borrowed = |weight: &Weight| match &weight.source {
-        Source::Stored(bytes) if mmap || row_reader(weight, residence).is_some() => {
-            Some(Matrix::borrowed(weight.shape, Arc::new(bytes.clone())))
+) -> Result<Matrices> {
+    let (weights, mut warnings) = (&plan.weights, Vec::new());
+    let mut matrices: Vec<Option<Matrix>> = vec![None; weights.len()];
+    let mut mapped_files = Vec::new();
+    if let Some(cache) = residence.packed_cache.as_ref().filter(|_| residence.mmap) {
+        // A table that is only looked up in is read faster as rows.
+        let mut ids: Vec<_> = plan.ops.iter().flat_map(matmuls).flatten().collect();
+        ids.retain(|&id| as_stored(&weights[id]).is_some());
+        ids.sort_unstable();
+        ids.dedup();
+        match cache.open(&Vec::from_iter(ids.iter().map(|&id| &weights[id])), cpu, progress) {
+            Ok(packed) => {
+                ids.iter().zip(packed.matrices).for_each(|(&id, it)| matrices[id] = Some(it));
+                mapped_files.push(packed.file);
+            }
+            Err(Failure::Fatal(error)) => return Err(error),
+            Err(Failure::Unavailable(cause)) => warnings.push(format!(
+                "can't keep the packed weights in {} ({cause}), so decoding will be slower",
+                cache.folder.display()
+            )),
         }
-        _ => None,
-    };
-    let matrices: Vec<_> = weights.iter().map(borrowed).collect();
-    let copied = weights.iter().zip(&matrices).filter(|(_, matrix)| matrix.is_none());
-    let copied: Vec<_> = copied.map(|(weight, _)| weight).collect();
+    }
+    // A file is locked whole, so beside a packed file the few other tables are better copied.
+    let maps_the_rest = residence.mmap && (mapped_files.is_empty() || !residence.mlock);
+    for (weight, matrix) in weights.iter().zip(&mut matrices).filter(|(_, it)| it.is_none()) {
+        let stays = maps_the_rest || row_reader(weight, residence).is_some();
+        if let Some(bytes) = as_stored(weight).filter(|_| stays) {
+            *matrix = Some(Matrix::borrowed(weight.shape, Arc::new(bytes.clone())));
+            mapped_files.push(bytes.clone());
+        }
+    }
 
-    let (mut done, total) = (0, copied.iter().map(|weight| weight.shape.bytes()).sum());
-    let mut packer = Packer::new(copied.iter().map(|weight| weight.shape)).context(
-        format_args!("no memory for {total} bytes of weights; try quantize= or mmap=True"),
-    )?;
-    if mlock {
-        let mut files: Vec<_> = weights.iter().filter(|_| mmap).flat_map(Weight::inputs).collect();
-        files.dedup_by(|a, b| a.is_of_the_same_file(b));
+    let copied: Vec<_> = (0..weights.len()).filter(|&id| matrices[id].is_none()).collect();
+    let mut packer = packer(plan, &copied, cpu)?;
+    if residence.mlock {
+        mapped_files.dedup_by(|a, b| a.is_of_the_same_file(b));
         let bytes: usize = weights.iter().map(|weight| weight.shape.bytes()).sum();
-        packer.lock().and_then(|()| files.into_iter().try_for_each(Bytes::lock)).context(
+        packer.lock().and_then(|()| mapped_files.iter().try_for_each(Bytes::lock)).context(
             format_args!(
                 "can't lock {bytes} bytes of weights in memory; raise the limit on locked memory \
              (ulimit -l, or memlock for a container), or leave out mlock"
             ),
         )?;
     }
-    for (index, weight) in copied.into_iter().enumerate() {
+    let (mut done, total) = (0, copied.iter().map(|&id| shape_as_run(&weights[id]).bytes()).sum());
+    for (index, weight) in copied.iter().map(|&id| &weights[id]).enumerate() {
         weight.for_strips(Packer::ROWS, |strip| {
-            let bytes = strip.encoded(weight.shape.format, &mut cpu.pool)?;
+            let bytes = strip.encoded(shape_as_run(weight).format, &mut cpu.pool)?;
             packer.write(cpu, index, strip.rows.start, &bytes);
             done += bytes.len();
             progress("loading", done, total)
         })?;
     }
+    for (&id, matrix) in copied.iter().zip(packer.finish()) {
+        // The adapters of several projections together make one block-diagonal matrix.
+        let is_adapter = matches!(weights[id].source, Source::Memory(_));
+        matrices[id] = Some(if is_adapter { matrix.skipping_zeros() } else { matrix });
+    }
 
-    let mut packed = packer.finish().into_iter();
     let finish = |(weight, matrix): (&Weight, Option<Matrix>)| {
-        let matrix = matrix.or_else(|| packed.next()).expect("what isn't borrowed is packed");
+        let matrix = matrix.expect("what isn't mapped is copied");
         weight.bias.iter().fold(matrix, |matrix, bias| matrix.with_bias(bias))
     };
-    Ok(weights.iter().zip(matrices).map(finish).collect())
+    Ok(Matrices { all: weights.iter().zip(matrices).map(finish).collect(), warnings })
+}
+
+/// A BF16 router is widened to F32, because rounding its input could change which experts it chooses.
+fn shape_as_run(weight: &Weight) -> Shape {
+    match (weight.role, weight.shape.format) {
+        (Role::Router, Format::BF16) => Shape { format: Format::F32, ..weight.shape },
+        _ => weight.shape,
+    }
+}
+
+/// A weight's rows in its file, if it can run from those.
+fn as_stored(weight: &Weight) -> Option<&Bytes> {
+    match &weight.source {
+        Source::Stored(bytes) if shape_as_run(weight) == weight.shape => Some(bytes),
+        _ => None,
+    }
+}
+
+/// The weights that an operation multiplies by, in runs whose panels the threads divide in order.
+fn matmuls(op: &Op) -> Vec<Range<WeightId>> {
+    let each = |ids: Range<WeightId>| ids.map(|id| id..id + 1).collect();
+    match op {
+        Op::Linear { parts, .. } | Op::PerHead { heads: parts, .. } => vec![parts.clone()],
+        Op::Gated { gate, .. } => each(*gate..gate + 2),
+        Op::Experts { weights, .. } => each(weights.clone()),
+        _ => Vec::new(),
+    }
+}
+
+/// Memory for the weights that are `copied`, on the NUMA nodes of their threads if the pool has any.
+fn packer(plan: &Plan, copied: &[WeightId], cpu: &Cpu) -> Result<Packer> {
+    let shapes = copied.iter().map(|&id| shape_as_run(&plan.weights[id]));
+    let total: usize = shapes.clone().map(Shape::bytes).sum();
+    let packer = match cpu.pool.nodes() {
+        None => Packer::new(shapes),
+        Some(nodes) => {
+            let mut first_of_run: Vec<_> = (0..plan.weights.len()).collect();
+            for run in plan.ops.iter().flat_map(matmuls) {
+                first_of_run[run.clone()].fill(run.start);
+            }
+            let runs = copied.chunk_by(|&a, &b| first_of_run[a] == first_of_run[b]);
+            let ranges = runs.scan(0, |end, run| {
+                *end += run.len();
+                Some(*end - run.len()..*end)
+            });
+            Packer::on_nodes(shapes, ranges, nodes)
+        }
+    };
+    packer
+        .context(format_args!("no memory for {total} bytes of weights; try quantize= or mmap=True"))
 }

@@ -21,6 +21,6 @@ pub use output::{Finish, Output, Summary};
 pub use output_queue::{FinalOutput, Received, RequestHandle};
 pub use prompt::{Generation, Prompt, Resumption};
 pub use request::Request;
-pub use scheduler::SchedulerOptions;
+pub use scheduler::{Backend, DraftParts, SchedulerOptions};
 pub use snapshot::{Identity, Snapshot};
 pub use stats::Stats;

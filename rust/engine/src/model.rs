@@ -4,9 +4,7 @@ use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use rushlight_kernels::PAGE_TOKENS;
-use rushlight_plan::{
-    CacheGroup, CacheLayout, Error, Executor, KvPool, Pooling, Result, Token, lock,
-};
+use rushlight_plan::{CacheGroup, CacheLayout, Error, Pooling, Result, Token, lock};
 
 use crate::cache::{CacheOptions, ContextShift};
 use crate::decode::{Collector, TokenDecoder, TokenTable};
@@ -15,7 +13,7 @@ use crate::request::{Request, Task};
 use crate::scheduler::{Engine, Scheduler};
 use crate::sequence::{Sequence, Wants};
 use crate::snapshot::{Identity, PendingSnapshot};
-use crate::{Generation, Prompt, SchedulerOptions, Stats};
+use crate::{Backend, Generation, Prompt, SchedulerOptions, Stats};
 
 /// The sizes and settings that the engine works with.
 #[derive(Clone, Copy, Debug)]
@@ -46,17 +44,16 @@ pub struct Model {
 impl Model {
     /// Starts the engine thread.
     pub fn start(
-        executor: Box<dyn Executor>,
-        pool: KvPool,
+        backend: Backend,
         tokens: Arc<TokenTable>,
         identity: Identity,
         options: EngineOptions,
     ) -> Result<Self> {
-        let layout = pool.layout().clone();
+        let (pool, layout) = (&backend.pool, backend.pool.layout().clone());
         let one = layout.peak_pages(options.scheduler.context_length, PAGE_TOKENS);
         let two: Vec<_> = one.iter().map(|pages| 2 * pages).collect();
         let lacks_two_contexts = (!pool.fits(&two)).then(|| layout.bytes(&two));
-        let scheduler = Scheduler::new(executor, pool, Arc::clone(&tokens), options.scheduler);
+        let scheduler = Scheduler::new(backend, Arc::clone(&tokens), options.scheduler);
         let running = options.scheduler.max_concurrency;
         let capacity = options.max_queue.map_or(usize::MAX, |queue| queue.saturating_add(running));
         let engine = Engine::start(scheduler, capacity)?;

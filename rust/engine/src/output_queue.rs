@@ -32,6 +32,8 @@ pub enum FinalOutput {
 
 pub(crate) struct OutputQueue {
     pub deadline: Option<Instant>,
+    /// The thread to wake when the request can go on.
+    pub engine: Thread,
     cancelled: AtomicBool,
     state: Mutex<State>,
 }
@@ -89,8 +91,13 @@ impl State {
 }
 
 impl OutputQueue {
-    pub fn new(deadline: Option<Instant>) -> Arc<Self> {
-        Arc::new(Self { deadline, cancelled: AtomicBool::new(false), state: Mutex::default() })
+    pub fn new(deadline: Option<Instant>, engine: Thread) -> Arc<Self> {
+        Arc::new(Self {
+            deadline,
+            engine,
+            cancelled: AtomicBool::new(false),
+            state: Mutex::default(),
+        })
     }
 
     fn lock(&self) -> MutexGuard<'_, State> {
@@ -186,13 +193,12 @@ pub struct Received {
 /// The caller's end of a request. Dropping it stops the work.
 pub struct RequestHandle {
     pub(crate) output: Arc<OutputQueue>,
-    engine: Thread,
     process: Process,
 }
 
 impl RequestHandle {
-    pub(crate) fn new(output: Arc<OutputQueue>, engine: Thread) -> Self {
-        Self { output, engine, process: Process::current() }
+    pub(crate) fn new(output: Arc<OutputQueue>) -> Self {
+        Self { output, process: Process::current() }
     }
 
     /// The next chunk, or `None` after the last. If there is none yet, `waker` is told when.
@@ -203,7 +209,7 @@ impl RequestHandle {
         };
         let has_room = state.unread.len() <= CAPACITY / 2 && std::mem::take(&mut state.full);
         if has_room || state.awaited && state.unread.is_empty() {
-            self.engine.unpark();
+            self.output.engine.unpark();
         }
         let (from, output) = (std::mem::replace(&mut state.read, to), &state.output);
         Ok(Poll::Ready(Some(Output {
@@ -220,7 +226,7 @@ impl RequestHandle {
     pub fn poll_end(&self, waker: &Waker) -> Result<Poll<(Output, Summary)>> {
         let mut state = self.lock()?;
         if !std::mem::replace(&mut state.draining, true) {
-            self.engine.unpark();
+            self.output.engine.unpark();
         }
         Ok(Self::poll(&mut state, waker)?.map(|summary| {
             state.unread.clear();
@@ -252,7 +258,7 @@ impl RequestHandle {
         self.output.cancelled.store(true, Release);
         if let Ok(state) = self.lock() {
             wake(state);
-            self.engine.unpark();
+            self.output.engine.unpark();
         }
     }
 

@@ -39,6 +39,8 @@ pub(crate) struct Sequence {
     pub held_logits: Option<Vec<f32>>,
     /// For the coming batch: the last token and the draft tokens after it, or nothing.
     pub draft: Vec<Token>,
+    /// For the coming batch: the grammar's mask if only its tokens need logits, or nothing.
+    pub needed_logits: Vec<u32>,
 }
 
 impl Sequence {
@@ -56,6 +58,7 @@ impl Sequence {
             scope: None,
             held_logits: None,
             draft: Vec::new(),
+            needed_logits: Vec::new(),
         }
     }
 
@@ -191,6 +194,7 @@ impl Sequence {
     pub fn segment(&mut self, tokens: usize) -> Segment<'_> {
         Segment {
             outputs: self.outputs(tokens) + self.drafts(),
+            needed_logits: Some(&self.needed_logits[..]).filter(|mask| !mask.is_empty()),
             drafts: self.drafts(),
             tokens: if self.draft.is_empty() {
                 &self.tokens[self.table.computed..][..tokens]

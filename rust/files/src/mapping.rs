@@ -67,6 +67,13 @@ impl Bytes {
         Err(io::ErrorKind::Unsupported.into())
     }
 
+    /// Asks for huge pages, which a system gives if its page cache has the file in large pieces.
+    pub fn prefer_huge_pages(&self) {
+        // Only advice: a kernel built without huge pages refuses it.
+        #[cfg(target_os = "linux")]
+        let _ = self.map.advise(memmap2::Advice::HugePage);
+    }
+
     /// Whether both are parts of one mapping.
     pub fn is_of_the_same_file(&self, other: &Self) -> bool {
         Arc::ptr_eq(&self.map, &other.map)

@@ -1,6 +1,7 @@
 //! Prints the bare speed of the matrix and attention kernels, for work on them.
 //!
-//! `cargo run --release --example throughput [THREADS [FORMAT...]]`, where `attention` is a format too
+//! `cargo run --release --example throughput [THREADS [NAME...]]`, where a name is an instruction
+//! set, a format or `attention`
 
 use std::hint::black_box;
 use std::ops::Range;
@@ -8,8 +9,8 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use rushlight_kernels::{
-    Attention, Buffer, Cpu, Format, Heads, History, Isa, Layer, Linear, Matrix, PAGE_TOKENS,
-    Packer, Pool, ScratchSize, Shape, Write, f16,
+    Arithmetic, Attention, Buffer, Cpu, Format, Heads, History, Isa, Layer, Linear, Matrix,
+    PAGE_TOKENS, Packer, Pool, ScratchSize, Shape, Write, f16,
 };
 
 const SIDE: usize = 2048;
@@ -19,9 +20,15 @@ const COLD_BYTES: usize = 400 << 20;
 fn main() -> std::io::Result<()> {
     let threads = std::env::args().nth(1).map_or(2, |arg| arg.parse().expect("a thread count"));
     let wanted: Vec<_> = std::env::args().skip(2).collect();
-    let is_wanted = |name: &str| wanted.is_empty() || wanted.iter().any(|wanted| wanted == name);
-    for isa in Isa::available().filter(|isa| isa.name() != "scalar") {
+    let (sets, wanted): (Vec<_>, Vec<_>) = wanted.iter().partition(|it| Isa::named(it).is_some());
+    let is_wanted = |name: &str| wanted.is_empty() || wanted.iter().any(|wanted| *wanted == name);
+    let is_chosen = |isa: &Isa| sets.is_empty() || sets.iter().any(|name| *name == isa.name());
+    for isa in Isa::available().filter(|isa| isa.name() != "scalar").filter(is_chosen) {
         let mut cpu = Cpu { isa, pool: Pool::new(threads)? };
+        let kinds = [Arithmetic::Int8, Arithmetic::Int16, Arithmetic::Bf16, Arithmetic::F32];
+        let peaks = kinds.map(|kind| (kind, (cpu.peak_rate(kind) / 1e9).round()));
+        let bandwidth = cpu.read_bandwidth(40)? / 1e9;
+        println!("{}: {bandwidth:.1} GB/s, G multiply-adds/s {peaks:?}", isa.name());
         for &format in Format::ALL.iter().filter(|format| is_wanted(format.name())) {
             matmuls(&mut cpu, format)?;
         }
@@ -29,6 +36,7 @@ fn main() -> std::io::Result<()> {
             continue;
         }
         attention(&mut cpu, Heads { queries: 15, kv: 5, dim: 64, ..Heads::default() })?;
+        attention(&mut cpu, Heads { queries: 8, kv: 2, dim: 256, ..Heads::default() })?;
         attention(
             &mut cpu,
             Heads { queries: 16, kv: 1, dim: 576, latent: Some(512), ..Heads::default() },
@@ -70,14 +78,16 @@ fn matmuls(cpu: &mut Cpu, format: Format) -> std::io::Result<()> {
             || matrices.chunks(1).for_each(|one| linear.apply(cpu, x, one, out, Write::Replace));
         time(all) / matrices.len() as f64
     };
-    let [one, eight, many] = [run(1, &matrices), run(8, &matrices), run(256, &matrices[..8])];
+    let [one, two, eight, many] =
+        [run(1, &matrices), run(2, &matrices), run(8, &matrices), run(256, &matrices[..8])];
     let unpacked = run(1, &mapped);
     println!(
-        "{:7}{:7} 1 token {:5.1} GB/s, mapped {:5.1}   8 tokens {:5.1} GB/s   256 tokens {:4.0} G multiply-adds/s",
+        "{:11}{:7} 1 token {:5.1} GB/s, mapped {:5.1}   2 tokens {:5.1}   8 tokens {:5.1} GB/s   256 tokens {:4.0} G multiply-adds/s",
         cpu.isa.name(),
         format.name(),
         bytes.len() as f64 / one,
         bytes.len() as f64 / unpacked,
+        bytes.len() as f64 / two,
         bytes.len() as f64 / eight,
         (256 * SIDE * SIDE) as f64 / many,
     );
@@ -118,7 +128,7 @@ fn attention(cpu: &mut Cpu, heads: Heads) -> std::io::Result<()> {
                     &cache,
                     1,
                     layer,
-                    black_box(&mut out),
+                    black_box(&mut out[..tokens * heads.queries * heads.value_dim()]),
                 )
             })
         };
@@ -126,7 +136,7 @@ fn attention(cpu: &mut Cpu, heads: Heads) -> std::io::Result<()> {
     };
     let (one, many) = (run(1, layers), run(256, 4));
     println!(
-        "{:7}attention, {depth} deep: 1 token {:5.1} GB/s   256 tokens {:4.0} G multiply-adds/s",
+        "{:11}attention, {depth} deep: 1 token {:5.1} GB/s   256 tokens {:4.0} G multiply-adds/s",
         cpu.isa.name(),
         (pages.len() * heads.layer_len() * 2) as f64 / one,
         (256 * (depth - 128) * heads.queries * (heads.dim + heads.value_dim())) as f64 / many,

@@ -1,7 +1,5 @@
 //! Activations quantized to 8 bits: the input of every matmul with quantized weights.
 
-use std::hint::black_box;
-
 use bytemuck::{Pod, Zeroable};
 
 use crate::math::ROUNDING_BIAS;
@@ -27,41 +25,88 @@ pub(crate) struct Activations {
     pub first_half_bias: i32,
 }
 
-impl Activations {
-    #[inline(always)]
-    pub fn new<S: Simd>(simd: S, x: &[f32; RUN]) -> Self {
-        // Comparing bits orders magnitudes correctly, and lets a NaN win and reach the output.
-        let mut largest = 0;
-        for x in x {
-            largest = largest.max(x.abs().to_bits());
-        }
-        let scale = f32::from_bits(largest) / 127.0;
-        let inverse = if scale.is_normal() { 1.0 / scale } else { 0.0 };
+/// Quantizes one row, each of whose runs has its `place`. It takes as many runs at a time as a
+/// vector has lanes, so that their maxima, sums and scales are each worked out in one vector.
+#[inline(always)]
+pub(crate) fn quantize<'a, S: Simd>(
+    simd: S,
+    row: &[[f32; RUN]],
+    place: impl Fn(usize) -> &'a mut Activations,
+) {
+    for (first, runs) in (0..).step_by(S::LANES).zip(row.chunks(S::LANES)) {
+        let (scales, mut inverses) = (scales(simd, runs), [0.0; 16]);
+        // A scale that is zero or subnormal has no inverse, and gives codes of zero.
+        let inverse = simd.div(simd.splat(1.0), scales);
+        simd.store(
+            simd.zero_if_less(inverse, scales, simd.splat(f32::MIN_POSITIVE)),
+            &mut inverses,
+        );
 
-        // Explicit vectors and `black_box` keep the compiler from turning this into many shuffles.
-        let mut rounded = [0.0; RUN];
-        for at in (0..RUN).step_by(S::LANES) {
-            let sum =
-                simd.mul_add(simd.load(&x[at..]), simd.splat(inverse), simd.splat(ROUNDING_BIAS));
-            simd.store(sum, &mut rounded[at..]);
+        let half_sums = simd.reduce_each(
+            #[inline(always)]
+            |lane| match runs.get(lane) {
+                Some(run) => round(simd, run, inverses[lane], place(first + lane)),
+                None => simd.splat_int(0),
+            },
+            #[inline(always)]
+            |a, b| simd.add_int(a, b),
+        );
+        let low = simd.sar(simd.shl(half_sums, 16), 16);
+        let high = simd.sar(simd.sub_int(half_sums, low), 16);
+        let (both, zero) = (simd.add_int(low, high), simd.splat_int(0));
+        let values = [
+            scales,
+            simd.mul(scales, simd.to_float(both)),
+            simd.mul(scales, simd.to_float(low)),
+            simd.mul(scales, simd.to_float(high)),
+            simd.float_from_bits(simd.sub_int(zero, simd.shl(both, 7))),
+            simd.float_from_bits(simd.sub_int(zero, simd.shl(low, 7))),
+        ];
+        let mut fields = [[0.0; 16]; 6];
+        for (field, value) in fields.iter_mut().zip(values) {
+            simd.store(value, field);
         }
-        let (rounded, mut codes) = (black_box(&rounded), [0; RUN]);
-        for (code, x) in codes.iter_mut().zip(rounded) {
-            *code = x.to_bits() as i8;
-        }
-        let codes = *black_box(&codes);
-        let (mut first, mut second) = (0, 0);
-        for i in 0..RUN / 2 {
-            first += i32::from(codes[i]);
-            second += i32::from(codes[i + RUN / 2]);
-        }
-        Self {
-            codes: bytemuck::cast(codes),
-            scale,
-            total: scale * (first + second) as f32,
-            half_totals: [scale * first as f32, scale * second as f32],
-            bias: -128 * (first + second),
-            first_half_bias: -128 * first,
+        for lane in 0..runs.len() {
+            let [scale, total, low, high, bias, low_bias] = fields.each_ref().map(|it| it[lane]);
+            let out = place(first + lane);
+            (out.scale, out.total, out.half_totals) = (scale, total, [low, high]);
+            (out.bias, out.first_half_bias) = (bias.to_bits() as i32, low_bias.to_bits() as i32);
         }
     }
+}
+
+/// In lane `i`, the scale that takes the largest magnitude of run `i` to 127.
+#[inline(always)]
+fn scales<S: Simd>(simd: S, runs: &[[f32; RUN]]) -> S::F {
+    // Comparing bits orders magnitudes correctly, and lets a NaN win and reach the output.
+    let largest = simd.reduce_each(
+        #[inline(always)]
+        |lane| {
+            let mut largest = simd.splat_int(0);
+            for vector in runs.get(lane).unwrap_or(&[0.0; RUN]).chunks_exact(S::LANES) {
+                let magnitude = simd.and(simd.to_bits(simd.load(vector)), simd.splat_int(i32::MAX));
+                largest = simd.max_int(largest, magnitude);
+            }
+            largest
+        },
+        #[inline(always)]
+        |a, b| simd.max_int(a, b),
+    );
+    simd.div(simd.float_from_bits(largest), simd.splat(127.0))
+}
+
+/// Writes a run's codes. The lanes of the result add up to the sum of the first 16 codes, plus that
+/// of the others times 2^16.
+#[inline(always)]
+fn round<S: Simd>(simd: S, run: &[f32; RUN], inverse: f32, out: &mut Activations) -> S::I {
+    let codes: &mut [u8] = bytemuck::cast_slice_mut(&mut out.codes);
+    let (inverse, bias) = (simd.splat(inverse), simd.splat(ROUNDING_BIAS));
+    let mut sums = simd.splat_int(0);
+    for at in (0..RUN / S::LANES).map(|vector| vector * S::LANES) {
+        let rounded = simd.to_bits(simd.mul_add(simd.load(&run[at..]), inverse, bias));
+        simd.store_u8(rounded, &mut codes[at..]);
+        let code = simd.sub_int(rounded, simd.to_bits(bias));
+        sums = simd.add_int(sums, if at < RUN / 2 { code } else { simd.shl(code, 16) });
+    }
+    sums
 }

@@ -2,10 +2,13 @@
 
 use std::io;
 use std::marker::PhantomData;
-use std::ops::{Deref, DerefMut};
+use std::ops::{Deref, DerefMut, Range};
 
 use bytemuck::Pod;
 use memmap2::MmapMut;
+
+/// The size of a huge page on x86-64, and on Arm with pages of 4 KiB.
+pub(crate) const HUGE_PAGE: usize = 2 << 20;
 
 /// A page-aligned slice of zeroes, returned to the system when dropped.
 pub struct Buffer<T> {
@@ -23,10 +26,16 @@ impl<T: Pod> Buffer<T> {
     /// Reserves `len` elements that will all be used, in huge pages where the system has them.
     pub fn huge(len: usize) -> io::Result<Self> {
         let buffer = Self::zeroed(len)?;
+        buffer.use_huge_pages(0..buffer.memory.len());
+        Ok(buffer)
+    }
+
+    /// Asks for huge pages within these bytes.
+    pub(crate) fn use_huge_pages(&self, bytes: Range<usize>) {
         // Only advice: a kernel built without huge pages refuses it.
         #[cfg(target_os = "linux")]
-        let _ = buffer.memory.advise(memmap2::Advice::HugePage);
-        Ok(buffer)
+        let _ = self.memory.advise_range(memmap2::Advice::HugePage, bytes.start, bytes.len());
+        let _ = bytes;
     }
 
     /// Keeps the buffer in memory, and out of swap, until it is dropped.
@@ -49,5 +58,11 @@ impl<T: Pod> Deref for Buffer<T> {
 impl<T: Pod> DerefMut for Buffer<T> {
     fn deref_mut(&mut self) -> &mut [T] {
         bytemuck::cast_slice_mut(&mut self.memory)
+    }
+}
+
+impl AsRef<[u8]> for Buffer<u8> {
+    fn as_ref(&self) -> &[u8] {
+        self
     }
 }

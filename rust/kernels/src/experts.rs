@@ -165,8 +165,14 @@ impl Experts {
                     }
                 });
                 let parts = if matches!(epilogue, Epilogue::Gate(_)) { 2 } else { 1 };
-                let matmul =
-                    GroupedMatmul { x, strides, matrices: &matrices[first..], parts, epilogue };
+                let matmul = GroupedMatmul {
+                    x,
+                    strides,
+                    matrices: &matrices[first..],
+                    parts,
+                    epilogue,
+                    only_panels: None,
+                };
                 // SAFETY: the experts' rows follow one another, and `run` keeps each within its stride.
                 unsafe { linear.run(cpu, &matmul, groups, out) };
             };

@@ -1,7 +1,8 @@
 //! Transposes rows as a file stores them into a panel, and reads a row back.
 //!
 //! In a panel, each element of a row is followed by the same element of the other 31 rows. An
-//! element is a 4-byte word, or one of a format's [narrow fields](Block::NARROW_FIELDS).
+//! element is a 4-byte word, or one of a format's [narrow fields](Block::NARROW_FIELDS). A BF16
+//! row with an odd number of weights gets a zero to fill its last word.
 
 use std::array::from_fn;
 use std::ops::Range;
@@ -18,7 +19,8 @@ const QUAD: usize = 16;
 #[inline(always)]
 fn for_fields<B: Block>(mut visit: impl FnMut(Range<usize>, usize)) {
     let mut offset = 0;
-    unroll!(|index| if let Some(&(at, size)) = B::NARROW_FIELDS.get(index) {
+    unroll!(B::NARROW_FIELDS.len(), |index| {
+        let (at, size) = B::NARROW_FIELDS[index];
         visit(offset..at, 4);
         visit(at..at + size, size);
         offset = at + size;
@@ -26,10 +28,21 @@ fn for_fields<B: Block>(mut visit: impl FnMut(Range<usize>, usize)) {
     visit(offset..B::BYTES, 4);
 }
 
-/// Fills `panel` from up to 32 `rows`. The last of them stands in for any that are missing.
+/// The size of an element in a format whose block is one weight.
+pub(crate) const fn dense_element<B: Block>() -> usize {
+    if B::NARROW_FIELDS.is_empty() { 4 } else { B::BYTES }
+}
+
+/// Fills `panel` from up to 32 `rows` of `row_bytes` each. The last of them stands in for any that
+/// are missing.
 #[inline(always)]
-pub(crate) fn interleave<S: Simd, B: Block>(simd: S, rows: &[u8], panel: &mut [u8]) {
-    let row_bytes = panel.len() / PANEL;
+pub(crate) fn interleave<S: Simd, B: Block>(
+    simd: S,
+    rows: &[u8],
+    row_bytes: usize,
+    panel: &mut [u8],
+) {
+    let element = dense_element::<B>();
     let last = rows.len() / row_bytes - 1;
     // Dense formats are taken several weights at a time.
     let step = if B::WEIGHTS == 1 { 2 * QUAD } else { B::BYTES };
@@ -38,14 +51,14 @@ pub(crate) fn interleave<S: Simd, B: Block>(simd: S, rows: &[u8], panel: &mut [u
         let strip: [&[u8]; 16] =
             from_fn(|lane| &rows[last.min(first + lane % S::LANES) * row_bytes..][..row_bytes]);
         let prefetch_from = rows.as_ptr().wrapping_add((first + S::LANES) * row_bytes);
-        for (index, out) in panel.chunks_exact_mut(step * PANEL).enumerate() {
+        for (index, out) in panel[..whole * PANEL].chunks_exact_mut(step * PANEL).enumerate() {
             let start = index * step;
             for line in 0..(step * S::LANES).div_ceil(64) {
                 prefetch(prefetch_from.wrapping_add(start * S::LANES + 64 * line));
             }
             let blocks: [&[u8]; 16] = from_fn(|lane| &strip[lane % S::LANES][start..start + step]);
-            if B::WEIGHTS == 1 {
-                transpose(simd, &blocks, 0..step, B::BYTES, first, out);
+            if const { B::WEIGHTS == 1 } {
+                transpose(simd, &blocks, 0..step, element, first, out);
             } else {
                 for_fields::<B>(
                     #[inline(always)]
@@ -53,7 +66,14 @@ pub(crate) fn interleave<S: Simd, B: Block>(simd: S, rows: &[u8], panel: &mut [u
                 );
             }
         }
-        transpose(simd, &strip, whole..row_bytes, B::BYTES.min(4), first, panel);
+        if const { B::WEIGHTS == 1 } {
+            let end = row_bytes - row_bytes % element;
+            transpose(simd, &strip, whole..end, element, first, panel);
+            for lane in 0..if end < row_bytes { S::LANES } else { 0 } {
+                let word = [strip[lane][end], strip[lane][end + 1], 0, 0];
+                panel[end * PANEL + 4 * (first + lane)..][..4].copy_from_slice(&word);
+            }
+        }
     }
 }
 
@@ -99,6 +119,13 @@ fn transpose<S: Simd>(
 
 /// Reads one row back out of some blocks of a panel.
 pub(crate) fn gather<B: Block>(panel: &[u8], row: usize, out: &mut [u8]) {
+    if B::WEIGHTS == 1 {
+        let element = dense_element::<B>();
+        for (elements, out) in panel.chunks_exact(element * PANEL).zip(out.chunks_mut(element)) {
+            out.copy_from_slice(&elements[row * element..][..out.len()]);
+        }
+        return;
+    }
     for (blocks, out) in panel.chunks_exact(B::BYTES * PANEL).zip(out.chunks_exact_mut(B::BYTES)) {
         for_fields::<B>(|field, element| {
             for at in field.step_by(element) {

@@ -38,14 +38,19 @@ impl KvType {
 
     /// Encodes `values` into cells that are `stride` apart.
     fn write(self, values: &[f32], cells: &mut [f16], stride: usize) {
-        let mut cells = cells.iter_mut().step_by(stride);
+        let mut at = 0;
         for block in values.chunks(BLOCK) {
             let encoded = &mut [f16::ZERO; BLOCK][..self.cells(block.len())];
             match self {
                 Self::F16 => to_f16_saturating(block, encoded),
                 Self::Q8_0 => Format::Q8_0.quantize(block, bytemuck::cast_slice_mut(encoded)),
             }
-            encoded.iter().zip(&mut cells).for_each(|(encoded, cell)| *cell = *encoded);
+            if stride == 1 {
+                cells[at..][..encoded.len()].copy_from_slice(encoded);
+            } else {
+                encoded.iter().enumerate().for_each(|(i, &cell)| cells[at + i * stride] = cell);
+            }
+            at += encoded.len() * stride;
         }
     }
 
@@ -138,10 +143,16 @@ impl Heads {
         }
     }
 
-    /// One head's transposed keys and its value rows, in one layer of a page.
-    pub(crate) fn head(self, layer: &[u8], head: usize) -> (&[u8], &[u8]) {
-        let bytes = self.head_len() * F16_BYTES;
-        layer[head * bytes..][..bytes].split_at(self.layout(1).key_size * PAGE_TOKENS * F16_BYTES)
+    /// The bytes that a query head attends to in one layer of a page: transposed keys, and then
+    /// value rows.
+    pub(crate) fn bytes_for(self, query: usize) -> Range<usize> {
+        let (head, bytes) = (query / (self.queries / self.kv), self.head_len() * F16_BYTES);
+        head * bytes..(head + 1) * bytes
+    }
+
+    /// How many of those are keys.
+    pub(crate) fn key_bytes(self) -> usize {
+        self.layout(1).key_size * PAGE_TOKENS * F16_BYTES
     }
 
     /// [`Self::value_dim`], padded to whole vectors of the widest instruction set.

@@ -7,6 +7,7 @@
 
 mod activations;
 mod attention;
+mod bf16;
 mod block;
 mod buffer;
 mod delta;
@@ -19,11 +20,15 @@ mod limits;
 mod linear;
 mod math;
 mod matrix;
+mod numa;
+mod packer;
 mod panel;
 mod pool;
+mod prefetch;
 mod quantized;
 mod rows;
 mod simd;
+mod slab;
 
 pub use attention::{Attention, History, Layer};
 pub use buffer::Buffer;
@@ -32,13 +37,18 @@ pub use experts::{Experts, Routing};
 pub use format::Format;
 pub use half::f16;
 pub use kv::{Heads, KvType, PAGE_TOKENS, PageLayout};
+pub use limits::Arithmetic;
 pub use linear::{Activation, Linear, ScratchSize, Write};
-pub use matrix::{Matrix, Packer, Shape, Shared};
-pub use pool::Pool;
+pub use matrix::{Matrix, Shape, Shared};
+pub use numa::Nodes;
+pub use packer::Packer;
+pub use pool::{Pool, Upcoming, Usage};
 pub use rows::{Pairing, Rotated, Runs};
 pub use simd::Isa;
+pub use slab::{Slab, SlabBlock};
 
 /// An instruction set and the threads that run it.
+#[derive(Clone)]
 pub struct Cpu {
     /// The kernels in use.
     pub isa: Isa,

@@ -2,14 +2,13 @@
 //!
 //! Rows are grouped in panels of 32, which are [interleaved](crate::interleave). This is a pure
 //! transposition: it takes the memory that the file does, and is the same on every machine. It is
-//! done once at load, or for a matrix that stays in its file, each time a panel is used.
+//! done once, into memory or into a file to map, or else each time a panel is used.
 
-use std::io;
 use std::ops::Range;
 use std::sync::Arc;
 
-use crate::panel::PANEL;
-use crate::{Buffer, Cpu, Format, Isa};
+use crate::panel::{PANEL, SEGMENT};
+use crate::{Cpu, Format, Isa, Upcoming};
 
 /// The format and size of a matrix that maps `columns` inputs to `rows` outputs.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -37,8 +36,29 @@ impl Shape {
         self.rows.div_ceil(PANEL)
     }
 
-    fn panel_bytes(self) -> usize {
-        self.row_bytes() * PANEL
+    pub(crate) fn panel_bytes(self) -> usize {
+        self.format.panel_bytes(self.columns)
+    }
+
+    /// The size of all its panels, padded to a whole cache line.
+    pub fn packed_bytes(self) -> usize {
+        (self.panels() * self.panel_bytes()).next_multiple_of(64)
+    }
+}
+
+impl Cpu {
+    /// Transposes whole `rows` of a matrix of this shape, as a file stores them, into the panels at
+    /// the start of `out`. Returns the bytes of those.
+    pub fn pack(&mut self, shape: Shape, rows: &[u8], out: &mut [u8]) -> usize {
+        let (isa, row_bytes, size) = (self.isa, shape.row_bytes(), shape.panel_bytes());
+        assert!(rows.len().is_multiple_of(row_bytes));
+        let len = rows.len().div_ceil(PANEL * row_bytes) * size;
+        self.pool.for_chunks(&mut out[..len], size, |index, panel| {
+            let rows = &rows[index * PANEL * row_bytes..];
+            let rows = &rows[..rows.len().min(PANEL * row_bytes)];
+            shape.format.interleave(isa, rows, row_bytes, panel);
+        });
+        len
     }
 }
 
@@ -48,6 +68,8 @@ pub struct Matrix {
     shape: Shape,
     storage: Storage,
     bias: Option<Arc<[f32]>>,
+    /// For each panel of a sparse matrix, the columns outside which all its weights are zero.
+    nonzero: Option<Arc<[Range<usize>]>>,
 }
 
 /// Bytes that the matrix doesn't own, such as a mapped file.
@@ -55,8 +77,8 @@ pub type Shared = Arc<dyn AsRef<[u8]> + Send + Sync>;
 
 #[derive(Clone)]
 enum Storage {
-    /// Interleaved panels, which start at this offset of a [`Packer`]'s arena.
-    Panels(Arc<Buffer<u8>>, usize),
+    /// Interleaved panels, which start at this offset.
+    Panels(Shared, usize),
     /// Rows in the file's own layout, interleaved each time a panel is used.
     Rows(Shared),
 }
@@ -65,7 +87,38 @@ impl Matrix {
     /// Makes a matrix that reads `rows` in place, in the file's own layout.
     pub fn borrowed(shape: Shape, rows: Shared) -> Self {
         assert_eq!((*rows).as_ref().len(), shape.bytes());
-        Self { shape, storage: Storage::Rows(rows), bias: None }
+        Self { shape, storage: Storage::Rows(rows), bias: None, nonzero: None }
+    }
+
+    /// Makes a matrix of the panels that [`Cpu::pack`] has left from `start` on in `memory`.
+    pub fn packed(shape: Shape, memory: Shared, start: usize) -> Self {
+        assert!(start + shape.packed_bytes() <= (*memory).as_ref().len());
+        Self { shape, storage: Storage::Panels(memory, start), bias: None, nonzero: None }
+    }
+
+    /// Returns the same weights, whose matmuls skip the columns of zeros at both ends of each panel.
+    /// That pays for a block-diagonal matrix. It has no effect unless the matrix is packed, in
+    /// F16, and no wider than a segment.
+    pub fn skipping_zeros(self) -> Self {
+        let Shape { format, columns, .. } = self.shape;
+        if format != Format::F16 || columns > SEGMENT || self.scratch_bytes() > 0 {
+            return self;
+        }
+        let nonzero = |index| {
+            let columns = self.panel(Isa::best(), index, &mut []).chunks(format.panel_bytes(1));
+            let is_used = |column: &[u8]| column.iter().any(|&byte| byte != 0);
+            let end = columns.clone().rposition(is_used).map_or(0, |last| last + 1);
+            columns.take(end).position(is_used).unwrap_or(0)..end
+        };
+        Self { nonzero: Some((0..self.shape.panels()).map(nonzero).collect()), ..self }
+    }
+
+    /// The columns of a segment that a matmul with this panel has to go through.
+    pub(crate) fn segment(&self, panel: usize, segment: usize) -> Range<usize> {
+        match &self.nonzero {
+            Some(nonzero) => nonzero[panel].clone(),
+            None => segment * SEGMENT..self.shape.columns.min((segment + 1) * SEGMENT),
+        }
     }
 
     /// The matrix's format and size.
@@ -86,12 +139,13 @@ impl Matrix {
         let Shape { format, rows, columns } = self.shape;
         assert!(row < rows && out.len() == columns);
         let panel = match &self.storage {
-            Storage::Panels(arena, start) => {
-                &arena[start + row / PANEL * self.shape.panel_bytes()..][..self.shape.panel_bytes()]
+            Storage::Panels(memory, start) => {
+                let size = self.shape.panel_bytes();
+                &(**memory).as_ref()[start + row / PANEL * size..][..size]
             }
             Storage::Rows(bytes) => {
                 let size = self.shape.row_bytes();
-                return format.dequantize(&(**bytes).as_ref()[row * size..][..size], out);
+                return format.dequantize_as_packed(&(**bytes).as_ref()[row * size..][..size], out);
             }
         };
         // Whole blocks go through a buffer on the stack, as many at a time as fit.
@@ -99,9 +153,16 @@ impl Matrix {
         let blocks = buffer.len() / format.block_bytes();
         let pieces = panel.chunks(blocks * format.block_bytes() * PANEL);
         for (piece, out) in pieces.zip(out.chunks_mut(blocks * format.block_weights())) {
-            let bytes = &mut buffer[..piece.len() / PANEL];
+            let bytes = &mut buffer[..out.len() / format.block_weights() * format.block_bytes()];
             format.gather(piece, row % PANEL, bytes);
             format.dequantize(bytes, out);
+        }
+    }
+
+    fn address(&self) -> usize {
+        match &self.storage {
+            Storage::Panels(memory, start) => (**memory).as_ref()[*start..].as_ptr().addr(),
+            Storage::Rows(rows) => (**rows).as_ref().as_ptr().addr(),
         }
     }
 
@@ -113,99 +174,33 @@ impl Matrix {
     pub(crate) fn panel<'a>(&'a self, isa: Isa, index: usize, scratch: &'a mut [u8]) -> &'a [u8] {
         let bytes = self.shape.panel_bytes();
         match &self.storage {
-            Storage::Panels(arena, start) => &arena[start + index * bytes..][..bytes],
+            Storage::Panels(memory, start) => {
+                &(**memory).as_ref()[start + index * bytes..][..bytes]
+            }
             Storage::Rows(rows) => {
-                let rows = &(**rows).as_ref()[index * bytes..];
-                self.shape.format.interleave(
-                    isa,
-                    &rows[..bytes.min(rows.len())],
-                    &mut scratch[..bytes],
-                );
+                let row_bytes = self.shape.row_bytes();
+                let rows = &(**rows).as_ref()[index * PANEL * row_bytes..];
+                let rows = &rows[..rows.len().min(PANEL * row_bytes)];
+                self.shape.format.interleave(isa, rows, row_bytes, &mut scratch[..bytes]);
                 &scratch[..bytes]
             }
         }
     }
 
-    pub(crate) fn bias(&self, panel: usize) -> [f32; PANEL] {
-        self.bias.as_ref().map_or([0.0; PANEL], |bias| bias.as_chunks().0[panel])
+    pub(crate) fn bias(&self, panel: usize) -> Option<&[f32; PANEL]> {
+        self.bias.as_ref().map(|bias| &bias.as_chunks().0[panel])
     }
 }
 
-/// Packs a model's matrices into one allocation, so that small ones get huge pages too.
-pub struct Packer {
-    arena: Buffer<u8>,
-    slots: Vec<(Shape, Range<usize>)>,
-    /// The bytes at the start of the arena that have been faulted in.
-    touched: usize,
-}
-
-impl Packer {
-    /// [`Packer::write`] takes rows in multiples of this.
-    pub const ROWS: usize = PANEL;
-
-    /// Reserves memory for matrices of these shapes.
-    pub fn new(shapes: impl IntoIterator<Item = Shape>) -> io::Result<Self> {
-        let mut end = 0;
-        let place = |shape: Shape| {
-            assert!(
-                shape.columns > 0 && shape.columns.is_multiple_of(shape.format.block_weights())
-            );
-            let start = end;
-            end = (end + shape.panels() * shape.panel_bytes()).next_multiple_of(64);
-            (shape, start..end)
-        };
-        let slots = shapes.into_iter().map(place).collect();
-        Ok(Self { arena: Buffer::huge(end)?, slots, touched: 0 })
+impl Upcoming {
+    /// The weights of [`Linear::apply`](crate::Linear::apply), which are packed one after another.
+    pub fn of_parts(parts: &[Matrix]) -> Self {
+        let bytes = parts.iter().map(|part| part.shape.packed_bytes()).sum();
+        Self { starts: [parts[0].address(), 0], bytes }
     }
 
-    /// Keeps the matrices in memory, and out of swap.
-    pub fn lock(&self) -> io::Result<()> {
-        if self.arena.is_empty() { Ok(()) } else { self.arena.lock() }
-    }
-
-    /// Copies in whole `rows`, as a file stores them, starting at `first_row` of a matrix.
-    pub fn write(&mut self, cpu: &mut Cpu, matrix: usize, first_row: usize, rows: &[u8]) {
-        let (shape, range) = self.slots[matrix].clone();
-        assert!(first_row.is_multiple_of(PANEL) && rows.len().is_multiple_of(shape.row_bytes()));
-        let size = shape.panel_bytes();
-        let start = range.start + first_row * shape.row_bytes();
-        self.touch(cpu, start + rows.len().next_multiple_of(size));
-        let panels = &mut self.arena[start..range.end];
-        let isa = cpu.isa;
-        cpu.pool.for_chunks(
-            &mut panels[..rows.len().next_multiple_of(size)],
-            size,
-            |index, panel| {
-                shape.format.interleave(
-                    isa,
-                    &rows[index * size..rows.len().min((index + 1) * size)],
-                    panel,
-                );
-            },
-        );
-    }
-
-    /// Faults in the arena up to `end`, each huge page from a single thread. Threads that fault on
-    /// the same huge page would each have the system zero it, which is most of a load's time.
-    fn touch(&mut self, cpu: &mut Cpu, end: usize) {
-        const HUGE_PAGE: usize = 2 << 20;
-        if end > self.touched {
-            let more = (end - self.touched).next_multiple_of(2 * cpu.pool.threads() * HUGE_PAGE);
-            let end = self.arena.len().min(self.touched + more);
-            let fresh = &mut self.arena[self.touched..end];
-            cpu.pool.for_chunks(fresh, HUGE_PAGE, |_, page| page[0] = 0);
-            self.touched = end;
-        }
-    }
-
-    /// The matrices, in the order of their shapes.
-    pub fn finish(self) -> Vec<Matrix> {
-        let arena = Arc::new(self.arena);
-        let matrix = |(shape, range): (Shape, Range<usize>)| Matrix {
-            shape,
-            storage: Storage::Panels(Arc::clone(&arena), range.start),
-            bias: None,
-        };
-        self.slots.into_iter().map(matrix).collect()
+    /// The weights of [`Linear::gated`](crate::Linear::gated).
+    pub fn of_gated([gate, up]: &[Matrix; 2]) -> Self {
+        Self { starts: [gate.address(), up.address()], bytes: gate.shape.packed_bytes() }
     }
 }

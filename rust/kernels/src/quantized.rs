@@ -4,11 +4,16 @@
 //! registers once and multiplied by every token of the tile. A token's sums are the same whether it
 //! is alone or in a batch.
 
+// Indexed loops over constant sizes unroll into registers.
+#![allow(clippy::needless_range_loop)]
+
+use std::ops::Range;
 use std::sync::atomic::{Ordering, compiler_fence};
 
 use crate::activations::{Activations, RUN};
 use crate::block::Block;
-use crate::panel::{PANEL, PREFETCH_BYTES};
+use crate::panel::PANEL;
+use crate::prefetch::PREFETCH_BYTES;
 use crate::simd::{Simd, prefetch, unroll};
 
 /// A block format whose weights are `scale * (code - ZERO) + offset`.
@@ -84,7 +89,7 @@ impl<S: Simd> Lanes<'_, S> {
     }
 }
 
-/// Adds `panel * x` to `sums`, where token `t`'s run `r` is `x[r * sums.len() + t]`.
+/// Sets `sums` to `panel * x`, where token `t`'s run `r` is `x[r * sums.len() + t]`.
 #[inline(always)]
 pub(crate) fn multiply<S: Simd, Q: Quantized>(
     simd: S,
@@ -92,9 +97,13 @@ pub(crate) fn multiply<S: Simd, Q: Quantized>(
     x: &[Activations],
     sums: &mut [[f32; PANEL]],
 ) {
-    match sums {
-        [sums] => single_token::<S, Q>(simd, panel, x, sums),
-        _ => multi_token::<S, Q>(simd, panel, x, sums),
+    sums.fill([0.0; PANEL]);
+    if let [sums] = sums {
+        single_token::<S, Q>(simd, panel, x, sums);
+    } else if S::HAS_32_REGISTERS {
+        multi_token::<S, Q, 2>(simd, panel, x, sums);
+    } else {
+        multi_token::<S, Q, 1>(simd, panel, x, sums);
     }
 }
 
@@ -113,10 +122,11 @@ fn single_token<S: Simd, Q: Quantized>(
             let first_row = strip * S::LANES;
             let (block, mut sum) =
                 (Lanes { simd, interleaved, first_row }, simd.load(&sums[first_row..]));
-            unroll!(|run| if run < runs {
+            unroll!(Q::WEIGHTS / RUN, |run| {
                 let share = Q::BYTES * S::LANES / runs;
                 fetch_ahead(interleaved, (strip * runs + run) * share, share);
-                sum = accumulate::<S, Q>(simd, &Q::unpack(block, run), &x[run], sum);
+                let (weights, x) = ([Q::unpack(block, run)], std::array::from_ref(&x[run]));
+                [[sum]] = accumulate::<S, Q, 1, 1>(simd, &weights, x, [[sum]]);
                 // Otherwise the compiler gathers a block's prefetches into one burst, during which
                 // the core waits for memory and computes nothing.
                 simd.store(sum, &mut sums[first_row..]);
@@ -126,75 +136,157 @@ fn single_token<S: Simd, Q: Quantized>(
     }
 }
 
-/// The kernel for several tokens. With 32 registers it keeps two vectors of rows unpacked, 8
-/// registers of codes each, so that one load of a token's activations serves both.
+/// The kernel for several tokens. It keeps `VECTORS` of rows unpacked, 8 registers of codes each,
+/// so that one load of a token's activations serves them all.
 #[inline(always)]
-fn multi_token<S: Simd, Q: Quantized>(
+fn multi_token<S: Simd, Q: Quantized, const VECTORS: usize>(
     simd: S,
     panel: &[u8],
     x: &[Activations],
     sums: &mut [[f32; PANEL]],
 ) {
-    let (runs, vectors) = (Q::WEIGHTS / RUN, if S::HAS_32_REGISTERS { 2 } else { 1 });
+    let runs = Q::WEIGHTS / RUN;
     for (interleaved, x) in
         panel.chunks_exact(Q::BYTES * PANEL).zip(x.chunks_exact(runs * sums.len()))
     {
-        unroll!(|run| if run < runs {
-            let x = &x[run * sums.len()..][..sums.len()];
+        for (run, x) in x.chunks_exact(sums.len()).enumerate() {
             fetch_ahead(interleaved, run * Q::BYTES * PANEL / runs, Q::BYTES * PANEL / runs);
-            for strip in 0..PANEL / (vectors * S::LANES) {
-                let (first_row, next_row) =
-                    (strip * vectors * S::LANES, (strip * vectors + vectors - 1) * S::LANES);
-                let first = Q::unpack(Lanes { simd, interleaved, first_row }, run);
-                let next = Q::unpack(Lanes { simd, interleaved, first_row: next_row }, run);
-                for (x, sums) in x.iter().zip(sums.iter_mut()) {
-                    let sum = accumulate::<S, Q>(simd, &first, x, simd.load(&sums[first_row..]));
-                    simd.store(sum, &mut sums[first_row..]);
-                    if S::HAS_32_REGISTERS {
-                        let sum = accumulate::<S, Q>(simd, &next, x, simd.load(&sums[next_row..]));
-                        simd.store(sum, &mut sums[next_row..]);
-                    }
+            for strip in 0..PANEL / (VECTORS * S::LANES) {
+                let first_row = strip * VECTORS * S::LANES;
+                let weights = unpack::<S, Q, VECTORS>(Lanes { simd, interleaved, first_row }, run);
+                // Eight independent dot products hide the latency of the instruction, and just fit
+                // beside the codes. A format with split runs has two for each token and vector.
+                let mut done = 0;
+                if const { S::HAS_BYTE_DOT && Q::SPLIT } {
+                    done = tokens::<S, Q, 2, VECTORS>(simd, &weights, x, sums, first_row);
+                } else if S::HAS_BYTE_DOT {
+                    done = tokens::<S, Q, 4, VECTORS>(simd, &weights, x, sums, first_row);
                 }
+                tokens::<S, Q, 1, VECTORS>(
+                    simd,
+                    &weights,
+                    &x[done..],
+                    &mut sums[done..],
+                    first_row,
+                );
             }
-        });
+        }
     }
 }
 
-/// Prefetches `len` bytes, which lie well ahead of `offset` in a block.
+/// Unpacks a run for one or two vectors of rows, by code that is compiled for that very run.
+#[inline(always)]
+fn unpack<S: Simd, Q: Quantized, const VECTORS: usize>(
+    first: Lanes<'_, S>,
+    wanted: usize,
+) -> [Run<S>; VECTORS] {
+    unroll!(Q::WEIGHTS / RUN, |run| if run == wanted {
+        let mut vectors = [Q::unpack(first, run); VECTORS];
+        if const { VECTORS == 2 } {
+            let second = Lanes { first_row: first.first_row + S::LANES, ..first };
+            vectors[VECTORS - 1] = Q::unpack(second, run);
+        }
+        return vectors;
+    });
+    unreachable!("a block has no more runs")
+}
+
+/// Multiplies one run of some rows by `TOKENS` tokens at a time, for as long as so many are left.
+/// Returns the number of tokens that it has done.
+#[inline(always)]
+fn tokens<S: Simd, Q: Quantized, const TOKENS: usize, const VECTORS: usize>(
+    simd: S,
+    weights: &[Run<S>; VECTORS],
+    x: &[Activations],
+    sums: &mut [[f32; PANEL]],
+    first_row: usize,
+) -> usize {
+    let groups = x.as_chunks::<TOKENS>().0;
+    for (x, sums) in groups.iter().zip(sums.as_chunks_mut::<TOKENS>().0) {
+        let mut tile = [[simd.splat(0.0); VECTORS]; TOKENS];
+        for t in 0..TOKENS {
+            for v in 0..VECTORS {
+                tile[t][v] = simd.load(&sums[t][first_row + v * S::LANES..]);
+            }
+        }
+        let tile = accumulate::<S, Q, TOKENS, VECTORS>(simd, weights, x, tile);
+        for t in 0..TOKENS {
+            for v in 0..VECTORS {
+                simd.store(tile[t][v], &mut sums[t][first_row + v * S::LANES..]);
+            }
+        }
+    }
+    groups.len() * TOKENS
+}
+
+/// Prefetches `len` bytes, which lie well ahead of `offset` in a block. A block isn't read in order,
+/// so the distance is counted from its end.
 #[inline(always)]
 fn fetch_ahead(block: &[u8], offset: usize, len: usize) {
     for line in 0..len.div_ceil(64) {
-        prefetch(block.as_ptr().wrapping_add(PREFETCH_BYTES.max(block.len()) + offset + 64 * line));
+        prefetch(block.as_ptr().wrapping_add(block.len() + PREFETCH_BYTES + offset + 64 * line));
     }
 }
 
+/// Adds one run's products to `sums[token][vector]`.
 #[inline(always)]
-fn accumulate<S: Simd, Q: Quantized>(
+fn accumulate<S: Simd, Q: Quantized, const TOKENS: usize, const VECTORS: usize>(
     simd: S,
-    run: &Run<S>,
-    x: &Activations,
-    mut sum: S::F,
-) -> S::F {
-    let scale = simd.splat(x.scale);
-    let bias = zero_point::<S, Q>(simd, x.bias);
-    if Q::SPLIT {
-        let first_bias = zero_point::<S, Q>(simd, x.first_half_bias);
-        let first = simd.dot(Q::BITS, &run.codes[..4], &x.codes[..4], first_bias);
-        let second_bias = simd.sub_int(bias, first_bias);
-        let second = simd.dot(Q::BITS, &run.codes[4..], &x.codes[4..], second_bias);
-        let first = simd.mul(simd.to_float(first), run.scales[0]);
-        sum = simd.mul_add(simd.mul_add(simd.to_float(second), run.scales[1], first), scale, sum);
-    } else {
-        let dot = simd.dot(Q::BITS, &run.codes, &x.codes, bias);
-        sum = simd.mul_add(simd.mul(simd.to_float(dot), scale), run.scales[0], sum);
+    weights: &[Run<S>; VECTORS],
+    x: &[Activations; TOKENS],
+    mut sums: [[S::F; VECTORS]; TOKENS],
+) -> [[S::F; VECTORS]; TOKENS] {
+    let mut biases = [[[simd.splat_int(0); VECTORS]; TOKENS]; 2];
+    for t in 0..TOKENS {
+        let whole = zero_point::<S, Q>(simd, x[t].bias);
+        let first = zero_point::<S, Q>(simd, x[t].first_half_bias);
+        biases[0][t] = [if Q::SPLIT { first } else { whole }; VECTORS];
+        biases[1][t] = [simd.sub_int(whole, first); VECTORS];
     }
-    if Q::OFFSET && Q::SPLIT {
-        sum = simd.mul_add(simd.splat(x.half_totals[0]), run.offsets[0], sum);
-        sum = simd.mul_add(simd.splat(x.half_totals[1]), run.offsets[1], sum);
-    } else if Q::OFFSET {
-        sum = simd.mul_add(simd.splat(x.total), run.offsets[0], sum);
+    let middle = if Q::SPLIT { 4 } else { 8 };
+    let first = dots(simd, Q::BITS, weights, x, 0..middle, biases[0]);
+    let second = if Q::SPLIT { dots(simd, Q::BITS, weights, x, 4..8, biases[1]) } else { first };
+
+    for t in 0..TOKENS {
+        let scale = simd.splat(x[t].scale);
+        for v in 0..VECTORS {
+            let (run, sum, first) = (&weights[v], &mut sums[t][v], simd.to_float(first[t][v]));
+            if Q::SPLIT {
+                let first = simd.mul(first, run.scales[0]);
+                let both = simd.mul_add(simd.to_float(second[t][v]), run.scales[1], first);
+                *sum = simd.mul_add(both, scale, *sum);
+            } else {
+                *sum = simd.mul_add(simd.mul(first, scale), run.scales[0], *sum);
+            }
+            if Q::OFFSET && Q::SPLIT {
+                *sum = simd.mul_add(simd.splat(x[t].half_totals[0]), run.offsets[0], *sum);
+                *sum = simd.mul_add(simd.splat(x[t].half_totals[1]), run.offsets[1], *sum);
+            } else if Q::OFFSET {
+                *sum = simd.mul_add(simd.splat(x[t].total), run.offsets[0], *sum);
+            }
+        }
     }
-    sum
+    sums
+}
+
+/// The integer dot products over some `words` of a run, for each token and vector of rows.
+#[inline(always)]
+fn dots<S: Simd, const TOKENS: usize, const VECTORS: usize>(
+    simd: S,
+    bits: usize,
+    weights: &[Run<S>; VECTORS],
+    x: &[Activations; TOKENS],
+    words: Range<usize>,
+    biases: [[S::I; VECTORS]; TOKENS],
+) -> [[S::I; VECTORS]; TOKENS] {
+    let (mut codes, mut inputs) = ([&weights[0].codes[..]; VECTORS], [&x[0].codes[..]; TOKENS]);
+    for v in 0..VECTORS {
+        codes[v] = &weights[v].codes[words.clone()];
+    }
+    for t in 0..TOKENS {
+        inputs[t] = &x[t].codes[words.clone()];
+    }
+    simd.dot_tile(bits, codes, inputs, biases)
 }
 
 /// Turns `-128 * sum(x)` into `-ZERO * sum(x)`.

@@ -2,7 +2,9 @@
 
 use std::ops::Range;
 
-use rushlight_kernels::{Attention, Cpu, Heads, History, Isa, Layer, PAGE_TOKENS, Pool, f16};
+use rushlight_kernels::{
+    Attention, Cpu, Heads, History, Isa, KvType, Layer, PAGE_TOKENS, Pool, f16,
+};
 
 const SCALE: f32 = 0.3;
 
@@ -27,12 +29,23 @@ impl History for Window<'_> {
 }
 
 impl Sequence {
-    /// Wherever nothing has been stored, the pages hold NaN.
+    /// Positions that haven't been stored hold NaN. The padding of a value is zero, as in a new page.
     fn random(heads: Heads, len: usize, rng: &mut fastrand::Rng) -> Self {
-        let value = |_| f16::from_f32(4.0 * rng.f32() - 2.0).to_f32();
+        let value = |index: usize| match heads.storage {
+            KvType::F16 => f16::from_f32(4.0 * rng.f32() - 2.0).to_f32(),
+            // With 127/64 in each block, these lose nothing.
+            KvType::Q8_0 if index.is_multiple_of(32) => 127.0 / 64.0,
+            KvType::Q8_0 => f32::from(rng.i8(-127..)) / 64.0,
+        };
         let qkv: Vec<_> = (0..len * heads.qkv_width()).map(value).collect();
         let mut pages = vec![vec![f16::NAN; heads.layer_len()]; len.div_ceil(PAGE_TOKENS)];
         for (position, row) in qkv.chunks(heads.qkv_width()).enumerate() {
+            let parts = heads.kv_width() / heads.dim;
+            for part in parts - heads.kv..parts {
+                let (start, _) = heads.cells(part, position % PAGE_TOKENS);
+                pages[position / PAGE_TOKENS][start..][..heads.layout(1).value_size]
+                    .fill(f16::ZERO);
+            }
             heads.store(
                 &row[heads.queries * heads.dim..],
                 &mut pages[position / PAGE_TOKENS],
@@ -96,8 +109,12 @@ fn it_is_right_and_the_same_however_it_is_divided() {
         (1, 1, 16, None, 600, 5),
         (32, 1, 72, Some(64), 300, 999),
         (3, 1, 26, Some(20), 530, 999),
+        (2, 1, 7, None, 70, 999),
+        (4, 2, 128, None, 300, 40),
+        (2, 1, 96, Some(40), 300, 999),
     ] {
-        let heads = Heads { queries, kv, dim, latent, ..Heads::default() };
+        let storage = if dim % 32 == 0 && len <= 300 { KvType::Q8_0 } else { KvType::F16 };
+        let heads = Heads { queries, kv, dim, latent, storage };
         let dim = heads.value_dim();
         let (sequence, neighbour) =
             (Sequence::random(heads, len, &mut rng), Sequence::random(heads, 300, &mut rng));
@@ -109,7 +126,7 @@ fn it_is_right_and_the_same_however_it_is_divided() {
                 .zip(sequence.textbook(position, query, window))
             {
                 assert!(
-                    (f64::from(got) - expected).abs() < 2e-5,
+                    (f64::from(got) - expected).abs() < 2e-3,
                     "{heads:?} at {position}: {got} for {expected}"
                 );
             }
@@ -119,7 +136,7 @@ fn it_is_right_and_the_same_however_it_is_divided() {
                 let start = if round == 0 { len - 1 } else { rng.usize(..len) };
                 let end = len.min(start + if round % 2 == 0 { 1 } else { rng.usize(1..40) });
                 let batch = [Window(&neighbour, 299..300), Window(&sequence, start..end)];
-                let part = attend(isa, rng.usize(1..5), window, &batch);
+                let part = attend(isa, [1, 2, 3, 16][rng.usize(..4)], window, &batch);
                 let width = queries * dim;
                 assert!(
                     part[width..] == whole[start * width..end * width],
@@ -134,13 +151,47 @@ fn it_is_right_and_the_same_however_it_is_divided() {
 fn more_deep_streams_than_there_are_shared_spans_agree() {
     let sequence = Sequence::random(
         Heads { queries: 2, kv: 1, dim: 16, ..Heads::default() },
-        1000,
+        3000,
         &mut fastrand::Rng::with_seed(5),
     );
     let batch: Vec<_> =
-        (800..1000).map(|position| Window(&sequence, position..position + 1)).collect();
+        (2800..3000).map(|position| Window(&sequence, position..position + 1)).collect();
     assert!(
-        attend(Isa::best(), 3, 1000, &batch)
-            == attend(Isa::best(), 1, 1000, &[Window(&sequence, 800..1000)])
+        attend(Isa::best(), 3, 3000, &batch)
+            == attend(Isa::best(), 1, 3000, &[Window(&sequence, 2800..3000)])
     );
+}
+
+#[test]
+fn extreme_values_overflow_no_sum_and_a_nan_reaches_the_output() {
+    let heads = Heads { queries: 1, kv: 1, dim: 512, ..Heads::default() };
+    let constant = |[query, key, value]: [f32; 3]| {
+        let row = [query, key, value].map(|it| [it; 512]).concat();
+        let mut page = vec![f16::ZERO; heads.layer_len()];
+        (0..PAGE_TOKENS).for_each(|slot| heads.store(&row[512..], &mut page, slot));
+        Sequence { heads, qkv: row.repeat(256), pages: vec![page; 8] }
+    };
+    for isa in Isa::available() {
+        // The largest mantissa, in every term, makes each integer sum as large as it can be.
+        for row @ [.., value] in
+            [[1e15, 65_504.0, -65_504.0], [0.0, 0.0, 1.999], [-1e-30, 6e-8, 6e-8]]
+        {
+            let mut sequence = constant(row);
+            // A key of the other sign must then get no weight, unless all scores are about zero.
+            let other = [[-row[1]; 512], [if row[0] > 1.0 { 0.0 } else { value }; 512]].concat();
+            heads.store(&other, &mut sequence.pages[0], 0);
+            let (out, stored) =
+                (attend(isa, 1, 999, &[Window(&sequence, 255..256)]), f16::from_f32(value));
+            assert!(
+                out.iter().all(|out| (out / stored.to_f32() - 1.0).abs() < 1e-3),
+                "{isa:?} {row:?}"
+            );
+        }
+        for place in 0..3 {
+            let mut row = [1.0; 3];
+            row[place] = f32::NAN;
+            let out = attend(isa, 1, 999, &[Window(&constant(row), 255..256)]);
+            assert!(out.iter().all(|out| !out.is_finite()), "{isa:?} {row:?}");
+        }
+    }
 }

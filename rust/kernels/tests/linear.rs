@@ -98,7 +98,7 @@ fn every_format_gives_the_scalar_kernels_bits_packed_or_borrowed() {
                 !weights.iter().all(|weight| weight.abs() < 1e9)
             } {}
         }
-        for tokens in [1, 2, 3, 9] {
+        for tokens in [1, 2, 3, 11] {
             let x = noise(rng, tokens * shape.columns);
             let mut outputs = Vec::new();
             for isa in Isa::available() {
@@ -115,5 +115,90 @@ fn every_format_gives_the_scalar_kernels_bits_packed_or_borrowed() {
             }
             assert!(outputs.windows(2).all(|pair| pair[0] == pair[1]), "{format}, {tokens} tokens");
         }
+    }
+}
+
+/// A matrix of these bytes, packed and read in place.
+fn both_ways(shape: Shape, bytes: &[u8]) -> [Matrix; 2] {
+    let mut packer = Packer::new([shape]).unwrap();
+    packer.write(&mut setup(Isa::best(), 1).0, 0, 0, bytes);
+    [packer.finish().remove(0), Matrix::borrowed(shape, Arc::new(bytes.to_vec()))]
+}
+
+/// The output, and the number of tasks of the matmul.
+fn multiply(isa: Isa, threads: usize, matrix: &Matrix, x: &[f32]) -> (Vec<f32>, usize) {
+    let (parts, tokens) = (std::slice::from_ref(matrix), x.len() / matrix.shape().columns);
+    let mut cpu = Cpu { isa, pool: Pool::new(threads).unwrap() };
+    let mut out = vec![f32::NAN; tokens * matrix.shape().rows];
+    let mut linear = Linear::new(ScratchSize::default().and(tokens, parts), threads).unwrap();
+    linear.apply(&mut cpu, x, parts, &mut out, Write::Replace);
+    (out, cpu.pool.take_usage().most_tasks)
+}
+
+#[test]
+fn a_narrow_matrix_is_split_for_many_threads_with_the_same_bits() {
+    let rng = &mut fastrand::Rng::with_seed(9);
+    for format in [Format::F32, Format::BF16, Format::Q4_K, Format::Q8_0] {
+        let shape = Shape { format, rows: 40, columns: 3 * 1024 + 256 };
+        let (mut bytes, mut weights) = (vec![0; shape.bytes()], vec![0.0; 40 * shape.columns]);
+        format.quantize(&noise(rng, weights.len()), &mut bytes);
+        format.dequantize(&bytes, &mut weights);
+        let (bias, x) = (noise(rng, 40), noise(rng, 20 * shape.columns));
+        let [packed, borrowed] = both_ways(shape, &bytes).map(|it| it.with_bias(&bias));
+        let (whole, _) = multiply(Isa::best(), 1, &packed, &x);
+        for ((row, bias), got) in weights.chunks(shape.columns).zip(&bias).zip(&whole) {
+            let expected: f32 = row.iter().zip(&x).map(|(weight, x)| weight * x).sum();
+            assert!((got - expected - bias).abs() < 0.1, "{format}");
+        }
+        for (isa, tokens) in Isa::available().zip([1, 5, 16].into_iter().cycle()) {
+            let (x, expected) = (&x[..tokens * shape.columns], &whole[..tokens * 40]);
+            let (split, tasks) = multiply(isa, 4, &packed, x);
+            assert!(split == expected && tasks >= 2 * 4, "{format} on {isa:?}");
+            assert!(multiply(isa, 4, &borrowed, x).0 == expected, "{format} on {isa:?}");
+        }
+    }
+}
+
+#[test]
+fn bf16_has_the_same_bits_with_and_without_its_instruction_at_any_magnitude() {
+    let rng = &mut fastrand::Rng::with_seed(10);
+    for (columns, exponents) in [(1, 0..255), (33, 0..3), (64, 0..30), (71, 100..140)] {
+        let shape = Shape { format: Format::BF16, rows: 70, columns };
+        let weight = |_| (rng.u16(..) & 0x807f | rng.u16(exponents.clone()) << 7).to_le_bytes();
+        let bytes: Vec<_> = (0..70 * columns).flat_map(weight).collect();
+        let scales = [1e-42, 1e-12, 3e-10, 1.0, 1e9].map(|it| vec![it; columns]).concat();
+        let x: Vec<_> = scales.iter().map(|scale| scale * (rng.f32() - 0.5)).collect();
+        let both = both_ways(shape, &bytes);
+        let rows = both.each_ref().map(|matrix| {
+            let mut row = vec![0.0; columns];
+            matrix.read_row(40, &mut row);
+            Vec::from_iter(row.into_iter().map(f32::to_bits))
+        });
+        assert_eq!(rows[0], rows[1]);
+        let (expected, _) = multiply(Isa::named("scalar").unwrap(), 1, &both[0], &x);
+        for isa in Isa::available() {
+            assert!(both.iter().all(|it| multiply(isa, 1, it, &x).0 == expected), "{isa:?}");
+        }
+    }
+}
+
+#[test]
+fn skipping_zeros_or_unwanted_panels_changes_no_output() {
+    let rng = &mut fastrand::Rng::with_seed(11);
+    let shape = Shape { format: Format::F16, rows: 130, columns: 48 };
+    // Three blocks on the diagonal, the second of which is all zeros.
+    let in_block = |at: usize| at / 48 / 50 == at % 48 / 16 && at % 48 / 16 != 1;
+    let weights: Vec<_> =
+        (0..130 * 48).map(|at| if in_block(at) { rng.f32() } else { 0.0 }).collect();
+    let (mut bytes, x) = (vec![0; shape.bytes()], noise(rng, 3 * 48));
+    Format::F16.quantize(&weights, &mut bytes);
+    let [matrix, _] = both_ways(shape, &bytes);
+    let (expected, _) = multiply(Isa::best(), 1, &matrix, &x);
+    assert!(multiply(Isa::best(), 1, &matrix.clone().skipping_zeros(), &x).0 == expected);
+
+    let ((mut cpu, mut linear), mut out) = (setup(Isa::best(), 3), vec![7.0; 3 * 130]);
+    linear.apply_to_panels(&mut cpu, &x, (&matrix, &[1, 4]), &mut out, Write::Replace);
+    for (at, (got, expected)) in out.into_iter().zip(expected).enumerate() {
+        assert_eq!(got, if [1, 4].contains(&(at % 130 / Linear::PANEL)) { expected } else { 7.0 });
     }
 }

@@ -2,11 +2,14 @@
 //!
 //! This is the only crate below the bindings that knows model files, executors and the engine.
 
+mod draft;
 mod info;
 mod load;
 mod memory;
 mod options;
+mod prepare;
 
 pub use info::Info;
 pub use load::LoadedModel;
 pub use options::LoadOptions;
+pub use rushlight_cpu::PackedCache;

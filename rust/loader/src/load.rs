@@ -5,15 +5,17 @@ use std::path::Path;
 use std::sync::Arc;
 use std::thread;
 
-use rushlight_cpu::{CpuExecutor, Residence};
-use rushlight_engine::{EngineOptions, Identity, Model, SchedulerOptions, TokenTable};
+use rushlight_cpu::CpuExecutor;
+use rushlight_engine::{Backend, EngineOptions, Identity, Model, SchedulerOptions, TokenTable};
 use rushlight_kernels::Cpu;
-use rushlight_models::{Checkpoint, ModelPlan, Recipe, Tokenizer};
-use rushlight_plan::{BatchLimits, Context, Device, Error, Executor, KvPool, Op, Progress, Result};
+use rushlight_models::{Checkpoint, ModelPlan, Tokenizer};
+use rushlight_plan::{BatchLimits, Context, Device, Error, KvPool, Op, Progress, Result};
 
 use crate::LoadOptions;
+use crate::draft::{DraftPlan, check_tokenizers};
 use crate::info::{Info, describe};
 use crate::memory::Budget;
+use crate::prepare::prepare;
 
 /// Rows of logits that a batch has room for even with few streams, for the sake of `logits`.
 const MIN_OUTPUTS: usize = 32;
@@ -34,8 +36,7 @@ impl LoadedModel {
     /// Loads anything that [`Checkpoint::open`] opens.
     pub fn load(path: &Path, options: &LoadOptions, progress: &mut Progress<'_>) -> Result<Self> {
         options.validate()?;
-        let cpu = options.cpu()?;
-        let (isa, mut checkpoint) = (cpu.isa, Checkpoint::open(path)?);
+        let (mut cpu, mut checkpoint) = (options.cpu()?, Checkpoint::open(path)?);
         checkpoint.tokenizer = options.tokenizer.clone();
         checkpoint.override_rope(options.rope);
         let plan = checkpoint.plan()?;
@@ -45,20 +46,32 @@ impl LoadedModel {
         let limits = BatchLimits { tokens, outputs };
         // One more token brings in more experts, where in a dense model it meets the same weights.
         let has_experts = plan.plan.ops.iter().any(|op| matches!(op, Op::Experts { .. }));
-        let draft_cost = if has_experts { 0.6 } else { 0.3 };
+        let is_cheap = options.device.is_none() && cpu.isa.has_byte_dot();
+        let draft_cost = if has_experts {
+            0.6
+        } else if is_cheap {
+            0.12
+        } else {
+            0.3
+        };
+        let mut draft = None;
+        if let Some((path, label)) = &options.draft_model {
+            let (plan, tokenizer) = DraftPlan::new((path, label), options, &mut cpu, progress)?;
+            check_tokenizers(&checkpoint.tokenizer()?, &tokenizer)?;
+            draft = Some(plan);
+        }
 
         // A tokenizer takes one thread about as long as a small model's weights take all of them.
         let (tokenizer, running) = thread::scope(|scope| {
             let reader = thread::Builder::new().spawn_scoped(scope, || checkpoint.tokenizer());
             let reader = reader.context("can't start a thread")?;
-            let running = Running::new(&checkpoint, plan, cpu, limits, options, progress);
+            let running = Running::new(&checkpoint, (plan, draft), cpu, limits, options, progress);
             let tokenizer = reader.join().unwrap_or_else(|panic| resume_unwind(panic));
             Ok::<_, Error>((Arc::new(tokenizer?), running?))
         })?;
-        let Running { info, identity, executor, pool } = running;
+        let Running { info, identity, backend, kv_memory } = running;
         let engine_options = EngineOptions {
             scheduler: SchedulerOptions {
-                isa,
                 limits,
                 context_length: info.context_length,
                 max_concurrency: options.max_concurrency,
@@ -66,11 +79,11 @@ impl LoadedModel {
             },
             vocab_size: info.vocab_size,
             hidden_size: info.hidden_size,
-            kv_memory: info.kv_memory,
+            kv_memory,
             max_queue: options.max_queue,
         };
         let tokens = Arc::new(TokenTable::new(Arc::clone(&tokenizer) as _));
-        let model = Model::start(executor, pool, Arc::clone(&tokens), identity, engine_options)?;
+        let model = Model::start(backend, Arc::clone(&tokens), identity, engine_options)?;
         Ok(Self { model, info, tokenizer, tokens })
     }
 }
@@ -79,46 +92,49 @@ impl LoadedModel {
 struct Running {
     info: Info,
     identity: Identity,
-    executor: Box<dyn Executor>,
-    pool: KvPool,
+    backend: Backend,
+    /// Without the draft model's.
+    kv_memory: usize,
 }
 
 impl Running {
     fn new(
         checkpoint: &Checkpoint,
-        mut planned: ModelPlan,
+        (mut planned, draft): (ModelPlan, Option<DraftPlan>),
         mut cpu: Cpu,
         limits: BatchLimits,
         options: &LoadOptions,
         progress: &mut Progress<'_>,
     ) -> Result<Self> {
-        planned.plan.set_kv_type(options.kv_type)?;
-        if let Some(recipe) = options.quantize.or(planned.needs_converting.then_some(Recipe::F16)) {
-            recipe.apply(
-                &mut planned,
-                &checkpoint.files,
-                &options.cache,
-                &mut cpu.pool,
-                progress,
-            )?;
-        }
+        prepare(&mut planned, checkpoint, options, &mut cpu, progress)?;
         planned.add_adapters(&options.lora)?;
         let mut plan = planned.plan;
-        let budget = Budget::new(&plan, options)?;
+        let budget = Budget::new(&plan, draft.as_ref().map(|draft| &draft.plan), options)?;
         let mut info = describe(checkpoint, &plan, &cpu, options, budget)?;
         plan.set_context(info.context_length);
         let device = options.device.as_deref();
         let made_on = format!("{} {}", device.map_or("cpu", Device::name), info.kernels);
         let identity = Identity::new(&info.architecture, &plan, &made_on, &options.cache);
-        let pool = KvPool::new(plan.cache.clone(), budget.kv_memory);
-        let Some(device) = device else {
-            let residence = Residence { mmap: info.mmap, mlock: options.mlock };
-            let executor = Box::new(CpuExecutor::new(plan, cpu, limits, residence, progress)?);
-            return Ok(Self { info, identity, executor, pool });
+        let (mut kv_memory, mut draft_model) = (budget.kv_memory, None);
+        if let Some(draft) = draft {
+            let own = draft.kv_memory(&info, options);
+            kv_memory -= options.kv_memory.map_or(0, |_| own);
+            draft_model =
+                Some(draft.load(&mut info, (own, limits), (cpu.clone(), options), progress)?);
+            info.kv_memory = kv_memory + own;
+        }
+        let pool = KvPool::new(plan.cache.clone(), kv_memory);
+        let backend = if let Some(device) = device {
+            let frames = budget.frames(&plan.cache, options);
+            let loaded = device.load(plan, &frames, &mut cpu.pool, progress)?;
+            (info.notes, info.warnings) = (loaded.notes, loaded.warnings);
+            Backend { executor: loaded.executor, pool: pool.on(loaded.frames), cpu, draft_model }
+        } else {
+            let residence = options.residence(info.mmap);
+            let executor = CpuExecutor::new(plan, cpu.clone(), limits, &residence, progress)?;
+            info.warnings.extend_from_slice(executor.warnings());
+            Backend { executor: Box::new(executor), pool, cpu, draft_model }
         };
-        let frames = budget.frames(&plan.cache, options);
-        let loaded = device.load(plan, &frames, &mut cpu.pool, progress)?;
-        (info.notes, info.warnings) = (loaded.notes, loaded.warnings);
-        Ok(Self { info, identity, executor: loaded.executor, pool: pool.on(loaded.frames) })
+        Ok(Self { info, identity, backend, kv_memory })
     }
 }

@@ -21,21 +21,26 @@ pub(crate) struct Budget {
 }
 
 impl Budget {
-    pub fn new(plan: &Plan, options: &LoadOptions) -> Result<Self> {
+    pub fn new(plan: &Plan, draft: Option<&Plan>, options: &LoadOptions) -> Result<Self> {
         let cache = &plan.cache;
         let wanted = options.context_length.unwrap_or(plan.sizes.context.min(DEFAULT_CONTEXT));
         let (mmap, kv_memory) = match &options.device {
             None => {
                 let one_context = cache.bytes(&cache.peak_pages(wanted, options.batch_tokens));
-                let weights = plan.resident_weights().map(|weight| weight.shape.bytes()).sum();
-                host_memory(weights, one_context, options)?
+                let weights = draft.into_iter().chain([plan]).flat_map(Plan::resident_weights);
+                host_memory(weights.map(|weight| weight.shape.bytes()).sum(), one_context, options)?
             }
             Some(device) => {
                 let ample = cache.bytes(&ample_pages(cache, wanted, options));
                 (false, device_memory(&**device, plan, ample, options)?)
             }
         };
-        let needed = |context: usize| cache.bytes(&cache.peak_pages(context, PAGE_TOKENS));
+        // A draft model's cache comes out of a `kv_memory` that is given, and on top of the default.
+        let draft = draft.filter(|_| options.kv_memory.is_some());
+        let needed = |context: usize| {
+            let own = draft.map_or(0, |it| context_bytes(&it.cache, context.min(it.sizes.context)));
+            context_bytes(cache, context).saturating_add(own)
+        };
         let context_length = options.context_length.unwrap_or_else(|| {
             let lengths = (1..=wanted.div_ceil(PAGE_TOKENS)).map(|pages| pages * PAGE_TOKENS);
             lengths
@@ -67,6 +72,11 @@ impl Budget {
         let share = |wished: usize| (wished as u128 * spare as u128 / all_wished as u128) as usize;
         least.iter().zip(wished).map(|(least, wished)| least + share(wished)).collect()
     }
+}
+
+/// The least memory in which one sequence fills a context.
+pub(crate) fn context_bytes(cache: &CacheLayout, context: usize) -> usize {
+    cache.bytes(&cache.peak_pages(context, PAGE_TOKENS))
 }
 
 /// The pages of each group that a device gets by default, if it has the memory.

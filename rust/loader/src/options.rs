@@ -3,7 +3,8 @@
 use std::path::PathBuf;
 use std::sync::Arc;
 
-use rushlight_kernels::{Cpu, Isa, KvType, Pool};
+use rushlight_cpu::{PackedCache, Residence};
+use rushlight_kernels::{Cpu, Isa, KvType, Nodes, Pool};
 use rushlight_models::{Recipe, RopeOverrides};
 use rushlight_plan::{Context, Device, Error, Result};
 
@@ -25,12 +26,16 @@ pub struct LoadOptions {
     pub rope: RopeOverrides,
     /// A folder for quantized weights and for fingerprints.
     pub cache: PathBuf,
+    /// Where `mmap` keeps packed weights, if anywhere.
+    pub packed_cache: Option<PackedCache>,
     /// Tokens per request.
     pub context_length: Option<usize>,
     /// What runs it, if not the CPU executor.
     pub device: Option<Arc<dyn Device>>,
     /// Threads that compute.
     pub threads: usize,
+    /// The CPUs of each NUMA node to spread those over, or nothing to leave them to the system.
+    pub numa_nodes: Vec<Vec<usize>>,
     /// The name of an instruction set.
     pub kernels: Option<String>,
     /// Whether to run from the file's own pages.
@@ -51,6 +56,8 @@ pub struct LoadOptions {
     pub batch_tokens: usize,
     /// Whether to check several likely tokens in one pass.
     pub drafting: bool,
+    /// A smaller model that proposes such tokens, with what it is called.
+    pub draft_model: Option<(PathBuf, String)>,
 }
 
 impl LoadOptions {
@@ -77,7 +84,14 @@ impl LoadOptions {
                 )));
             }
         }
+        if self.draft_model.is_some() && !self.drafting {
+            return Err(Error::Invalid("draft_model has no use with drafting=False".into()));
+        } else if self.numa_nodes.iter().any(Vec::is_empty) {
+            return Err(Error::Invalid("a NUMA node has no CPUs".into()));
+        }
         let for_the_cpu = [
+            ("draft_model", self.draft_model.is_some()),
+            ("numa", !self.numa_nodes.is_empty()),
             ("mlock=True", self.mlock),
             ("mmap=True", self.mmap == Some(true)),
             ("a kv_type of q8_0", self.kv_type != KvType::F16),
@@ -103,9 +117,14 @@ impl LoadOptions {
             })?,
         };
         let threads = self.threads;
-        Ok(Cpu {
-            isa,
-            pool: Pool::new(threads).context(format_args!("can't start {threads} threads"))?,
-        })
+        let pool = match self.numa_nodes.is_empty() {
+            true => Pool::new(threads),
+            false => Pool::on_nodes(Nodes::new(self.numa_nodes.clone(), threads)),
+        };
+        Ok(Cpu { isa, pool: pool.context(format_args!("can't start {threads} threads"))? })
+    }
+
+    pub(crate) fn residence(&self, mmap: bool) -> Residence {
+        Residence { mmap, packed_cache: self.packed_cache.clone(), mlock: self.mlock }
     }
 }

@@ -27,6 +27,9 @@ pub struct Segment<'a> {
     pub pages: &'a mut [PageList],
     /// How many of the last tokens want logits.
     pub outputs: usize,
+    /// A bit for each token whose logit is needed, if not all are. The others may be any finite
+    /// number.
+    pub needed_logits: Option<&'a [u32]>,
     /// How many of the last tokens are drafts, which may yet be rejected. Keys and values past a
     /// sequence's end do no harm, but a recurrent state can't be rewound. It therefore stops before
     /// the drafts, and takes in those that are [accepted](Executor::accept_drafts) afterwards.
@@ -52,7 +55,15 @@ impl<'a> Segment<'a> {
         pages: &'a mut [PageList],
         outputs: usize,
     ) -> Self {
-        Self { tokens, position, pages, outputs, drafts: 0, checkpoints: &mut [] }
+        Self {
+            tokens,
+            position,
+            pages,
+            outputs,
+            needed_logits: None,
+            drafts: 0,
+            checkpoints: &mut [],
+        }
     }
 
     /// The positions of its tokens.

@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use std::ops::Range;
 use std::sync::{Arc, Mutex};
 
-use rushlight_kernels::{Buffer, Shared};
+use rushlight_kernels::{Shared, SlabBlock};
 
 use crate::{Error, Result, lock};
 
@@ -41,7 +41,7 @@ pub type PageList = Vec<Option<Page>>;
 
 #[derive(Clone)]
 pub(crate) enum Memory {
-    Own(Arc<Buffer<u8>>),
+    Own(Arc<SlabBlock>),
     /// Part of a snapshot's file or buffer.
     Borrowed(Shared, Range<usize>),
     /// The same with its layers apart: each lies in one of the ranges, counted from the offset.
@@ -80,15 +80,17 @@ impl Drop for Reservation {
 }
 
 /// Zeroed memory for one page.
-pub fn page_buffer(bytes: usize) -> Result<Buffer<u8>> {
-    Buffer::huge(bytes).map_err(|error| {
-        Error::Failed(format!("no memory for the KV cache ({error}); lower kv_memory"))
-    })
+pub fn page_buffer(bytes: usize) -> Result<SlabBlock> {
+    SlabBlock::alone(bytes).map_err(no_memory)
+}
+
+pub(crate) fn no_memory(error: std::io::Error) -> Error {
+    Error::Failed(format!("no memory for the KV cache ({error}); lower kv_memory"))
 }
 
 impl Page {
     /// A page that doesn't count against the budget.
-    pub fn outside_budget(buffer: Buffer<u8>) -> Self {
+    pub fn outside_budget(buffer: SlabBlock) -> Self {
         Self { memory: Memory::Own(Arc::new(buffer)), reservation: None }
     }
 

@@ -2,8 +2,10 @@
 
 use std::sync::{Arc, Mutex};
 
-use crate::page::{FreeList, Memory, Reservation};
-use crate::{CacheLayout, Frames, Page, PageId, Result, lock, page_buffer};
+use rushlight_kernels::Slab;
+
+use crate::page::{FreeList, Memory, Reservation, no_memory};
+use crate::{CacheLayout, Frames, Page, PageId, Result, lock};
 
 /// Hands out pages up to a budget.
 ///
@@ -13,6 +15,8 @@ pub struct KvPool {
     layout: CacheLayout,
     budget: usize,
     free_lists: Arc<Mutex<Vec<FreeList>>>,
+    /// The host's memory for each group.
+    slabs: Vec<Slab>,
     /// For each group, if the pages are on a device.
     frames: Option<Vec<Arc<dyn Frames>>>,
 }
@@ -21,7 +25,8 @@ impl KvPool {
     /// A pool of at most `budget` bytes, in the host's memory.
     pub fn new(layout: CacheLayout, budget: usize) -> Self {
         let free_lists = layout.groups.iter().map(|_| FreeList::default()).collect();
-        Self { layout, budget, free_lists: Arc::new(Mutex::new(free_lists)), frames: None }
+        let slabs = layout.groups.iter().map(|group| Slab::new(group.page_bytes())).collect();
+        Self { layout, budget, free_lists: Arc::new(Mutex::new(free_lists)), slabs, frames: None }
     }
 
     /// The same, with each group's pages in these frames of a device.
@@ -55,6 +60,11 @@ impl KvPool {
         pages[group] > frames || self.layout.bytes(pages) > self.budget
     }
 
+    /// Says whether the memory of dropped pages is kept for new ones, or goes back to the system.
+    pub fn keep_freed(&self, keep: bool) {
+        self.slabs.iter().for_each(|slab| slab.keep_freed(keep));
+    }
+
     /// A zeroed page of a group. It must [fit](Self::fits).
     pub fn allocate(&mut self, group: usize) -> Result<Page> {
         let (reservation, bytes) = (self.reserve(group), self.layout.groups[group].page_bytes());
@@ -63,7 +73,7 @@ impl KvPool {
                 frames[group].clear(reservation.id.number)?;
                 Memory::Device(Arc::clone(&frames[group]), bytes)
             }
-            None => Memory::Own(Arc::new(page_buffer(bytes)?)),
+            None => Memory::Own(Arc::new(self.slabs[group].take().map_err(no_memory)?)),
         };
         Ok(Page { memory, reservation: Some(reservation) })
     }
@@ -92,7 +102,9 @@ impl KvPool {
             None => {
                 // A snapshot shares a page's memory without sharing its reservation.
                 if !matches!(&page.memory, Memory::Own(buffer) if Arc::strong_count(buffer) == 1) {
-                    page.memory = page.copied()?.memory;
+                    let mut copy = self.slabs[group].take().map_err(no_memory)?;
+                    copy.copy_from_slice(&page.bytes());
+                    page.memory = Memory::Own(Arc::new(copy));
                 }
                 if !is_sole_holder {
                     page.reservation = Some(self.reserve(group));

@@ -22,6 +22,8 @@ pub struct Cost {
     pub bytes: u64,
     /// Its arithmetic.
     pub multiply_adds: u64,
+    /// The tasks of the operation that had fewest in the latest pass: the threads that it can use.
+    pub fewest_tasks: Option<usize>,
 }
 
 /// Totals since the load.
@@ -34,6 +36,11 @@ impl Profile {
         ["products", "experts", "attention", "logits", "other"].into_iter().zip(self.0)
     }
 
+    /// Forgets what is only about the latest pass.
+    pub fn begin_pass(&mut self) {
+        self.0.iter_mut().for_each(|total| total.fewest_tasks = None);
+    }
+
     /// Adds the cost of one operation to the totals of its kind.
     pub fn add(&mut self, kind: OpKind, cost: Cost) {
         let total = &mut self.0[kind as usize];
@@ -41,5 +48,6 @@ impl Profile {
         total.serial_seconds += cost.serial_seconds;
         total.bytes += cost.bytes;
         total.multiply_adds += cost.multiply_adds;
+        total.fewest_tasks = total.fewest_tasks.into_iter().chain(cost.fewest_tasks).min();
     }
 }

@@ -36,7 +36,7 @@ impl RowReader {
         let mut rows = tokens.zip(out.chunks_exact_mut(shape.columns));
         let read = rows.try_for_each(|(token, row)| {
             extent.read_at(token as usize * encoded.len(), encoded)?;
-            shape.format.dequantize(encoded, row);
+            shape.format.dequantize_as_packed(encoded, row);
             Ok::<_, std::io::Error>(())
         });
         // Checked last, so that no row of a file that was being rewritten is used.

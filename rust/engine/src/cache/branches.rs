@@ -12,7 +12,7 @@ use rushlight_kernels::PAGE_TOKENS;
 /// keys and values of 1,500 tokens in Qwen3.5, so these take less than the prompt's own pages.
 const CHECKPOINT_INTERVAL: usize = 2048;
 
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub(crate) struct BranchPoints(BTreeSet<usize>);
 
 impl BranchPoints {

@@ -1,6 +1,7 @@
 //! The KV cache manager: gives sequences their pages within `kv_memory`, and takes them back into
 //! the prefix cache.
 
+use std::cell::Cell;
 use std::ops::Range;
 
 use rushlight_kernels::PAGE_TOKENS;
@@ -15,6 +16,8 @@ pub(crate) struct CacheManager {
     pool: KvPool,
     prefixes: PrefixCache,
     max_chunk: usize,
+    /// The bytes that sequences hold, unless a page may have changed hands since they were counted.
+    held_bytes: Cell<Option<usize>>,
 }
 
 /// A place in a page table: a cache group, and an index into its pages.
@@ -26,7 +29,7 @@ impl CacheManager {
         let fits = |&chunk: &usize| pool.fits(&pool.layout().peak_pages(context, chunk));
         let mut chunks = (PAGE_TOKENS..=batch_tokens).rev();
         let max_chunk = chunks.find(fits).unwrap_or(batch_tokens.min(PAGE_TOKENS));
-        Self { pool, prefixes: PrefixCache::default(), max_chunk }
+        Self { pool, prefixes: PrefixCache::default(), max_chunk, held_bytes: Cell::default() }
     }
 
     pub fn layout(&self) -> &CacheLayout {
@@ -46,6 +49,7 @@ impl CacheManager {
         sequence: &Sequence,
         others: impl Iterator<Item = &'a Sequence> + Clone,
     ) -> Hit {
+        self.held_bytes.take();
         let hit = longest_hit(sequence, others, &self.prefixes, &self.pool);
         for (group, index) in self.deepest_first(hit.table.positions()) {
             hit.table.page(group, index).inspect(|page| self.prefixes.touch(page));
@@ -55,6 +59,7 @@ impl CacheManager {
 
     /// Puts all that a sequence holds in the prefix cache. Shifted positions stay out.
     pub fn publish(&mut self, sequence: &Sequence) {
+        self.held_bytes.take();
         let Some(scope) = sequence.scope.as_ref().filter(|_| sequence.shares_pages()) else {
             return;
         };
@@ -89,7 +94,7 @@ impl CacheManager {
     /// Moves what a sequence no longer needs to the prefix cache: the checkpoints that it has just
     /// filled, and the pages that are behind a sliding window at `position`.
     pub fn release_unneeded(&mut self, sequence: &mut Sequence, position: usize) {
-        let Self { pool, prefixes, .. } = self;
+        let Self { pool, prefixes, held_bytes, .. } = self;
         let checkpoints = std::mem::take(&mut sequence.table.checkpoints);
         let scope = sequence.scope.clone().filter(|_| sequence.shares_pages());
         for (group, kind) in pool.layout().groups.iter().enumerate() {
@@ -101,10 +106,9 @@ impl CacheManager {
             let Some(window) = kind.window() else { continue };
             for index in 0..first_page_needed(kind, position, sequence.options.shift) {
                 let end = (index + 1) * PAGE_TOKENS;
-                if let Some(page) = sequence.table.pages[group][index].take()
-                    && let Some(scope) =
-                        scope.as_ref().filter(|_| end <= sequence.table.unshifted())
-                {
+                let Some(page) = sequence.table.pages[group][index].take() else { continue };
+                held_bytes.take();
+                if let Some(scope) = scope.as_ref().filter(|_| end <= sequence.table.unshifted()) {
                     // A prompt that branches up to a page before a branch point attends to it too.
                     let seen_from = index * PAGE_TOKENS + 1..end + window + PAGE_TOKENS;
                     let is_needed = sequence.branch_points.any_in(seen_from);
@@ -115,8 +119,14 @@ impl CacheManager {
         }
     }
 
+    /// Says whether evicted pages stay in memory, for the pages that they make room for.
+    pub fn keep_freed(&self, keep: bool) {
+        self.pool.keep_freed(keep);
+    }
+
     /// Empties the prefix cache.
     pub fn clear(&mut self) {
+        self.held_bytes.take();
         self.prefixes = PrefixCache::default();
     }
 
@@ -190,6 +200,9 @@ impl CacheManager {
         for (group, index) in self.needed(sequence) {
             let list = &mut sequence.table.pages[group];
             list.resize(list.len().max(index + 1), None);
+            if list[index].as_ref().is_none_or(|page| page.holders() != 1) {
+                self.held_bytes.take();
+            }
             match &mut list[index] {
                 Some(page) => self.pool.make_writable(group, page)?,
                 empty => *empty = Some(self.pool.allocate(group)?),
@@ -210,6 +223,7 @@ impl CacheManager {
             let mut pages = self.pool.used();
             pages[group] += 1;
             if self.prefixes.evict(&self.pool, pages, &[]) {
+                self.held_bytes.take();
                 let state = self.pool.allocate(group)?;
                 sequence.table.checkpoints.push(Checkpoint { position, state });
             }
@@ -222,9 +236,20 @@ impl CacheManager {
         self.layout().bytes(&self.pool.used())
     }
 
-    /// Those of them that these sequences hold.
-    pub fn bytes_held_by<'a>(&self, sequences: impl Iterator<Item = &'a Sequence>) -> usize {
-        self.layout().bytes(&self.count(sequences.flat_map(|sequence| sequence.table.all_pages())))
+    /// Those of them that sequences hold, all of which must be given. Most decoding steps move no
+    /// page, and then nothing is counted.
+    pub fn bytes_held_by<'a>(
+        &self,
+        sequences: impl Iterator<Item = &'a Sequence> + Clone,
+    ) -> usize {
+        let count = || {
+            let pages = sequences.clone().flat_map(|sequence| sequence.table.all_pages());
+            self.layout().bytes(&self.count(pages))
+        };
+        let held = self.held_bytes.get().unwrap_or_else(count);
+        debug_assert_eq!(held, count(), "a page has changed hands unnoticed");
+        self.held_bytes.set(Some(held));
+        held
     }
 
     /// The pages of each group among these that count against the budget, a shared one only once.

@@ -104,10 +104,10 @@ impl Table {
         let mut table = Self { computed: self.computed, shifted: self.shifted, ..Self::default() };
         for (group, pages) in layout.groups.iter().zip(&self.pages) {
             let export = |(index, page): (usize, &Option<Page>)| {
-                // A sequence goes on writing a partial page, so sharing it would save nothing.
-                let is_partial = !group.is_recurrent() && index == positions / PAGE_TOKENS;
+                // A running sequence may be about to write a partial page or a state, in this very step.
+                let is_written = group.is_recurrent() || index == positions / PAGE_TOKENS;
                 page.as_ref()
-                    .map(if is_partial { Page::copied } else { Page::exported })
+                    .map(if is_written { Page::copied } else { Page::exported })
                     .transpose()
             };
             let filled = pages.iter().take(positions.div_ceil(PAGE_TOKENS));

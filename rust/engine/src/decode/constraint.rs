@@ -1,10 +1,10 @@
 //! Keeps a generation within its grammar, without letting a slow grammar hold up the batch.
 //!
-//! A mask usually takes microseconds, and is made on the engine thread. One that doesn't moves to a
+//! A mask usually takes microseconds, and is made as part of the step. One that doesn't moves to a
 //! thread of its own, and only its sequence waits.
 
 use std::sync::mpsc::{self, Receiver};
-use std::thread;
+use std::thread::{self, Thread};
 
 use rushlight_grammar::Matcher;
 use rushlight_plan::{Error, Result, Token, catch_panic};
@@ -12,7 +12,7 @@ use rushlight_plan::{Error, Result, Token, catch_panic};
 use super::token_table::grammar_error;
 use crate::decode::mask;
 
-/// The work that the engine thread does for one sequence before it hands over: under a millisecond.
+/// The work that a step does on one sequence's mask before it hands over: under a millisecond.
 const INLINE_STEPS: u64 = 50_000;
 
 pub(super) enum Constraint {
@@ -52,8 +52,8 @@ impl Constraint {
         }
     }
 
-    /// Works toward the next mask. If it isn't ready afterwards, this thread is unparked when it is.
-    pub fn poll(&mut self) -> Result<()> {
+    /// Works toward the next mask. If it isn't ready afterwards, `engine` is unparked when it is.
+    pub fn poll(&mut self, engine: &Thread) -> Result<()> {
         match self {
             Self::Offloaded(result) => {
                 if let Ok(state) = result.try_recv() {
@@ -62,19 +62,18 @@ impl Constraint {
             }
             Self::Inline(state) => {
                 if !state.ready && catch_panic(|| state.run(Some(INLINE_STEPS)))?.is_none() {
-                    self.offload()?;
+                    self.offload(engine.clone())?;
                 }
             }
         }
         Ok(())
     }
 
-    fn offload(&mut self) -> Result<()> {
+    fn offload(&mut self, engine: Thread) -> Result<()> {
         let (sender, receiver) = mpsc::channel();
         let Self::Inline(mut state) = std::mem::replace(self, Self::Offloaded(receiver)) else {
             return Ok(());
         };
-        let engine = thread::current();
         let finish = move || {
             // Nobody listens if the request has been cancelled meanwhile.
             let _ = sender.send(catch_panic(|| state.run(None)).map(|_| state));

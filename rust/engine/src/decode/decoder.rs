@@ -36,7 +36,7 @@ pub(crate) struct TokenDecoder {
     /// Whether it had met a stop string before it was resumed.
     stopped: bool,
     /// Tokens that may still be generated.
-    room: usize,
+    tokens_left: usize,
     transcript: Transcript,
     drafter: Drafter,
     constraint: Option<Constraint>,
@@ -86,7 +86,7 @@ impl TokenDecoder {
             generated: BTreeMap::new(),
             mirostat_mu: resumes.mirostat_mu,
             stopped: false,
-            room: max_tokens.unwrap_or(room).min(room),
+            tokens_left: max_tokens.unwrap_or(room).min(room),
             transcript: Transcript::new(phase, answer, spell_controls),
             drafter: Drafter::new(grammar.is_some()),
             constraint: None,
@@ -135,7 +135,7 @@ impl TokenDecoder {
         if self.stopped {
             return Ok(Some(Finish::StopString));
         } else if let Some(constraint) = &mut self.constraint {
-            constraint.poll()?;
+            constraint.poll(&output.engine)?;
             let Some(next) = constraint.ready() else { return Ok(None) };
             if !self.transcript.is_thinking() && next.is_finished() {
                 if !next.is_complete() {
@@ -145,7 +145,7 @@ impl TokenDecoder {
                 return Ok(Some(self.end(output)));
             }
         }
-        Ok((self.room == 0).then_some(Finish::Length))
+        Ok((self.tokens_left == 0).then_some(Finish::Length))
     }
 
     /// Draft tokens to follow `tokens`, each with a chance of acceptance above `cost`.
@@ -161,10 +161,57 @@ impl TokenDecoder {
             .and_then(Constraint::ready)
             .filter(|_| !self.transcript.is_thinking());
         let grammar = next.map(|next| (next.matcher(), next.mask()));
-        // The last token that there is room for needs no pass of its own.
-        self.drafter
-            .propose((tokens, self.prompt), grammar, tokenizer, cost)
-            .take(self.room.saturating_sub(1))
+        self.drafter.propose((tokens, self.prompt), grammar, tokenizer, cost)
+    }
+
+    /// Works out the tokens that may come next, and returns whether a grammar restricts them.
+    fn update_mask(&mut self, tokenizer: &TokenTable) -> bool {
+        let next = self.constraint.as_ref().and_then(Constraint::ready);
+        if let Some(next) = next {
+            next.mask().clone_into(&mut self.mask);
+            if next.is_complete() && !self.ignore_eos {
+                let ends =
+                    tokenizer.ends().iter().filter(|&&end| (end as usize) < tokenizer.size());
+                ends.for_each(|&end| mask::allow(&mut self.mask, end));
+            }
+            self.transcript.widen(&mut self.mask, tokenizer);
+        }
+        next.is_some()
+    }
+
+    /// The tokens whose logits the next choice depends on, if not all.
+    pub(crate) fn needed_logits(&mut self, tokenizer: &TokenTable) -> Option<&[u32]> {
+        (self.logprobs.is_none() && self.update_mask(tokenizer)).then_some(&self.mask)
+    }
+
+    /// The tokens that it may still generate.
+    pub(crate) fn tokens_left(&self) -> usize {
+        self.tokens_left
+    }
+
+    /// Samples from a draft model's `logits` as it will from the model's own, with the same random
+    /// number, so that the two agree as often as they can. `tokens` ends with so many `drafts`
+    /// already. Returns the token, and its probability under the draft model.
+    pub(crate) fn sample_draft(
+        &mut self,
+        logits: &mut [f32],
+        (tokens, drafts): (&[Token], usize),
+        sampler: &mut Sampler,
+        tokenizer: &TokenTable,
+    ) -> Result<(Token, f32)> {
+        // Only the first draft token's mask is known.
+        let is_masked = drafts == 0 && self.update_mask(tokenizer);
+        let context = Context {
+            tokens,
+            prompt: self.prompt,
+            generated: &self.generated,
+            mask: is_masked.then_some(&self.mask),
+            negative: None,
+            mirostat_mu: self.mirostat_mu,
+        };
+        let Choice { token, logprob, .. } =
+            sampler.sample(logits, &self.sampling, context, Some(0))?;
+        Ok((token, logprob.map_or(0.0, |it| it.chosen.exp())))
     }
 
     /// Samples a token, appends it to `tokens` and sends its text. Returns why the generation ends,
@@ -177,18 +224,10 @@ impl TokenDecoder {
         tokenizer: &TokenTable,
         output: &OutputQueue,
     ) -> Result<Option<Finish>> {
+        self.update_mask(tokenizer);
         let next = self.constraint.as_ref().map(|constraint| {
             constraint.ready().expect("a request that waits for its mask doesn't run")
         });
-        if let Some(next) = next {
-            next.mask().clone_into(&mut self.mask);
-            if next.is_complete() && !self.ignore_eos {
-                let ends =
-                    tokenizer.ends().iter().filter(|&&end| (end as usize) < tokenizer.size());
-                ends.for_each(|&end| mask::allow(&mut self.mask, end));
-            }
-            self.transcript.widen(&mut self.mask, tokenizer);
-        }
         let context = Context {
             tokens,
             prompt: self.prompt,
@@ -207,9 +246,9 @@ impl TokenDecoder {
         self.mirostat_mu = mirostat_mu;
         self.drafter.observe(token);
         *self.generated.entry(token).or_default() += 1;
-        self.room -= 1;
+        self.tokens_left -= 1;
         let allowed = next.map(|next| mask::has(next.mask(), token));
-        let entry = self.transcript.push(token, tokenizer, allowed, self.room == 0);
+        let entry = self.transcript.push(token, tokenizer, allowed, self.tokens_left == 0);
         output.send(Output { logprobs: Vec::from_iter(logprob), mirostat_mu, ..entry.output });
         if entry.stopped {
             return Ok(Some(Finish::StopString));

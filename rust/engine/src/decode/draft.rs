@@ -9,11 +9,11 @@ use std::collections::VecDeque;
 use rushlight_grammar::Matcher;
 use rushlight_plan::Token;
 
+use super::prompt_lookup::{LONGEST_MATCH, PromptLookup};
 use crate::decode::{TokenTable, mask};
 
 const MAX_TOKENS: usize = 12;
-/// How far back a continuation is looked for, and how much of the answer shows its style.
-const HORIZON: usize = 8192;
+/// How much of the answer shows its style.
 const STYLE_TOKENS: usize = 96;
 /// Tokens before a forced text that decide how it is cut into tokens.
 const CONTEXT_TOKENS: usize = 2;
@@ -21,7 +21,7 @@ const CONTEXT_TOKENS: usize = 2;
 const LEARNING_RATE: f32 = 0.12;
 
 /// Kind 0 is text that the grammar forces. Kind `n` continues a match of `n` tokens, or more.
-const KINDS: usize = 5;
+const KINDS: usize = LONGEST_MATCH + 1;
 const FREE_ODDS: [f32; KINDS] = [0.0, 0.1, 0.3, 0.5, 0.7];
 /// Constrained text is mostly copied from its prompt.
 const CONSTRAINED_ODDS: [f32; KINDS] = [0.9, 0.5, 0.6, 0.7, 0.8];
@@ -30,6 +30,7 @@ pub(super) struct Drafter {
     /// How often each kind of draft token has been accepted.
     odds: [f32; KINDS],
     drafts: VecDeque<(Token, usize)>,
+    lookup: PromptLookup,
 }
 
 impl Drafter {
@@ -37,6 +38,7 @@ impl Drafter {
         Self {
             odds: if constrained { CONSTRAINED_ODDS } else { FREE_ODDS },
             drafts: VecDeque::new(),
+            lookup: PromptLookup::default(),
         }
     }
 
@@ -63,7 +65,7 @@ impl Drafter {
             forced.into_iter().flatten().take(MAX_TOKENS).map(|token| (token, 0)).collect();
         if self.drafts.is_empty() {
             let allows = |token| grammar.is_none_or(|(_, mask)| mask::has(mask, token));
-            let (following, matched) = continuation(tokens, tokenizer, allows);
+            let (following, matched) = self.lookup.continuation(tokens, tokenizer, allows);
             let kinds = (matched..).map(|length| length.min(KINDS - 1));
             self.drafts.extend(following.iter().copied().zip(kinds).take(MAX_TOKENS));
         }
@@ -73,32 +75,6 @@ impl Drafter {
             (chance > cost).then_some(token)
         })
     }
-}
-
-/// What followed the longest earlier match of the last tokens, and that match's length.
-fn continuation<'a>(
-    tokens: &'a [Token],
-    tokenizer: &TokenTable,
-    allows: impl Fn(Token) -> bool,
-) -> (&'a [Token], usize) {
-    let tokens = &tokens[tokens.len().saturating_sub(HORIZON)..];
-    // A word that was quoted has lost the space before it.
-    let word = |token| tokenizer.piece(token).strip_prefix(b" ").unwrap_or(tokenizer.piece(token));
-    let same = |(&earlier, &later): (&Token, &Token)| {
-        earlier == later || word(earlier) == tokenizer.piece(later)
-    };
-    let matched = |end: usize| {
-        tokens[..end]
-            .iter()
-            .rev()
-            .zip(tokens.iter().rev())
-            .take(KINDS - 1)
-            .take_while(|&pair| same(pair))
-            .count()
-    };
-    let candidates = (1..tokens.len()).map(|end| (matched(end), end));
-    let best = candidates.filter(|&(length, end)| length > 0 && allows(tokens[end])).max();
-    best.map_or((&[], 0), |(length, end)| (&tokens[end..], length))
 }
 
 /// The text that the grammar forces but for whitespace, spaced as the answer has been so far.

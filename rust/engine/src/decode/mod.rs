@@ -6,6 +6,7 @@ mod constraint;
 mod decoder;
 mod draft;
 mod mask;
+mod prompt_lookup;
 mod sampler;
 mod text;
 mod thinking;

@@ -5,11 +5,11 @@ use std::sync::Arc;
 use std::task::{Poll, Waker};
 use std::time::Instant;
 
-use rushlight_kernels::{Isa, PAGE_TOKENS};
+use rushlight_kernels::{Cpu, Isa, PAGE_TOKENS, Pool};
 use rushlight_plan::{BatchLimits, CacheGroup, KvPool, Plan, Result, Token};
 
 use super::Scheduler;
-use super::fake_model::{FakeExecutor, FakeModel, Letters, Log};
+use super::fake_model::{FakeExecutor, FakeModel, Letters, Log, VOCABULARY};
 use super::request_state::RequestState;
 use crate::cache::{CacheOptions, ContextShift};
 use crate::decode::{Collector, TokenDecoder, TokenTable};
@@ -17,7 +17,7 @@ use crate::output_queue::{FinalOutput, OutputQueue, RequestHandle};
 use crate::request::{Request, Task};
 use crate::sequence::{Sequence, Wants};
 use crate::snapshot::PendingSnapshot;
-use crate::{Generation, Identity, SchedulerOptions, Snapshot};
+use crate::{Backend, DraftParts, Generation, Identity, SchedulerOptions, Snapshot};
 
 pub struct Setup {
     pub model: FakeModel,
@@ -28,6 +28,8 @@ pub struct Setup {
     pub slots: usize,
     /// Whether every draft token that can be proposed is run.
     pub drafts: bool,
+    /// A draft model, with the bytes of its KV memory.
+    pub draft_model: Option<(FakeModel, usize)>,
 }
 
 pub struct Harness {
@@ -44,25 +46,45 @@ impl Harness {
     pub fn new(pages: usize, batch_tokens: usize, slots: usize) -> Self {
         let model = FakeModel::new(&[None], false);
         let (budget, context) = (model.layout.bytes(&[pages]), pages * PAGE_TOKENS);
-        Self::with(Setup { model, budget, context, batch_tokens, slots, drafts: false })
+        Self::with(Setup {
+            model,
+            budget,
+            context,
+            batch_tokens,
+            slots,
+            drafts: false,
+            draft_model: None,
+        })
     }
 
-    pub fn with(Setup { model, budget, context, batch_tokens, slots, drafts }: Setup) -> Self {
+    pub fn with(setup: Setup) -> Self {
+        let Setup { model, budget, context, batch_tokens, slots, drafts, draft_model } = setup;
         let (tokens, log) = (Arc::new(TokenTable::new(Arc::new(Letters))), Log::default());
         let outputs = (2 * slots + 8 * usize::from(drafts)).min(batch_tokens);
         let limits = BatchLimits { tokens: batch_tokens, outputs };
         let executor = Box::new(FakeExecutor::new(model.clone(), limits, Arc::clone(&log)));
         let options = SchedulerOptions {
-            isa: Isa::best(),
             limits,
             context_length: context,
             max_concurrency: slots,
             draft_cost: drafts.then_some(0.0),
         };
         let pool = KvPool::new(model.layout.clone(), budget);
+        let draft_model = draft_model.map(|(model, budget)| DraftParts {
+            pool: KvPool::new(model.layout.clone(), budget),
+            executor: Box::new(FakeExecutor::new(model, limits, Log::default())),
+            context_length: context,
+            vocab_sizes: [VOCABULARY; 2],
+            step_cost: 0.1,
+        });
+        let cpu = Cpu { isa: Isa::best(), pool: Pool::new(1).unwrap() };
         let plan = Plan { cache: model.layout.clone(), ..Plan::default() };
         Self {
-            scheduler: Scheduler::new(executor, pool, Arc::clone(&tokens), options),
+            scheduler: Scheduler::new(
+                Backend { executor, pool, cpu, draft_model },
+                Arc::clone(&tokens),
+                options,
+            ),
             identity: Arc::new(Identity::new("fake", &plan, "", Path::new(""))),
             now: Instant::now(),
             model,
@@ -72,9 +94,9 @@ impl Harness {
     }
 
     fn submit(&mut self, request: Request) -> RequestHandle {
-        let output = OutputQueue::new(None);
+        let output = OutputQueue::new(None, std::thread::current());
         self.scheduler.add(RequestState::new(request, Arc::clone(&output)));
-        RequestHandle::new(output, std::thread::current())
+        RequestHandle::new(output)
     }
 
     fn generation(&self, generation: Generation, prompt: &[Token], count: usize) -> Task {

@@ -4,10 +4,13 @@
 //! `preemption` decides who gives up KV memory when there isn't enough.
 
 mod batch;
+mod draft_model;
+mod draft_state;
 #[cfg(test)]
 mod fake_model;
 #[cfg(test)]
 mod harness;
+mod outputs;
 mod preemption;
 mod queue;
 mod request_state;
@@ -19,6 +22,7 @@ mod step;
 mod tests;
 mod thread;
 
+pub use self::draft_model::DraftParts;
 pub(crate) use self::step::Scheduler;
-pub use self::step::SchedulerOptions;
+pub use self::step::{Backend, SchedulerOptions};
 pub(crate) use self::thread::Engine;

@@ -5,9 +5,10 @@ use std::time::Instant;
 
 use rushlight_plan::{Error, Result};
 
+use super::draft_state::DraftState;
 use super::status::Status;
 use crate::cache::Table;
-use crate::decode::{Logits, Sampler, TokenTable};
+use crate::decode::{Logits, Sampler, TokenDecoder, TokenTable};
 use crate::output_queue::{FinalOutput, OutputQueue};
 use crate::request::{Request, Task};
 use crate::sequence::Sequence;
@@ -19,6 +20,8 @@ pub(crate) struct RequestState {
     /// and shifted by itself, and both get every token that is sampled.
     pub sequences: Vec<Sequence>,
     pub output: Arc<OutputQueue>,
+    /// Its state in the draft model, if there is one.
+    pub drafting: DraftState,
     task: Task,
     final_output: FinalOutput,
     /// Whether it has stopped before a context shift until its caller has read every chunk.
@@ -32,12 +35,22 @@ pub(crate) struct RequestState {
     first_token: Option<Instant>,
 }
 
+/// The parts of a request that drafting works with.
+pub(super) struct Drafting<'a> {
+    pub decoder: &'a mut TokenDecoder,
+    pub sequence: &'a mut Sequence,
+    pub state: &'a mut DraftState,
+    /// The most draft tokens that the request has room for.
+    pub most: usize,
+}
+
 impl RequestState {
     pub fn new(Request { task, sequences }: Request, output: Arc<OutputQueue>) -> Self {
         Self {
             status: Status::Waiting,
             sequences,
             output,
+            drafting: DraftState::default(),
             task,
             final_output: FinalOutput::None,
             held_before_shift: false,
@@ -164,19 +177,39 @@ impl RequestState {
         }
     }
 
-    /// Proposes up to `most` draft tokens to follow the one that is decoded next, and returns how
-    /// many. `cost` is the least chance of acceptance at which one pays.
-    pub fn propose_drafts(&mut self, most: usize, cost: f32, tokens: &TokenTable) -> usize {
-        // A guided request would need each draft token in both of its sequences.
+    /// What drafting needs of a request that can have draft tokens. A guided request can't, as it
+    /// would need each of them in both of its sequences.
+    pub(super) fn for_drafting(&mut self) -> Option<Drafting<'_>> {
         let (Task::Generate(decoder), [sequence]) = (&mut self.task, &mut self.sequences[..])
         else {
-            return 0;
+            return None;
         };
-        let most = most.min(sequence.draft_room()).min(self.output.room().saturating_sub(1));
+        // The last token that there is room for needs no pass of its own.
+        let most = sequence
+            .draft_room()
+            .min(self.output.room().min(decoder.tokens_left()).saturating_sub(1));
+        Some(Drafting { decoder, sequence, state: &mut self.drafting, most })
+    }
+
+    /// Proposes up to `spare` draft tokens to follow the one that is decoded next, and returns how
+    /// many. `cost` is the least chance of acceptance at which one pays.
+    pub fn propose_drafts(&mut self, spare: usize, cost: f32, tokens: &TokenTable) -> usize {
+        let Some(Drafting { decoder, sequence, most, .. }) = self.for_drafting() else { return 0 };
         sequence.draft.clear();
         sequence.draft.extend(sequence.tokens.last());
-        sequence.draft.extend(decoder.propose(&sequence.tokens, tokens, cost).take(most));
+        sequence
+            .draft
+            .extend(decoder.propose(&sequence.tokens, tokens, cost).take(most.min(spare)));
         sequence.drafts()
+    }
+
+    /// Tells the coming batch which logits are needed. Guidance needs all, and so do draft tokens,
+    /// whose masks aren't known yet.
+    pub fn select_logits(&mut self, tokens: &TokenTable) {
+        if let (Task::Generate(decoder), [sequence]) = (&mut self.task, &mut self.sequences[..]) {
+            let needed = (sequence.drafts() == 0).then(|| decoder.needed_logits(tokens)).flatten();
+            needed.unwrap_or_default().clone_into(&mut sequence.needed_logits);
+        }
     }
 
     /// Takes in the output `rows` of a sequence that has run its next `count` tokens and its draft

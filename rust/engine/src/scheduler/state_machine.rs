@@ -47,7 +47,22 @@ impl Machine {
         // Half of the runs have the least memory that a load accepts.
         let budget = least + rng.usize(..2) * rng.usize(..2 * least);
         let (batch_tokens, slots) = (rng.usize(1..100), rng.usize(1..6));
-        let setup = Setup { model, budget, context: CONTEXT, batch_tokens, slots, drafts: true };
+        // Every other run has a draft model, whose own groups may differ, and whose memory is short.
+        let draft_model = (seed % 2 == 1).then(|| {
+            let other = FakeModel { repetitive: true, ..FakeModel::new(&[Some(9)], rng.bool()) };
+            (if rng.bool() { model.clone() } else { other }, rng.usize(..2 * least))
+        });
+        let draft_budget = draft_model.as_ref().map_or(0, |&(_, bytes)| bytes);
+        let setup = Setup {
+            model,
+            budget,
+            context: CONTEXT,
+            batch_tokens,
+            slots,
+            drafts: true,
+            draft_model,
+        };
+        let budget = budget + draft_budget;
         let (harness, texts) = (Harness::with(setup), vec![Vec::new()]);
         Self { harness, budget, rng, requests: Vec::new(), texts, snapshots: Vec::new() }
     }

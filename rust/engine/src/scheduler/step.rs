@@ -4,10 +4,12 @@
 use std::sync::Arc;
 use std::time::Instant;
 
-use rushlight_kernels::Isa;
+use rushlight_kernels::Cpu;
 use rushlight_plan::{BatchLimits, Executor, KvPool, Result, catch_panic};
 
 use super::batch::{self, Admitted, Share};
+use super::draft_model::{Budget, DraftModel, DraftParts};
+use super::outputs::{Outcome, Samplers};
 use super::preemption::{grace_period_end, reserve_pages};
 use super::queue::{Queue, SequenceId};
 use super::request_state::RequestState;
@@ -19,8 +21,6 @@ use crate::decode::{Sampler, TokenTable};
 /// The settings of a [`Scheduler`].
 #[derive(Clone, Copy, Debug)]
 pub struct SchedulerOptions {
-    /// The kernels that sampling uses.
-    pub isa: Isa,
     /// The largest batch that the executor takes.
     pub limits: BatchLimits,
     /// The most tokens of one sequence.
@@ -32,11 +32,24 @@ pub struct SchedulerOptions {
     pub draft_cost: Option<f32>,
 }
 
+/// What a scheduler computes with.
+pub struct Backend {
+    /// Runs the model.
+    pub executor: Box<dyn Executor>,
+    /// The model's KV memory.
+    pub pool: KvPool,
+    /// The kernels and threads that sample.
+    pub cpu: Cpu,
+    /// A smaller model that proposes draft tokens.
+    pub draft_model: Option<DraftParts>,
+}
+
 pub(crate) struct Scheduler {
     executor: Box<dyn Executor>,
     cache: CacheManager,
     tokens: Arc<TokenTable>,
-    sampler: Sampler,
+    samplers: Samplers,
+    draft_model: Option<DraftModel>,
     options: SchedulerOptions,
     queue: Queue,
     totals: Stats,
@@ -56,20 +69,26 @@ enum Admission {
 
 impl Scheduler {
     pub fn new(
-        executor: Box<dyn Executor>,
-        pool: KvPool,
+        Backend { executor, pool, cpu, draft_model }: Backend,
         tokens: Arc<TokenTable>,
         options: SchedulerOptions,
     ) -> Self {
+        let each = (0..cpu.pool.threads()).map(|_| Sampler::new(cpu.isa)).collect();
         Self {
             executor,
             cache: CacheManager::new(pool, options.context_length, options.limits.tokens),
             tokens,
-            sampler: Sampler::new(options.isa),
+            samplers: Samplers { pool: cpu.pool, each },
+            draft_model: draft_model.map(|parts| DraftModel::new(parts, options.limits)),
             options,
             queue: Queue::default(),
             totals: Stats::default(),
         }
+    }
+
+    /// Keeps the calling thread, which is going to step, on its NUMA node.
+    pub fn bind_thread(&self) -> std::io::Result<()> {
+        self.samplers.pool.bind_caller()
     }
 
     pub fn add(&mut self, request: RequestState) {
@@ -82,6 +101,11 @@ impl Scheduler {
         for request in &mut self.queue.requests {
             request.output.abandoned().into_iter().for_each(|cause| request.finish(Err(cause)));
             request.update_status(now);
+            if let Some(model) = &mut self.draft_model
+                && !matches!(request.status, Status::Decoding | Status::WaitingForMask)
+            {
+                model.release(&mut request.drafting);
+            }
         }
         let finished = self.queue.requests.extract_if(.., |request| request.is_finished());
         let mut retired: Vec<_> = finished.collect();
@@ -108,6 +132,7 @@ impl Scheduler {
         // After a panic in the bookkeeping no page can be trusted.
         catch_panic(|| Ok(self.try_step(now))).unwrap_or_else(|error| {
             self.cache.clear();
+            self.draft_model.iter_mut().for_each(|model| model.clear(&mut self.queue));
             for request in &mut self.queue.requests {
                 request.finish(Err(error.clone()));
                 (0..request.sequences.len()).for_each(|index| request.release_pages(index));
@@ -129,9 +154,11 @@ impl Scheduler {
         // A stream that is read again keeps its pages, but may have to wait for a slot.
         let running = running.min(self.options.max_concurrency);
         let waiting = self.queue.requests.len() - running - paused;
-        let kv_bytes =
-            self.cache.bytes_held_by(self.queue.sequences().map(|(_, sequence)| sequence));
-        let (cache_bytes, profile) = (self.cache.used_bytes() - kv_bytes, self.executor.profile());
+        let held = self.cache.bytes_held_by(self.queue.sequences().map(|(_, sequence)| sequence));
+        let [draft_held, draft_used] =
+            self.draft_model.as_ref().map_or([0; 2], |it| it.bytes(&self.queue));
+        let (kv_bytes, profile) = (held + draft_held, self.executor.profile());
+        let cache_bytes = self.cache.used_bytes() + draft_used - kv_bytes;
         Stats { running, waiting, paused, kv_bytes, cache_bytes, profile, ..self.totals }
     }
 
@@ -157,14 +184,16 @@ impl Scheduler {
                 self.queue.requests[request].release_pages(0);
             }
         }
+        self.cache.keep_freed(true);
         let admitted = self.admit(now);
+        self.cache.keep_freed(false);
         let shares =
             batch::divide(&self.queue, &admitted, self.options.limits, self.cache.max_chunk());
         if shares.is_empty() {
             return self.queue.requests.iter().any(RequestState::is_finished);
         }
         let outcome = catch_panic(|| {
-            self.propose_drafts(&shares);
+            self.propose_drafts(&shares)?;
             // Embeddings are in a pass of their own, which stops at the hidden states.
             let (embeddings, others): (Vec<_>, Vec<_>) =
                 shares.iter().partition(|share| self.queue[share.id].wants_hidden_states());
@@ -172,6 +201,7 @@ impl Scheduler {
             self.run(&embeddings)
         });
         if let Err(error) = outcome {
+            self.draft_model.iter_mut().for_each(|model| model.clear(&mut self.queue));
             for share in shares {
                 self.queue[share.id].discard_states(self.cache.layout());
                 self.queue.requests[share.id.request].finish(Err(error.clone()));
@@ -255,7 +285,7 @@ impl Scheduler {
         if self.queue[id].pending() == 0 {
             self.record_admission(id);
             let request = &mut self.queue.requests[id.request];
-            request.advance(id.index, 0, &mut [], &mut self.sampler, &self.tokens);
+            request.advance(id.index, 0, &mut [], &mut self.samplers.each[0], &self.tokens);
         }
     }
 
@@ -296,26 +326,38 @@ impl Scheduler {
     /// Speculative decoding: fills up a batch that only decodes with draft tokens. Such a batch is
     /// bound by memory bandwidth, so more tokens cost little, but each stream uses up some of that
     /// slack.
-    fn propose_drafts(&mut self, shares: &[Share]) {
-        let SchedulerOptions { draft_cost: Some(cost), limits, .. } = self.options else { return };
-        if shares.iter().all(|share| self.queue[share.id].is_decoding()) {
-            let cost = (cost * shares.len() as f32).min(cost + (1.0 - cost) * 0.85);
-            let mut spare = limits.outputs.min(limits.tokens) - shares.len();
-            for share in shares {
-                let request = &mut self.queue.requests[share.id.request];
-                spare -= request.propose_drafts(spare, cost, &self.tokens);
-            }
+    fn propose_drafts(&mut self, shares: &[Share]) -> Result<()> {
+        let Self { queue, draft_model, samplers, tokens, totals, options, .. } = self;
+        let decodes = |_: &f32| shares.iter().all(|share| queue[share.id].is_decoding());
+        let Some(token_cost) = options.draft_cost.filter(decodes) else { return Ok(()) };
+        let (streams, limits) = (shares.len(), options.limits);
+        let threshold = (token_cost * streams as f32).min(token_cost + (1.0 - token_cost) * 0.85);
+        let mut spare = limits.outputs.min(limits.tokens) - streams;
+        for share in shares {
+            spare -= queue.requests[share.id.request].propose_drafts(spare, threshold, tokens);
         }
+        if let Some(model) = draft_model {
+            let (begun, budget) =
+                (Instant::now(), Budget { tokens: spare, streams, token_cost, threshold });
+            let in_batch = |index| shares.iter().any(|share| share.id.request == index);
+            let requests = queue.requests.iter_mut().enumerate();
+            let requests =
+                requests.filter_map(|(index, request)| in_batch(index).then_some(request));
+            model.propose(requests, budget, (&mut samplers.each[0], tokens))?;
+            totals.decode_seconds += begun.elapsed().as_secs_f64();
+        }
+        Ok(())
     }
 
     /// Runs one forward pass, and hands each sequence its outputs.
     fn run(&mut self, shares: &[Share]) -> Result<()> {
-        let Self { executor, cache, queue, sampler, tokens, totals, .. } = self;
+        let Self { executor, cache, queue, samplers, tokens, totals, .. } = self;
         let Some(first) = shares.first() else { return Ok(()) };
         let pass =
             if queue[first.id].wants_hidden_states() { Executor::embed } else { Executor::forward };
         for share in shares {
             cache.allocate_checkpoints(&mut queue[share.id], share.tokens)?;
+            queue.requests[share.id.request].select_logits(tokens);
         }
         let begun = Instant::now();
         let sequences = queue.select(shares.iter().map(|share| share.id));
@@ -323,35 +365,29 @@ impl Scheduler {
             sequences.zip(shares).map(|(sequence, share)| sequence.segment(share.tokens)).collect();
         let outputs: usize = batch.iter().map(|segment| segment.outputs).sum();
         let size: usize = batch.iter().map(|segment| segment.tokens.len()).sum();
-        let mut rows = pass(&mut **executor, &mut batch)?;
+        let rows = pass(&mut **executor, &mut batch)?;
         let width = rows.len() / outputs.max(1);
         let seconds_per_token = begun.elapsed().as_secs_f64() / size as f64;
 
         totals.steps += 1;
-        let (mut accepted_drafts, mut first_draft) = (Vec::new(), 0);
-        for &Share { id, tokens: count } in shares {
-            let (drafts, was_decoding) = (queue[id].drafts(), queue[id].is_decoding());
-            let own = rows
-                .split_off_mut(..(queue[id].outputs(count) + drafts) * width)
-                .expect("a row for each output");
-            let request = &mut queue.requests[id.request];
-            let generated_before = request.generated();
-            let accepted = request.advance(id.index, count, own, sampler, tokens);
-            request.sample_guided(sampler, tokens);
-            accepted_drafts.push(first_draft..first_draft + accepted);
-            first_draft += drafts;
-
+        let outcomes = samplers.deliver(queue, shares, (rows, width), tokens);
+        for Outcome {
+            share: Share { id, tokens: count },
+            was_decoding,
+            drafts,
+            accepted,
+            generated,
+        } in outcomes
+        {
             let (phase_tokens, phase_seconds) = match was_decoding {
                 true => (&mut totals.decode_tokens, &mut totals.decode_seconds),
                 false => (&mut totals.prefill_tokens, &mut totals.prefill_seconds),
             };
-            *phase_tokens += (count + accepted) as u64;
+            *phase_tokens += (count + accepted.len()) as u64;
             *phase_seconds += (count + drafts) as f64 * seconds_per_token;
             totals.drafted_tokens += drafts as u64;
-            totals.accepted_tokens += accepted as u64;
-            totals.generated_tokens += (request.generated() - generated_before) as u64;
-        }
-        for (&Share { id, .. }, accepted) in shares.iter().zip(accepted_drafts) {
+            totals.accepted_tokens += accepted.len() as u64;
+            totals.generated_tokens += generated as u64;
             if !accepted.is_empty() {
                 executor.accept_drafts(&mut queue[id].table.pages, accepted)?;
             }

@@ -159,7 +159,15 @@ fn a_preempted_stream_takes_its_pages_back_from_a_younger_one() {
 /// A harness with ample memory, unless `budget` says otherwise.
 fn with_groups(windows: &[Option<usize>], recurrent: bool, budget: Option<usize>) -> Harness {
     let (model, budget) = (FakeModel::new(windows, recurrent), budget.unwrap_or(usize::MAX));
-    Harness::with(Setup { model, budget, context: 4096, batch_tokens: 64, slots: 4, drafts: false })
+    Harness::with(Setup {
+        model,
+        budget,
+        context: 4096,
+        batch_tokens: 64,
+        slots: 4,
+        drafts: false,
+        draft_model: None,
+    })
 }
 
 fn ending(start: &[Token], last: Token) -> Vec<Token> {

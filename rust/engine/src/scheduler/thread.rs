@@ -1,7 +1,7 @@
 //! The engine thread, and the intake through which requests reach it from other threads.
 
 use std::collections::HashMap;
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, mpsc};
 use std::thread::{self, JoinHandle, Thread};
 use std::time::{Duration, Instant};
 
@@ -42,11 +42,17 @@ impl Engine {
     pub fn start(scheduler: Scheduler, capacity: usize) -> Result<Self> {
         let intake = Arc::<Mutex<Intake>>::default();
         let shared = CloseOnExit(Arc::clone(&intake));
-        let joiner = (thread::Builder::new().name("rushlight".into()))
-            .spawn(move || serve(scheduler, &shared))
-            .map_err(|error| Error::Failed(format!("can't start the engine thread: {error}")))?;
+        let (report, bound) = mpsc::channel();
+        let run = move || {
+            _ = report.send(scheduler.bind_thread());
+            serve(scheduler, &shared);
+        };
+        let failed = |error| Error::Failed(format!("can't start the engine thread: {error}"));
+        let joiner = thread::Builder::new().name("rushlight".into()).spawn(run).map_err(failed)?;
         let (thread, process) = (joiner.thread().clone(), Process::current());
-        Ok(Self { intake, thread, joiner: Mutex::new(Some(joiner)), process, capacity })
+        let engine = Self { intake, thread, joiner: Mutex::new(Some(joiner)), process, capacity };
+        bound.iter().take(1).try_for_each(|result| result.map_err(failed))?;
+        Ok(engine)
     }
 
     /// Fails in the child of a fork.
@@ -56,8 +62,8 @@ impl Engine {
 
     pub fn submit(&self, request: Request, timeout: Option<Duration>) -> Result<RequestHandle> {
         self.process.check()?;
-        let output =
-            OutputQueue::new(timeout.and_then(|timeout| Instant::now().checked_add(timeout)));
+        let deadline = timeout.and_then(|timeout| Instant::now().checked_add(timeout));
+        let output = OutputQueue::new(deadline, self.thread.clone());
         let mut intake = lock(&self.intake);
         if intake.closed {
             return Err(Error::Closed);
@@ -76,7 +82,7 @@ impl Engine {
         intake.arrivals.push(RequestState::new(request, Arc::clone(&output)));
         drop(intake);
         self.thread.unpark();
-        Ok(RequestHandle::new(output, self.thread.clone()))
+        Ok(RequestHandle::new(output))
     }
 
     pub fn stats(&self) -> Result<Stats> {

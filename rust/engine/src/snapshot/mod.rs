@@ -56,10 +56,10 @@ impl PendingSnapshot {
         Self { tokens, generation, model, earlier_state: None }
     }
 
-    /// Keeps a table's recurrent state, if it has one, before the last token overwrites it.
+    /// Copies a table's recurrent state, if it has one, before the last token overwrites it.
     pub fn keep_state(&mut self, table: &Table) -> Result<()> {
         if let Some(state) = self.model.layout.recurrent_group().and_then(|it| table.page(it, 0)) {
-            let (position, state) = (table.computed, state.exported()?);
+            let (position, state) = (table.computed, state.copied()?);
             self.earlier_state = Some(Checkpoint { position, state });
         }
         Ok(())

@@ -5,21 +5,27 @@ use crate::Heads;
 /// The length of a span: the positions that share one maximum in the online softmax. It is a whole
 /// number of pages, and fixed, because it decides how sums are rounded.
 pub(super) const SPAN: usize = 256;
-/// The most queries (tokens times heads) in a tile. Their scores for a span take 24 KiB of the L1
-/// cache, and 24 divides into the dense matmul's register tiles of 8 or of 6.
-const QUERIES: usize = 24;
-/// The most queries in a tile for a latent cache. Its pages are transposed for each tile, and a
-/// larger tile spreads that cost.
-const LATENT_QUERIES: usize = 48;
+/// The queries (tokens times heads) that go through a span together. Their scores take 24 KiB of
+/// the L1 cache, and 24 divides into the dense matmul's register tiles of 8 or of 6.
+pub(super) const BLOCK: usize = 24;
+/// With fewer tasks than this for each thread, some threads would often wait for a last one.
+pub(super) const TASKS_PER_THREAD: usize = 4;
 
-/// The query heads in a tile. They share a KV head, so this is the largest divisor of the GQA group
-/// size that fits.
-pub(super) fn heads_per_tile(heads: Heads) -> usize {
-    let group = heads.queries / heads.kv;
-    (1..=group.min(QUERIES)).rfind(|&count| group.is_multiple_of(count)).unwrap_or(1)
+/// The most queries in a tile. They share the cost of rounding a span's keys and values, and with
+/// those and their own sums must fit in the L2 cache.
+pub(super) fn most_queries(heads: Heads) -> usize {
+    BLOCK * if heads.dim <= 256 { 8 } else { 4 }
 }
 
-/// The most tokens in a tile.
-pub(super) fn tokens_per_tile(heads: Heads) -> usize {
-    (if heads.latent.is_some() { LATENT_QUERIES } else { QUERIES }) / heads_per_tile(heads)
+/// The query heads in a tile. They share a KV head, so this is the largest divisor of the GQA group
+/// size that is at most `limit`.
+pub(super) fn heads_per_tile(heads: Heads, limit: usize) -> usize {
+    let group = heads.queries / heads.kv;
+    (1..=group.min(limit).min(BLOCK)).rfind(|&count| group.is_multiple_of(count)).unwrap_or(1)
+}
+
+/// The most tokens in a tile of a batch of so many `rows`: as many as leave each thread enough tasks.
+pub(super) fn tokens_per_tile(heads: Heads, rows: usize, threads: usize) -> usize {
+    let queries = rows * heads.queries / (TASKS_PER_THREAD * threads);
+    (queries / BLOCK * BLOCK).clamp(BLOCK, most_queries(heads)) / heads_per_tile(heads, BLOCK)
 }

@@ -7,7 +7,7 @@
 
 use super::inputs::TileInputs;
 use super::shape::TILE_COLUMNS;
-use crate::panel::PREFETCH_BYTES;
+use crate::prefetch::PREFETCH_BYTES;
 use crate::simd::{Simd, prefetch};
 
 /// Runs `tokens` through a `tile` of `[key][TILE_COLUMNS]`. `outputs` gives each token's place for

@@ -7,7 +7,9 @@ use crate::block::{Block, Encode};
 use crate::dense::Dense;
 use crate::simd::Simd;
 
+#[derive(Clone, Copy, Default)]
 pub(crate) struct F32;
+#[derive(Clone, Copy, Default)]
 pub(crate) struct F16;
 pub(crate) struct Bf16;
 
@@ -56,7 +58,8 @@ impl Dense for F16 {
 impl Block for Bf16 {
     const WEIGHTS: usize = 1;
     const BYTES: usize = 2;
-    const NARROW_FIELDS: &[(usize, usize)] = &[(0, 2)];
+    // Two neighbouring weights make a word.
+    const NARROW_FIELDS: &[(usize, usize)] = &[];
 
     fn decode(block: &[u8], weights: &mut [f32]) {
         weights[0] = f32::from_le_bytes([0, 0, block[0], block[1]]);
@@ -65,11 +68,4 @@ impl Block for Bf16 {
     const ENCODE: Option<Encode> = Some(|weights, block| {
         block.copy_from_slice(&bf16::from_f32(weights[0]).to_le_bytes());
     });
-}
-
-impl Dense for Bf16 {
-    #[inline(always)]
-    fn load<S: Simd>(simd: S, from: &[u8]) -> S::F {
-        simd.float_from_bits(simd.shl(simd.load_u16(from), 16))
-    }
 }

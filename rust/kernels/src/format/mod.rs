@@ -17,13 +17,15 @@ mod q6_k;
 mod q8_0;
 
 use std::fmt;
+use std::ops::Range;
 
-pub(crate) use self::float::{F16, F32};
-use crate::activations::Activations;
+use crate::activations::{Activations, RUN};
+use crate::bf16;
 use crate::block::{Block, Encode};
 use crate::dense::{Dense, DenseMatmul};
-use crate::interleave::{gather, interleave};
-use crate::panel::{PANEL, PREFETCH_BYTES};
+use crate::interleave::{dense_element, gather, interleave};
+use crate::panel::PANEL;
+use crate::prefetch::{PREFETCH_BYTES, Prefetch};
 use crate::quantized::Quantized;
 use crate::simd::{Isa, dispatch};
 
@@ -50,7 +52,7 @@ macro_rules! formats {
 formats! {
     F32 = 0: float::F32, dense;
     F16 = 1: float::F16, dense;
-    BF16 = 30: float::Bf16, dense;
+    BF16 = 30: float::Bf16, paired;
     Q8_0 = 8: q8_0::Q8_0, quantized;
     Q5_1 = 7: q5_1::Q5_1, quantized;
     Q5_0 = 6: q5_0::Q5_0, quantized;
@@ -66,13 +68,17 @@ formats! {
     MXFP4 = 39: mxfp4::Mxfp4, quantized;
 }
 
-/// A tile of a matmul's input: F32 for the dense formats, and 8-bit for the quantized ones.
+/// Some columns of a tile of input rows, in each form that a format in use multiplies.
 pub(crate) struct Input<'a> {
+    pub columns: Range<usize>,
     /// `[rows][stride]`
     pub floats: &'a [f32],
     pub stride: usize,
     /// `[columns / RUN][rows]`
     pub quantized: &'a [Activations],
+    /// `[rows][bf16_stride]`
+    pub bf16: &'a [f32],
+    pub bf16_stride: usize,
 }
 
 type Multiply = fn(Isa, &[u8], &Input<'_>, &mut [[f32; PANEL]]);
@@ -83,7 +89,9 @@ struct Entry {
     bytes: usize,
     dequantize: fn(&[u8], &mut [f32]),
     encode: Option<Encode>,
-    interleave: fn(Isa, &[u8], &mut [u8]),
+    /// A panel's rows are padded to a multiple of this many bytes.
+    row_alignment: usize,
+    interleave: fn(Isa, &[u8], usize, &mut [u8]),
     gather: fn(&[u8], usize, &mut [u8]),
     multiply: Multiply,
 }
@@ -102,8 +110,9 @@ impl Entry {
                 }
             },
             encode: B::ENCODE,
-            interleave: |isa, rows, panel| {
-                dispatch!(isa, |simd| interleave::<_, B>(simd, rows, panel))
+            row_alignment: if B::WEIGHTS == 1 { dense_element::<B>() } else { 1 },
+            interleave: |isa, rows, row_bytes, panel| {
+                dispatch!(isa, |simd| interleave::<_, B>(simd, rows, row_bytes, panel))
             },
             gather: gather::<B>,
             multiply,
@@ -143,6 +152,14 @@ impl Format {
         (self.entry().dequantize)(bytes, weights);
     }
 
+    /// Decodes a row of a file to the values that it would have in a panel.
+    pub fn dequantize_as_packed(self, bytes: &[u8], weights: &mut [f32]) {
+        self.dequantize(bytes, weights);
+        if self == Self::BF16 {
+            weights.iter_mut().filter(|it| it.abs() < f32::MIN_POSITIVE).for_each(|it| *it = 0.0);
+        }
+    }
+
     /// Whether [`Self::quantize`] can write it.
     pub fn is_writable(self) -> bool {
         self.entry().encode.is_some()
@@ -160,9 +177,20 @@ impl Format {
             .for_each(|(x, block)| encode(x, block));
     }
 
-    /// Writes up to a panel of consecutive `rows` into `panel`.
-    pub(crate) fn interleave(self, isa: Isa, rows: &[u8], panel: &mut [u8]) {
-        (self.entry().interleave)(isa, rows, panel);
+    /// The bytes that the first so many columns take in a panel.
+    pub(crate) fn panel_bytes(self, columns: usize) -> usize {
+        let Entry { weights, bytes, row_alignment, .. } = *self.entry();
+        // `weights` and `row_alignment` are powers of two, and divisions would show in a decoding step.
+        let row_bytes = (columns >> weights.trailing_zeros()) * bytes;
+        ((row_bytes + row_alignment - 1) & !(row_alignment - 1)) * PANEL
+    }
+
+    /// Writes up to a panel of consecutive `rows`, of `row_bytes` each, into `panel`.
+    pub(crate) fn interleave(self, isa: Isa, rows: &[u8], row_bytes: usize, panel: &mut [u8]) {
+        (self.entry().interleave)(isa, rows, row_bytes, panel);
+        if self == Self::BF16 {
+            bf16::flush_subnormals(isa, panel);
+        }
     }
 
     /// Reads one row back out of some blocks of a panel.
@@ -170,7 +198,7 @@ impl Format {
         (self.entry().gather)(panel, row, out);
     }
 
-    /// Multiplies a panel by `sums.len()` rows of `input`, and adds the results to `sums`.
+    /// Sets `sums` to the products of a panel with so many rows of `input`, over the input's columns.
     pub(crate) fn multiply(
         self,
         isa: Isa,
@@ -178,7 +206,8 @@ impl Format {
         input: &Input<'_>,
         sums: &mut [[f32; PANEL]],
     ) {
-        (self.entry().multiply)(isa, panel, input, sums);
+        let bytes = self.panel_bytes(input.columns.start)..self.panel_bytes(input.columns.end);
+        (self.entry().multiply)(isa, &panel[bytes], input, sums);
     }
 }
 
@@ -188,21 +217,39 @@ impl fmt::Display for Format {
     }
 }
 
-fn quantized<Q: Quantized>(isa: Isa, panel: &[u8], input: &Input<'_>, sums: &mut [[f32; PANEL]]) {
-    dispatch!(isa, |simd| crate::quantized::multiply::<_, Q>(simd, panel, input.quantized, sums));
+fn quantized<Q: Quantized>(isa: Isa, weights: &[u8], input: &Input<'_>, sums: &mut [[f32; PANEL]]) {
+    let x = &input.quantized[input.columns.start / RUN * sums.len()..];
+    dispatch!(isa, |simd| crate::quantized::multiply::<_, Q>(simd, weights, x, sums));
 }
 
-fn dense<D: Dense>(isa: Isa, panel: &[u8], input: &Input<'_>, sums: &mut [[f32; PANEL]]) {
-    let matmul = DenseMatmul {
-        weights: panel,
-        lanes: PANEL,
-        weights_stride: PANEL,
-        x: input.floats,
-        x_stride: input.stride,
+fn dense<D: Dense>(isa: Isa, weights: &[u8], input: &Input<'_>, sums: &mut [[f32; PANEL]]) {
+    let matmul = streaming(weights, &input.floats[input.columns.start..], input.stride, sums);
+    dispatch!(isa, |simd| matmul.run(simd, D::default()));
+}
+
+fn paired<B: Block>(isa: Isa, weights: &[u8], input: &Input<'_>, sums: &mut [[f32; PANEL]]) {
+    let first_pair = input.columns.start * B::BYTES / dense_element::<B>();
+    let x = &input.bf16[first_pair * bf16::values_per_pair(isa)..];
+    bf16::multiply(isa, streaming(weights, x, input.bf16_stride, sums));
+}
+
+/// A matmul that prefetches the weights after its own. With few tokens it reads its own only once,
+/// and stays a little ahead of itself. With more it has the time to fetch all of the next matmul's.
+fn streaming<'a>(
+    weights: &'a [u8],
+    x: &'a [f32],
+    x_stride: usize,
+    sums: &'a mut [[f32; PANEL]],
+) -> DenseMatmul<'a> {
+    let distance = if sums.len() <= 2 { PREFETCH_BYTES } else { weights.len() };
+    DenseMatmul {
+        weights,
+        x,
+        x_stride,
         tokens: sums.len(),
         sums: sums.as_flattened_mut(),
         sums_stride: PANEL,
-        prefetch_from: panel.as_ptr().wrapping_add(PREFETCH_BYTES),
-    };
-    matmul.run::<D>(isa);
+        accumulate: false,
+        prefetch: Prefetch::of(weights).ahead(distance),
+    }
 }

@@ -1,17 +1,20 @@
-//! AVX2 with FMA and F16C: Intel since Haswell, AMD since Zen.
+//! AVX2 with FMA and F16C: Intel since Haswell, AMD since Zen. With AVX-VNNI: Intel since Alder
+//! Lake, AMD since Zen 5.
 
+use std::arch::asm;
 use std::arch::x86_64::*;
 
-use super::ops::{FIRST_BYTES, Simd, intrinsics};
+use super::ops::{FIRST_BYTES, Simd, dot_each, dot_interleaved, intrinsics};
 
 #[derive(Clone, Copy, Debug)]
-pub(crate) struct Avx2(());
+pub(crate) struct Avx2<const VNNI: bool>(());
 
-impl Avx2 {
+impl<const VNNI: bool> Avx2<VNNI> {
     pub fn detect() -> Option<Self> {
         let present = is_x86_feature_detected!("avx2")
             && is_x86_feature_detected!("fma")
-            && is_x86_feature_detected!("f16c");
+            && is_x86_feature_detected!("f16c")
+            && (!VNNI || is_x86_feature_detected!("avxvnni"));
         present.then_some(Self(()))
     }
 
@@ -20,6 +23,9 @@ impl Avx2 {
             _mm256_loadu2_m128i(high[..16].as_ptr().cast(), low[..16].as_ptr().cast())
         }
         fn zip_words(a: __m256i, b: __m256i) -> [__m256i; 2] { [_mm256_unpacklo_epi32(a, b), _mm256_unpackhi_epi32(a, b)] }
+        fn add_quads(sum: __m256i, unsigned: __m256i, signed: __m256i) -> __m256i {
+            { assert!(VNNI); _mm256_dpbusd_avx_epi32(sum, unsigned, signed) }
+        }
         // Sums of two neighbouring products, in 16 bits.
         fn pairs(unsigned: __m256i, signed: __m256i) -> __m256i { _mm256_maddubs_epi16(unsigned, signed) }
         fn add_pairs(a: __m256i, b: __m256i) -> __m256i { _mm256_add_epi16(a, b) }
@@ -32,9 +38,27 @@ impl Avx2 {
     }
 }
 
-impl Simd for Avx2 {
+/// `vpdpwssd`, which LLVM would split into two instructions if it were given the intrinsic.
+#[target_feature(enable = "avx2,avxvnni")]
+#[inline]
+fn add_word_pairs(mut sum: __m256i, a: __m256i, b: __m256i) -> __m256i {
+    // SAFETY: the function's features have the instruction, which touches only these registers.
+    unsafe {
+        asm!(
+            "{{vex}} vpdpwssd {sum}, {a}, {b}",
+            sum = inout(ymm_reg) sum,
+            a = in(ymm_reg) a,
+            b = in(ymm_reg) b,
+            options(pure, nomem, nostack, preserves_flags),
+        );
+    }
+    sum
+}
+
+impl<const VNNI: bool> Simd for Avx2<VNNI> {
     const LANES: usize = 8;
     const HAS_32_REGISTERS: bool = false;
+    const HAS_BYTE_DOT: bool = VNNI;
     type F = __m256;
     type I = __m256i;
 
@@ -44,8 +68,12 @@ impl Simd for Avx2 {
         fn avx2<R>(body: impl FnOnce() -> R) -> R {
             body()
         }
+        #[target_feature(enable = "avx2,fma,f16c,avxvnni")]
+        fn avxvnni<R>(body: impl FnOnce() -> R) -> R {
+            body()
+        }
         // SAFETY: `self` proves that these features were detected.
-        unsafe { avx2(body) }
+        unsafe { if VNNI { avxvnni(body) } else { avx2(body) } }
     }
 
     intrinsics! {
@@ -53,6 +81,11 @@ impl Simd for Avx2 {
         fn load(from: &[f32]) -> __m256 { _mm256_loadu_ps(from[..8].as_ptr()) }
         fn load_f16(from: &[u8]) -> __m256 { _mm256_cvtph_ps(_mm_loadu_si128(from[..16].as_ptr().cast())) }
         fn store(x: __m256, to: &mut [f32]) { _mm256_storeu_ps(to[..8].as_mut_ptr(), x) }
+        fn add(a: __m256, b: __m256) -> __m256 { _mm256_add_ps(a, b) }
+        fn sub(a: __m256, b: __m256) -> __m256 { _mm256_sub_ps(a, b) }
+        fn div(a: __m256, b: __m256) -> __m256 { _mm256_div_ps(a, b) }
+        fn max(a: __m256, b: __m256) -> __m256 { _mm256_max_ps(a, b) }
+        fn zero_if_less(x: __m256, a: __m256, b: __m256) -> __m256 { _mm256_andnot_ps(_mm256_cmp_ps::<_CMP_LT_OQ>(a, b), x) }
         fn mul(a: __m256, b: __m256) -> __m256 { _mm256_mul_ps(a, b) }
         fn mul_add(a: __m256, b: __m256, c: __m256) -> __m256 { _mm256_fmadd_ps(a, b, c) }
 
@@ -74,6 +107,27 @@ impl Simd for Avx2 {
         fn shl(a: __m256i, bits: usize) -> __m256i { _mm256_sllv_epi32(a, _mm256_set1_epi32(bits as i32)) }
         fn shr(a: __m256i, bits: usize) -> __m256i { _mm256_srlv_epi32(a, _mm256_set1_epi32(bits as i32)) }
         fn sar(a: __m256i, bits: usize) -> __m256i { _mm256_srav_epi32(a, _mm256_set1_epi32(bits as i32)) }
+        fn store_u8(x: __m256i, to: &mut [u8]) {{
+            let firsts = _mm256_shuffle_epi8(x, _mm256_set1_epi32(0x0c08_0400));
+            let joined = _mm_unpacklo_epi32(_mm256_castsi256_si128(firsts), _mm256_extracti128_si256::<1>(firsts));
+            _mm_storel_epi64(to[..8].as_mut_ptr().cast(), joined)
+        }}
+        fn unzip(a: __m256i, b: __m256i) -> [__m256i; 2] {{
+            // The shuffle works within halves, which the permutation then puts in order.
+            let (a, b) = (_mm256_castsi256_ps(a), _mm256_castsi256_ps(b));
+            [
+                _mm256_permute4x64_epi64::<0xd8>(_mm256_castps_si256(_mm256_shuffle_ps::<0x88>(a, b))),
+                _mm256_permute4x64_epi64::<0xd8>(_mm256_castps_si256(_mm256_shuffle_ps::<0xdd>(a, b))),
+            ]
+        }}
+        fn pair(low: __m256i, high: __m256i) -> __m256i { _mm256_blend_epi16::<0xaa>(low, _mm256_slli_epi32::<16>(high)) }
+        fn add_int(a: __m256i, b: __m256i) -> __m256i { _mm256_add_epi32(a, b) }
+        fn max_int(a: __m256i, b: __m256i) -> __m256i { _mm256_max_epi32(a, b) }
+        fn max_i16(a: __m256i, b: __m256i) -> __m256i { _mm256_max_epi16(a, b) }
+        fn dot_i16(a: __m256i, b: __m256i, sum: __m256i) -> __m256i {
+            if VNNI { add_word_pairs(sum, a, b) } else { _mm256_add_epi32(sum, _mm256_madd_epi16(a, b)) }
+        }
+        fn to_bits(a: __m256) -> __m256i { _mm256_castps_si256(a) }
         fn sub_int(a: __m256i, b: __m256i) -> __m256i { _mm256_sub_epi32(a, b) }
         fn to_float(a: __m256i) -> __m256 { _mm256_cvtepi32_ps(a) }
         fn float_from_bits(a: __m256i) -> __m256 { _mm256_castsi256_ps(a) }
@@ -93,7 +147,13 @@ impl Simd for Avx2 {
     #[inline(always)]
     fn dot(self, bits: usize, codes: &[__m256i], x: &[[i8; 4]], bias: __m256i) -> __m256i {
         let x: &[[i8; 4]] = &x[..codes.len()];
-        if bits == 8 {
+        if VNNI {
+            let mut sum = bias;
+            for (&codes, &x) in codes.iter().zip(x) {
+                sum = self.add_quads(sum, codes, self.splat_int(bytemuck::cast(x)));
+            }
+            return sum;
+        } else if bits == 8 {
             // 2 * 255 * 127 would saturate 16 bits, but 2 * 128 * 127 doesn't: centre the codes,
             // which stands in for the bias, and move their signs onto `x`.
             let mut sum = self.splat_int(0);
@@ -116,5 +176,27 @@ impl Simd for Avx2 {
             }
         }
         sum
+    }
+
+    #[inline(always)]
+    fn dot_tile<const TOKENS: usize, const VECTORS: usize>(
+        self,
+        bits: usize,
+        codes: [&[__m256i]; VECTORS],
+        x: [&[[i8; 4]]; TOKENS],
+        biases: [[__m256i; VECTORS]; TOKENS],
+    ) -> [[__m256i; VECTORS]; TOKENS] {
+        if VNNI {
+            dot_interleaved(
+                self,
+                #[inline(always)]
+                |sum, a, b| self.add_quads(sum, a, b),
+                codes,
+                x,
+                biases,
+            )
+        } else {
+            dot_each(self, bits, codes, x, biases)
+        }
     }
 }

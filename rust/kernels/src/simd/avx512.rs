@@ -1,8 +1,10 @@
-//! AVX-512: with VNNI, Intel since Cascade Lake and AMD since Zen 4; without it, Skylake.
+//! AVX-512: with VNNI, Intel since Cascade Lake and AMD since Zen 4; without it, Skylake. BF16 dot
+//! products came with Cooper Lake and Zen 4.
 
+use std::arch::asm;
 use std::arch::x86_64::*;
 
-use super::ops::{FIRST_BYTES, Simd, intrinsics};
+use super::ops::{FIRST_BYTES, Simd, dot_each, dot_interleaved, intrinsics};
 
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Avx512<const VNNI: bool>(());
@@ -59,9 +61,28 @@ impl<const VNNI: bool> Avx512<VNNI> {
     }
 }
 
+/// `vpdpwssd`. Given the intrinsic, LLVM splits it into two instructions, to shorten a latency that
+/// the kernels hide anyway.
+#[target_feature(enable = "avx512f,avx512vnni")]
+#[inline]
+fn add_word_pairs(mut sum: __m512i, a: __m512i, b: __m512i) -> __m512i {
+    // SAFETY: the function's features have the instruction, which touches only these registers.
+    unsafe {
+        asm!(
+            "vpdpwssd {sum}, {a}, {b}",
+            sum = inout(zmm_reg) sum,
+            a = in(zmm_reg) a,
+            b = in(zmm_reg) b,
+            options(pure, nomem, nostack, preserves_flags),
+        );
+    }
+    sum
+}
+
 impl<const VNNI: bool> Simd for Avx512<VNNI> {
     const LANES: usize = 16;
     const HAS_32_REGISTERS: bool = true;
+    const HAS_BYTE_DOT: bool = VNNI;
     type F = __m512;
     type I = __m512i;
 
@@ -84,6 +105,11 @@ impl<const VNNI: bool> Simd for Avx512<VNNI> {
         fn load(from: &[f32]) -> __m512 { _mm512_loadu_ps(from[..16].as_ptr()) }
         fn load_f16(from: &[u8]) -> __m512 { _mm512_cvtph_ps(_mm256_loadu_si256(from[..32].as_ptr().cast())) }
         fn store(x: __m512, to: &mut [f32]) { _mm512_storeu_ps(to[..16].as_mut_ptr(), x) }
+        fn add(a: __m512, b: __m512) -> __m512 { _mm512_add_ps(a, b) }
+        fn sub(a: __m512, b: __m512) -> __m512 { _mm512_sub_ps(a, b) }
+        fn div(a: __m512, b: __m512) -> __m512 { _mm512_div_ps(a, b) }
+        fn max(a: __m512, b: __m512) -> __m512 { _mm512_max_ps(a, b) }
+        fn zero_if_less(x: __m512, a: __m512, b: __m512) -> __m512 { _mm512_maskz_mov_ps(_mm512_cmp_ps_mask::<_CMP_NLT_UQ>(a, b), x) }
         fn mul(a: __m512, b: __m512) -> __m512 { _mm512_mul_ps(a, b) }
         fn mul_add(a: __m512, b: __m512, c: __m512) -> __m512 { _mm512_fmadd_ps(a, b, c) }
 
@@ -104,6 +130,20 @@ impl<const VNNI: bool> Simd for Avx512<VNNI> {
         fn shl(a: __m512i, bits: usize) -> __m512i { _mm512_sllv_epi32(a, _mm512_set1_epi32(bits as i32)) }
         fn shr(a: __m512i, bits: usize) -> __m512i { _mm512_srlv_epi32(a, _mm512_set1_epi32(bits as i32)) }
         fn sar(a: __m512i, bits: usize) -> __m512i { _mm512_srav_epi32(a, _mm512_set1_epi32(bits as i32)) }
+        fn store_u8(x: __m512i, to: &mut [u8]) { _mm_storeu_si128(to[..16].as_mut_ptr().cast(), _mm512_cvtepi32_epi8(x)) }
+        fn unzip(a: __m512i, b: __m512i) -> [__m512i; 2] {{
+            let even = _mm512_setr_epi32(0, 2, 4, 6, 8, 10, 12, 14, 16, 18, 20, 22, 24, 26, 28, 30);
+            let odd = _mm512_add_epi32(even, _mm512_set1_epi32(1));
+            [_mm512_permutex2var_epi32(a, even, b), _mm512_permutex2var_epi32(a, odd, b)]
+        }}
+        fn pair(low: __m512i, high: __m512i) -> __m512i { _mm512_mask_blend_epi16(0xaaaa_aaaa, low, _mm512_slli_epi32::<16>(high)) }
+        fn add_int(a: __m512i, b: __m512i) -> __m512i { _mm512_add_epi32(a, b) }
+        fn max_int(a: __m512i, b: __m512i) -> __m512i { _mm512_max_epi32(a, b) }
+        fn max_i16(a: __m512i, b: __m512i) -> __m512i { _mm512_max_epi16(a, b) }
+        fn dot_i16(a: __m512i, b: __m512i, sum: __m512i) -> __m512i {
+            if VNNI { add_word_pairs(sum, a, b) } else { _mm512_add_epi32(sum, _mm512_madd_epi16(a, b)) }
+        }
+        fn to_bits(a: __m512) -> __m512i { _mm512_castps_si512(a) }
         fn sub_int(a: __m512i, b: __m512i) -> __m512i { _mm512_sub_epi32(a, b) }
         fn to_float(a: __m512i) -> __m512 { _mm512_cvtepi32_ps(a) }
         fn float_from_bits(a: __m512i) -> __m512 { _mm512_castsi512_ps(a) }
@@ -131,5 +171,68 @@ impl<const VNNI: bool> Simd for Avx512<VNNI> {
             sum = self.add_quads(sum, codes, self.splat_int(bytemuck::cast(x)));
         }
         sum
+    }
+
+    #[inline(always)]
+    fn dot_tile<const TOKENS: usize, const VECTORS: usize>(
+        self,
+        bits: usize,
+        codes: [&[__m512i]; VECTORS],
+        x: [&[[i8; 4]]; TOKENS],
+        biases: [[__m512i; VECTORS]; TOKENS],
+    ) -> [[__m512i; VECTORS]; TOKENS] {
+        if VNNI {
+            dot_interleaved(
+                self,
+                #[inline(always)]
+                |sum, a, b| self.add_quads(sum, a, b),
+                codes,
+                x,
+                biases,
+            )
+        } else {
+            dot_each(self, bits, codes, x, biases)
+        }
+    }
+}
+
+/// AVX-512 with VNNI and BF16. Only the BF16 matmul is compiled for it, and all else for `vectors`.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Avx512Bf16 {
+    pub vectors: Avx512<true>,
+    proof: (),
+}
+
+impl Avx512Bf16 {
+    pub fn detect() -> Option<Self> {
+        let vectors = Avx512::detect()?;
+        is_x86_feature_detected!("avx512bf16").then_some(Self { vectors, proof: () })
+    }
+
+    /// As [`Simd::enable`].
+    #[inline(always)]
+    pub fn enable<R>(self, body: impl FnOnce() -> R) -> R {
+        #[target_feature(enable = "avx512f,avx512bw,avx512dq,avx512vl,avx512vnni,avx512bf16")]
+        fn avx512bf16<R>(body: impl FnOnce() -> R) -> R {
+            body()
+        }
+        let () = self.proof;
+        // SAFETY: `self` proves that these features were detected.
+        unsafe { avx512bf16(body) }
+    }
+
+    /// In each lane, two fused multiply-adds onto `sum`: of the high BF16 halves of `a` and `b`, and
+    /// then of the low ones. Subnormal inputs and results count as zero.
+    #[inline(always)]
+    pub fn dot(self, a: __m512, b: __m512, sum: __m512) -> __m512 {
+        use std::mem::transmute;
+        // SAFETY: `self` proves that the instruction exists, and any bits are valid in both types.
+        unsafe {
+            _mm512_dpbf16_ps(
+                sum,
+                transmute::<__m512, __m512bh>(a),
+                transmute::<__m512, __m512bh>(b),
+            )
+        }
     }
 }

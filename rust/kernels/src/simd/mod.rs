@@ -14,6 +14,8 @@ mod neon;
 mod ops;
 mod scalar;
 
+#[cfg(target_arch = "x86_64")]
+pub(crate) use self::avx512::{Avx512, Avx512Bf16};
 pub use self::isa::Isa;
 pub(crate) use self::isa::{Detected, dispatch};
 pub(crate) use self::ops::{Simd, prefetch, unroll};

@@ -1,5 +1,16 @@
 //! The vector operations that the kernels are written in, and macros for writing them.
 
+/// Repeats an expression for each index below a constant `count` of at most 8, so that what depends
+/// on the index is constant too. A block has at most 8 runs.
+macro_rules! unroll {
+    ($count:expr, |$index:ident| $body:expr) => { unroll!(@for $count, $index, $body, 0 1 2 3 4 5 6 7) };
+    (@for $count:expr, $index:ident, $body:expr, $($number:literal)*) => {
+        // `const` keeps the copies that never run from being compiled.
+        $(if const { $number < $count } { let $index: usize = $number; $body })*
+    };
+}
+pub(crate) use unroll;
+
 /// Operations on `LANES` 32-bit lanes. Loads and stores panic on a slice that is too short.
 ///
 /// Code generic over this trait must be `#[inline(always)]` all the way up to [`Simd::enable`],
@@ -9,6 +20,9 @@ pub(crate) trait Simd: Copy {
     const LANES: usize;
     /// Whether there are 32 vector registers, enough for the matmuls' larger register tiles.
     const HAS_32_REGISTERS: bool;
+    /// Whether one instruction adds four products of bytes to each lane. Such an instruction has a
+    /// long latency, so a matmul has to keep the sums of several tokens going.
+    const HAS_BYTE_DOT: bool;
     type F: Copy;
     type I: Copy;
 
@@ -19,7 +33,14 @@ pub(crate) trait Simd: Copy {
     fn load(self, from: &[f32]) -> Self::F;
     fn load_f16(self, from: &[u8]) -> Self::F;
     fn store(self, x: Self::F, to: &mut [f32]);
+    fn add(self, a: Self::F, b: Self::F) -> Self::F;
+    fn sub(self, a: Self::F, b: Self::F) -> Self::F;
     fn mul(self, a: Self::F, b: Self::F) -> Self::F;
+    fn div(self, a: Self::F, b: Self::F) -> Self::F;
+    /// The greater of the two. If one is NaN, it may be either.
+    fn max(self, a: Self::F, b: Self::F) -> Self::F;
+    /// `x`, but zero in the lanes where `a < b`.
+    fn zero_if_less(self, x: Self::F, a: Self::F, b: Self::F) -> Self::F;
     /// `a * b + c`, rounded once.
     fn mul_add(self, a: Self::F, b: Self::F, c: Self::F) -> Self::F;
 
@@ -32,6 +53,12 @@ pub(crate) trait Simd: Copy {
     fn store_int(self, x: Self::I, to: &mut [u8]);
     /// Stores two bytes from each lane, which must be below 2^16.
     fn store_u16(self, x: Self::I, to: &mut [u8]);
+    /// Stores the low byte of each lane.
+    fn store_u8(self, x: Self::I, to: &mut [u8]);
+    /// The even lanes of `a` followed by those of `b`, and the same for the odd lanes.
+    fn unzip(self, a: Self::I, b: Self::I) -> [Self::I; 2];
+    /// Joins the low 16 bits of each lane of `low` and of `high` into one lane.
+    fn pair(self, low: Self::I, high: Self::I) -> Self::I;
     /// Loads four words from `row(lane)` for each lane. Vector `i` of the result has every word
     /// `i`.
     fn transpose_words<'a>(self, row: impl Fn(usize) -> &'a [u8]) -> [Self::I; 4];
@@ -45,9 +72,17 @@ pub(crate) trait Simd: Copy {
     fn shr(self, a: Self::I, bits: usize) -> Self::I;
     /// Shifts right, keeping the sign.
     fn sar(self, a: Self::I, bits: usize) -> Self::I;
+    fn add_int(self, a: Self::I, b: Self::I) -> Self::I;
+    /// The greater of each two signed 16-bit halves.
+    fn max_i16(self, a: Self::I, b: Self::I) -> Self::I;
+    fn max_int(self, a: Self::I, b: Self::I) -> Self::I;
     fn sub_int(self, a: Self::I, b: Self::I) -> Self::I;
     fn to_float(self, a: Self::I) -> Self::F;
     fn float_from_bits(self, a: Self::I) -> Self::F;
+    fn to_bits(self, a: Self::F) -> Self::I;
+
+    /// In each lane, `sum` plus the two products of the signed 16-bit halves of `a` and `b`.
+    fn dot_i16(self, a: Self::I, b: Self::I, sum: Self::I) -> Self::I;
 
     /// In each lane, the exact `bias + sum(code * x)` over the four bytes of each of `codes`.
     ///
@@ -55,11 +90,95 @@ pub(crate) trait Simd: Copy {
     /// `-128 * sum(x)`, which lets an instruction set multiply signed bytes instead.
     fn dot(self, bits: usize, codes: &[Self::I], x: &[[i8; 4]], bias: Self::I) -> Self::I;
 
+    /// [`Simd::dot`] of each vector of rows with each token, onto `biases[token][vector]`.
+    #[inline(always)]
+    fn dot_tile<const TOKENS: usize, const VECTORS: usize>(
+        self,
+        bits: usize,
+        codes: [&[Self::I]; VECTORS],
+        x: [&[[i8; 4]]; TOKENS],
+        biases: [[Self::I; VECTORS]; TOKENS],
+    ) -> [[Self::I; VECTORS]; TOKENS] {
+        dot_each(self, bits, codes, x, biases)
+    }
+
     /// `(a >> shift) & mask`
     #[inline(always)]
     fn field(self, a: Self::I, shift: usize, mask: i32) -> Self::I {
         self.and(self.shr(a, shift), self.splat_int(mask))
     }
+
+    /// Joins neighbouring lanes: those of `a` give the first half of the result, and those of `b`
+    /// the second.
+    #[inline(always)]
+    fn join_neighbours(
+        self,
+        a: Self::I,
+        b: Self::I,
+        join: impl Fn(Self::I, Self::I) -> Self::I,
+    ) -> Self::I {
+        let [even, odd] = self.unzip(a, b);
+        join(even, odd)
+    }
+
+    /// Reduces `LANES` vectors at once: lane `i` of the result joins all lanes of `vector(i)`.
+    /// Neighbours are joined first, and then neighbouring results.
+    #[inline(always)]
+    fn reduce_each(
+        self,
+        mut vector: impl FnMut(usize) -> Self::I,
+        join: impl Fn(Self::I, Self::I) -> Self::I + Copy,
+    ) -> Self::I {
+        let mut level = [self.splat_int(0); 8];
+        for (i, joined) in level[..Self::LANES / 2].iter_mut().enumerate() {
+            *joined = self.join_neighbours(vector(2 * i), vector(2 * i + 1), join);
+        }
+        for count in [4, 2, 1] {
+            for i in 0..if count < Self::LANES / 2 { count } else { 0 } {
+                level[i] = self.join_neighbours(level[2 * i], level[2 * i + 1], join);
+            }
+        }
+        level[0]
+    }
+}
+
+/// [`Simd::dot_tile`], one dot product after the other.
+#[inline(always)]
+pub(super) fn dot_each<S: Simd, const TOKENS: usize, const VECTORS: usize>(
+    simd: S,
+    bits: usize,
+    codes: [&[S::I]; VECTORS],
+    x: [&[[i8; 4]]; TOKENS],
+    mut sums: [[S::I; VECTORS]; TOKENS],
+) -> [[S::I; VECTORS]; TOKENS] {
+    for t in 0..TOKENS {
+        for v in 0..VECTORS {
+            sums[t][v] = simd.dot(bits, codes[v], x[t], sums[t][v]);
+        }
+    }
+    sums
+}
+
+/// [`Simd::dot_tile`] by an instruction that adds four products of bytes to a sum. It takes a word
+/// of all dot products at a time, so that no instruction waits for the one before it.
+#[cfg(target_arch = "x86_64")]
+#[inline(always)]
+pub(super) fn dot_interleaved<S: Simd, const TOKENS: usize, const VECTORS: usize>(
+    simd: S,
+    add_quads: impl Fn(S::I, S::I, S::I) -> S::I,
+    codes: [&[S::I]; VECTORS],
+    x: [&[[i8; 4]]; TOKENS],
+    mut sums: [[S::I; VECTORS]; TOKENS],
+) -> [[S::I; VECTORS]; TOKENS] {
+    for word in 0..codes[0].len() {
+        for t in 0..TOKENS {
+            let x = simd.splat_int(bytemuck::cast(x[t][word]));
+            for v in 0..VECTORS {
+                sums[t][v] = add_quads(sums[t][v], codes[v][word], x);
+            }
+        }
+    }
+    sums
 }
 
 /// The shuffle of 16 bytes that fills each word with its first byte.
@@ -83,14 +202,6 @@ pub(crate) fn prefetch(address: *const u8) {
     #[cfg(not(any(target_arch = "x86_64", target_arch = "aarch64")))]
     let _ = address;
 }
-
-/// Repeats an expression for each index below 8, so that what depends on the index is constant. A
-/// block has at most 8 runs.
-macro_rules! unroll {
-    (|$index:ident| $body:expr) => { unroll!(@for $index, $body, 0 1 2 3 4 5 6 7) };
-    (@for $index:ident, $body:expr, $($number:literal)*) => { $({ let $index: usize = $number; $body })* };
-}
-pub(crate) use unroll;
 
 /// Defines methods that are each one expression of intrinsics.
 #[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]

@@ -20,9 +20,16 @@ macro_rules! lanewise {
     )*};
 }
 
+/// The signed low half of a lane.
+#[inline(always)]
+fn low(lane: i32) -> i32 {
+    (lane as i16).into()
+}
+
 impl Simd for Scalar {
     const LANES: usize = LANES;
     const HAS_32_REGISTERS: bool = false;
+    const HAS_BYTE_DOT: bool = false;
     type F = [f32; LANES];
     type I = [i32; LANES];
 
@@ -34,6 +41,11 @@ impl Simd for Scalar {
         fn splat(x: f32) -> Self::F { |_| x }
         fn load(from: &[f32]) -> Self::F { |i| from[i] }
         fn load_f16(from: &[u8]) -> Self::F { |i| f16::from_le_bytes(from.as_chunks().0[i]).to_f32() }
+        fn add(a: Self::F, b: Self::F) -> Self::F { |i| a[i] + b[i] }
+        fn sub(a: Self::F, b: Self::F) -> Self::F { |i| a[i] - b[i] }
+        fn div(a: Self::F, b: Self::F) -> Self::F { |i| a[i] / b[i] }
+        fn max(a: Self::F, b: Self::F) -> Self::F { |i| if a[i] > b[i] { a[i] } else { b[i] } }
+        fn zero_if_less(x: Self::F, a: Self::F, b: Self::F) -> Self::F { |i| if a[i] < b[i] { 0.0 } else { x[i] } }
         fn mul(a: Self::F, b: Self::F) -> Self::F { |i| a[i] * b[i] }
         fn mul_add(a: Self::F, b: Self::F, c: Self::F) -> Self::F { |i| a[i].mul_add(b[i], c[i]) }
 
@@ -50,7 +62,17 @@ impl Simd for Scalar {
         fn shl(a: Self::I, bits: usize) -> Self::I { |i| a[i] << bits }
         fn shr(a: Self::I, bits: usize) -> Self::I { |i| (a[i] as u32 >> bits) as i32 }
         fn sar(a: Self::I, bits: usize) -> Self::I { |i| a[i] >> bits }
-        fn sub_int(a: Self::I, b: Self::I) -> Self::I { |i| a[i] - b[i] }
+        fn pair(low: Self::I, high: Self::I) -> Self::I { |i| low[i] & 0xffff | high[i] << 16 }
+        fn add_int(a: Self::I, b: Self::I) -> Self::I { |i| a[i].wrapping_add(b[i]) }
+        fn sub_int(a: Self::I, b: Self::I) -> Self::I { |i| a[i].wrapping_sub(b[i]) }
+        fn max_int(a: Self::I, b: Self::I) -> Self::I { |i| a[i].max(b[i]) }
+        fn max_i16(a: Self::I, b: Self::I) -> Self::I {
+            |i| low(a[i]).max(low(b[i])) & 0xffff | (a[i] >> 16).max(b[i] >> 16) << 16
+        }
+        fn dot_i16(a: Self::I, b: Self::I, sum: Self::I) -> Self::I {
+            |i| sum[i].wrapping_add(low(a[i]) * low(b[i])).wrapping_add((a[i] >> 16) * (b[i] >> 16))
+        }
+        fn to_bits(a: Self::F) -> Self::I { |i| a[i].to_bits() as i32 }
         fn to_float(a: Self::I) -> Self::F { |i| a[i] as f32 }
         fn float_from_bits(a: Self::I) -> Self::F { |i| f32::from_bits(a[i] as u32) }
     }
@@ -68,6 +90,16 @@ impl Simd for Scalar {
     #[inline(always)]
     fn store_u16(self, x: Self::I, to: &mut [u8]) {
         to[..2 * LANES].copy_from_slice(x.map(|x| (x as u16).to_le_bytes()).as_flattened());
+    }
+
+    #[inline(always)]
+    fn store_u8(self, x: Self::I, to: &mut [u8]) {
+        to[..LANES].copy_from_slice(&x.map(|x| x as u8));
+    }
+
+    #[inline(always)]
+    fn unzip(self, a: Self::I, b: Self::I) -> [Self::I; 2] {
+        [[a[0], a[2], b[0], b[2]], [a[1], a[3], b[1], b[3]]]
     }
 
     #[inline(always)]

@@ -97,7 +97,7 @@ pub fn files() -> [tempfile::NamedTempFile; 2] {
 pub fn executor(path: &Path, cpu: Cpu, limits: BatchLimits, mmap: bool) -> (CpuExecutor, KvPool) {
     let plan = Checkpoint::open(path).unwrap().plan().unwrap().plan;
     let (pool, residence) =
-        (KvPool::new(plan.cache.clone(), usize::MAX), Residence { mmap, mlock: false });
+        (KvPool::new(plan.cache.clone(), usize::MAX), &Residence { mmap, ..Residence::default() });
     (CpuExecutor::new(plan, cpu, limits, residence, &mut |_, _, _| Ok(())).unwrap(), pool)
 }
 

@@ -1,0 +1,72 @@
+"""The weights that loads keep on disk: quantized for `quantize=`, and packed for `mmap=True`."""
+
+import os
+import re
+import shutil
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+from .sources import Source
+from .system import cache_folder
+
+PACKED_LIMIT = 32 << 30
+_LABEL_BYTES = 256
+_QUANTIZED = re.compile(r"[0-9a-f]{32}-(\w+)\.gguf")
+_PACKED = re.compile(r"[0-9a-f]{32}\.panels")
+
+
+@dataclass(frozen=True, slots=True)
+class Entry:
+    """A file in the cache."""
+
+    kind: Literal["packed", "quantized"]
+    about: str
+    """The model of packed weights, or the recipe of quantized ones."""
+    path: Path
+    bytes: int
+    time: float
+    """When packed weights were last loaded, or quantized ones were made."""
+
+
+def packed_limit() -> int:
+    """The most bytes of packed weights that are kept."""
+    text = os.environ.get("RUSHLIGHT_PACKED_LIMIT") or str(PACKED_LIMIT)
+    if not text.isdecimal():
+        raise ValueError(f"RUSHLIGHT_PACKED_LIMIT is {text!r}, but must be a number of bytes")
+    return min(int(text), 2**63)
+
+
+def label(source: Source) -> str:
+    """What a listing calls a model. The end of a path says most, and needn't be valid Unicode."""
+    return os.fsencode(source)[-_LABEL_BYTES:].decode(errors="ignore")
+
+
+def packed_settings(source: Source) -> dict[str, object] | None:
+    """What the extension needs to keep a model's packed weights, or `None` if none are kept."""
+    if not (limit := packed_limit()):
+        return None
+    folder, free = cache_folder().absolute() / "packed", 0
+    for place in (folder, *folder.parents):
+        with suppress(OSError):
+            free = shutil.disk_usage(place).free
+            break
+    return {"folder": folder, "limit": limit, "disk_room": free // 2, "label": label(source)}
+
+
+def entries() -> list[Entry]:
+    """The cache's weights, the latest first. Any other file in its folder is not Rushlight's."""
+    found, folder = [], cache_folder()
+    for path in [*folder.glob("*.gguf"), *folder.glob("packed/*.panels")]:
+        # Another process may have just removed it.
+        with suppress(FileNotFoundError):
+            state = path.stat()
+            if name := _QUANTIZED.fullmatch(path.name):
+                found.append(Entry("quantized", name[1], path, state.st_size, state.st_mtime))
+            elif _PACKED.fullmatch(path.name):
+                with path.open("rb") as file:
+                    file.seek(max(0, state.st_size - _LABEL_BYTES))
+                    model = file.read().rstrip(b"\0").decode(errors="replace")
+                found.append(Entry("packed", model, path, state.st_size, state.st_mtime))
+    return sorted(found, key=lambda entry: -entry.time)

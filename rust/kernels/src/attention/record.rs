@@ -1,0 +1,70 @@
+//! A record is one query's state in the online softmax: its weighted sum of values, padding that
+//! keeps records aligned, and last the greatest score and the sum of the weights.
+
+use crate::Heads;
+use crate::math::{exp, greater};
+use crate::panel::PANEL;
+
+const PADDING: usize = 16;
+
+/// The values in a record: a head's, padded to whole panels.
+pub(super) fn width(heads: Heads) -> usize {
+    heads.value_dim().next_multiple_of(PANEL)
+}
+
+pub(super) fn len(heads: Heads) -> usize {
+    width(heads) + PADDING
+}
+
+/// A record's values, and its greatest score and sum of weights.
+#[inline(always)]
+pub(super) fn parts(record: &mut [f32]) -> (&mut [f32], &mut [f32; 2]) {
+    let (values, rest) = record.split_at_mut(record.len() - PADDING);
+    (values, rest.last_chunk_mut().expect("the padding holds both"))
+}
+
+/// How two partial results are added up: both are rescaled to the greater of their maxima.
+#[derive(Clone, Copy, Default)]
+pub(super) struct Rescaling {
+    pub earlier: f32,
+    pub later: f32,
+}
+
+impl Rescaling {
+    #[inline(always)]
+    pub fn new(earlier_maximum: f32, later_maximum: f32) -> Self {
+        let greatest = greater(earlier_maximum, later_maximum);
+        Self { earlier: exp(earlier_maximum - greatest), later: exp(later_maximum - greatest) }
+    }
+
+    /// Merges a later span's `values`, maximum and sum into the record `total`.
+    #[inline(always)]
+    pub fn merge(
+        self,
+        total: &mut [f32],
+        values: impl Iterator<Item = f32>,
+        [maximum, sum]: [f32; 2],
+    ) {
+        let (totals, [total_maximum, total_sum]) = parts(total);
+        *total_maximum = greater(*total_maximum, maximum);
+        *total_sum = sum.mul_add(self.later, *total_sum * self.earlier);
+        for (total, value) in totals.iter_mut().zip(values) {
+            *total = value.mul_add(self.later, *total * self.earlier);
+        }
+    }
+}
+
+/// Merges the record of a later span into `total`.
+#[inline(always)]
+pub(super) fn merge(total: &mut [f32], later: &mut [f32]) {
+    let (values, &mut statistics) = parts(later);
+    let rescaling = Rescaling::new(parts(total).1[0], statistics[0]);
+    rescaling.merge(total, values.iter().copied(), statistics);
+}
+
+/// Writes the result of a record that has taken in every span.
+#[inline(always)]
+pub(super) fn normalize(record: &[f32], out: &mut [f32]) {
+    let inverse = 1.0 / record[record.len() - 1];
+    out.iter_mut().zip(record).for_each(|(out, x)| *out = x * inverse);
+}

@@ -1,0 +1,152 @@
+//! Cuts a matmul's input into tiles of rows, and rounds it for the formats of its weights.
+
+use std::io;
+use std::ops::Range;
+
+use super::operands::{Group, GroupedMatmul};
+use crate::activations::{self, Activations, RUN};
+use crate::format::Input;
+use crate::pool::Disjoint;
+use crate::simd::dispatch;
+use crate::{Buffer, Cpu, Format, bf16};
+
+/// The most input rows in a tile. Their sums (64 by 32 F32) take 8 KiB of the L1 cache, and their
+/// quantized activations stay in L2 from one panel to the next.
+pub(super) const TILE: usize = 64;
+/// Values that one task rounds: enough work to be worth handing to another thread.
+const VALUES_PER_TASK: usize = 8192;
+
+/// Up to [`TILE`] rows of a group.
+pub(super) struct Tile {
+    pub group: Group,
+    /// The rows in all earlier tiles, which locates this tile's rounded values.
+    pub rows_before: usize,
+}
+
+/// The input of the current matmul.
+pub(super) struct Inputs {
+    pub tiles: Vec<Tile>,
+    /// `[tile][columns / RUN][row]`
+    quantized: Buffer<Activations>,
+    /// `[row][bf16_stride]`
+    bf16: Buffer<f32>,
+    bf16_stride: usize,
+}
+
+impl Inputs {
+    /// Reserves scratch for so many rows, with so many values in all.
+    pub fn new(rows: usize, values: usize) -> io::Result<Self> {
+        Ok(Self {
+            tiles: Vec::with_capacity(rows),
+            quantized: Buffer::zeroed(values / RUN)?,
+            bf16: Buffer::zeroed(values + 32 * rows)?,
+            bf16_stride: 0,
+        })
+    }
+
+    pub fn prepare(
+        &mut self,
+        cpu: &mut Cpu,
+        matmul: &GroupedMatmul<'_>,
+        groups: impl IntoIterator<Item = Group>,
+    ) {
+        self.split_into_tiles(groups, matmul.strides);
+        let parts = self.tiles.iter().flat_map(|tile| matmul.parts_of(&tile.group));
+        let mut formats = parts.map(|part| part.shape().format);
+        let quantized = formats.clone().any(Format::is_quantized);
+        if formats.any(|format| format == Format::BF16) {
+            self.round_to_bf16(cpu, matmul);
+        }
+        if quantized {
+            self.quantize(cpu, matmul);
+        }
+    }
+
+    /// Some columns of a tile.
+    pub fn get<'a>(
+        &'a self,
+        matmul: &GroupedMatmul<'a>,
+        Tile { group, rows_before }: &Tile,
+        columns: Range<usize>,
+    ) -> Input<'a> {
+        let runs = matmul.matrices[0].shape().columns / RUN;
+        Input {
+            columns,
+            floats: &matmul.x[group.starts[0]..],
+            stride: matmul.strides[0],
+            quantized: &self.quantized[rows_before * runs..],
+            bf16: self.bf16.get(rows_before * self.bf16_stride..).unwrap_or_default(),
+            bf16_stride: self.bf16_stride,
+        }
+    }
+
+    /// Cuts each group into tiles of about equal size. All but the last have a multiple of 8 rows,
+    /// which is what the kernels' register tiles divide.
+    fn split_into_tiles(&mut self, groups: impl IntoIterator<Item = Group>, strides: [usize; 2]) {
+        self.tiles.clear();
+        let mut rows_before = 0;
+        for Group { matrix, rows, starts } in groups {
+            let size = rows.div_ceil(rows.div_ceil(TILE).max(1)).next_multiple_of(8);
+            for first in (0..rows).step_by(size.max(1)) {
+                let starts = [0, 1].map(|side| starts[side] + first * strides[side]);
+                let rows = size.min(rows - first);
+                self.tiles.push(Tile { group: Group { matrix, rows, starts }, rows_before });
+                rows_before += rows;
+            }
+        }
+    }
+
+    fn quantize(&mut self, cpu: &mut Cpu, matmul: &GroupedMatmul<'_>) {
+        let (isa, runs) = (cpu.isa, matmul.matrices[0].shape().columns / RUN);
+        let quantized = Disjoint::new(&mut self.quantized);
+        for_rows(cpu, matmul, &self.tiles, |Tile { group, rows_before }, rows| {
+            let (quantized, stride) = (&quantized, group.rows);
+            dispatch!(isa, |simd| for row in rows {
+                let x = &matmul.x[group.starts[0] + row * matmul.strides[0]..][..runs * RUN];
+                let first = rows_before * runs + row;
+                activations::quantize(
+                    simd,
+                    x.as_chunks().0,
+                    #[inline(always)]
+                    move |run| {
+                        let at = first + run * stride;
+                        // SAFETY: only this task has this row of this tile, and one run of it at a time.
+                        unsafe { &mut quantized.slice(at..at + 1)[0] }
+                    },
+                );
+            });
+        });
+    }
+
+    fn round_to_bf16(&mut self, cpu: &mut Cpu, matmul: &GroupedMatmul<'_>) {
+        let (isa, columns) = (cpu.isa, matmul.matrices[0].shape().columns);
+        // An odd number of cache lines, or the rows of a tile would all fall in one cache set.
+        let stride = (columns.div_ceil(2) * bf16::values_per_pair(isa)).next_multiple_of(16) | 16;
+        self.bf16_stride = stride;
+        let rounded = Disjoint::new(&mut self.bf16);
+        for_rows(cpu, matmul, &self.tiles, |Tile { group, rows_before }, rows| {
+            for row in rows {
+                let at = (rows_before + row) * stride;
+                // SAFETY: only this task has this row.
+                let out = unsafe { rounded.slice(at..at + stride) };
+                let x = &matmul.x[group.starts[0] + row * matmul.strides[0]..][..columns];
+                bf16::round_inputs(isa, x, out);
+            }
+        });
+    }
+}
+
+/// Calls `work` with some rows of a tile at a time, in tasks of about [`VALUES_PER_TASK`] values.
+fn for_rows(
+    cpu: &mut Cpu,
+    matmul: &GroupedMatmul<'_>,
+    tiles: &[Tile],
+    work: impl Fn(&Tile, Range<usize>) + Sync,
+) {
+    let step = VALUES_PER_TASK.div_ceil(matmul.matrices[0].shape().columns);
+    let pieces = tiles.iter().map(|tile| tile.group.rows.div_ceil(step)).max().unwrap_or(0);
+    cpu.pool.run(tiles.len() * pieces, |task, _| {
+        let (tile, first) = (&tiles[task / pieces], task % pieces * step);
+        work(tile, first..tile.group.rows.min(first + step));
+    });
+}
