@@ -52,7 +52,7 @@ def peer_logits(path: str, window: list[int], flash: bool) -> Logits:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("kinds", nargs="*", default=["F16", "Q8_0", "Q4_K_M", "Q4_0"])
+    parser.add_argument("kinds", nargs="*", default=["F16", "BF16", "Q8_0", "Q4_K_M", "Q4_0"])
     parser.add_argument("--size", default="135M")
     args = parser.parse_args()
 
@@ -74,7 +74,7 @@ def main() -> None:
             mean_kl(expected, [peer_logits(path, window, flash) for window in windows])
             for flash in (False, True)
         )
-        kl, own = ours(path), ours(folder, kind)
+        kl, own = ours(path), ours(folder, None if kind == "BF16" else kind)
         print(f"| {kind} | {kl:.2e} | {theirs:.2e} | {kl / theirs:.2f}x | {own:.2e} |", flush=True)
 
 

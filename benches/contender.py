@@ -4,6 +4,7 @@ import asyncio
 import ctypes
 import importlib
 import json
+import os
 import subprocess
 import sys
 import time
@@ -21,7 +22,7 @@ Ask = Callable[..., float]
 
 @dataclass(frozen=True, slots=True)
 class Setup:
-    engine: Literal["rushlight", "llama_cpp"]
+    engine: Literal["rushlight", "llama_cpp", "openvino_genai"]
     path: str
     threads: int
     context: int
@@ -39,9 +40,11 @@ class Rushlight:
         self.run = asyncio.Runner().run
         options: Any = {"threads": setup.threads, "context_length": setup.context, **setup.options}
         self.model = self.run(AsyncModel.load(setup.path, **options))
+        self.before = self.model._loaded.core.profile(), self.model.stats()
 
     def read(self, prompt: Prompt, stream: int) -> float:
         """Seconds until the first token. The start of the prompt may have been read before."""
+        self.before = self.model._loaded.core.profile(), self.model.stats()
         start = time.perf_counter()
         self.run(self.model.generate(prompt, max_tokens=1, ignore_eos=True))
         return time.perf_counter() - start
@@ -56,12 +59,59 @@ class Rushlight:
         async def together() -> list[list[float]]:
             return await asyncio.gather(*map(times, prompts))
 
+        self.before = self.model._loaded.core.profile(), self.model.stats()
         streams = self.run(together())
         late = max(streams, key=lambda times: times[0])
         # Chunks come a step at a time, so one stream's are a clock for all.
         end = min(times[-1] for times in streams)
         shared = [moment for moment in late if moment <= end]
         return len(prompts) * (len(shared) - 1) / (shared[-1] - shared[0])
+
+    def least_read(self) -> float:
+        """The seconds of the last `read` if its multiply-adds ran at their instructions' peak."""
+        from rushlight import _core
+
+        info, work = self.model.info, self._since("multiply_adds")
+        main = max(info.formats, key=info.formats.__getitem__)
+        parts = {"attention": work.pop("attention"), main: sum(work.values())}
+        return sum(n / _core.peak_rate(it, info.kernels, info.threads) for it, n in parts.items())
+
+    def bytes_per_step(self) -> float:
+        """The weights and cache that a step of the last `decode` had to read."""
+        steps = self.model.stats().steps - self.before[1].steps
+        return sum(self._since("bytes").values()) / steps
+
+    def _since(self, total: str) -> dict[str, float]:
+        now = self.model._loaded.core.profile()
+        return {kind: cost[total] - self.before[0][kind][total] for kind, cost in now.items()}
+
+
+class OpenVino:
+    """OpenVINO GenAI with its default precision and prefix cache, from token ids and greedily."""
+
+    def __init__(self, setup: Setup) -> None:
+        import openvino_genai
+
+        self.pipeline = openvino_genai.LLMPipeline(
+            setup.path, "CPU", INFERENCE_NUM_THREADS=setup.threads
+        )
+
+    def read(self, prompt: Prompt, stream: int) -> float:
+        return float(self._generate([prompt], 1).get_ttft().mean / 1e3)
+
+    def decode(self, prompts: list[Prompt], steps: int) -> float:
+        """Its time for a token is that of a step divided by the streams."""
+        return float(1e3 / self._generate(prompts, steps + 1).get_tpot().mean)
+
+    def _generate(self, prompts: list[Prompt], tokens: int) -> Any:
+        import numpy as np
+        import openvino_genai
+        from openvino import Tensor
+
+        ids = np.array(prompts, np.int64)
+        inputs = openvino_genai.TokenizedInputs(Tensor(ids), Tensor(np.ones_like(ids)))
+        config = openvino_genai.GenerationConfig(max_new_tokens=tokens, ignore_eos=True)
+        return self.pipeline.generate(inputs, config).perf_metrics
 
 
 class LlamaCpp:
@@ -165,20 +215,23 @@ def started(setups: Mapping[str, Setup]) -> Iterator[dict[str, Ask]]:
 
 def main() -> None:
     setup = Setup(**json.loads(sys.argv[1]))
+    # What an engine prints must not be taken for an answer.
+    answers = os.fdopen(os.dup(sys.stdout.fileno()), "w")
+    os.dup2(sys.stderr.fileno(), sys.stdout.fileno())
     importlib.import_module(setup.engine)
-    engine: Rushlight | LlamaCpp
+    engines = {"rushlight": Rushlight, "llama_cpp": LlamaCpp, "openvino_genai": OpenVino}
     for line in sys.stdin:
         method, *arguments = json.loads(line)
         if method == "load":
             start = time.perf_counter()
-            engine = Rushlight(setup) if setup.engine == "rushlight" else LlamaCpp(setup)
+            engine = engines[setup.engine](setup)
             figure = time.perf_counter() - start
         elif method == "peak":
             # Mapped pages count. `getrusage` would not do: its peak survives `exec`.
             figure = memory("VmHWM")
         else:
             figure = getattr(engine, method)(*arguments)
-        print(figure, flush=True)
+        print(figure, file=answers, flush=True)
 
 
 if __name__ == "__main__":

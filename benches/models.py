@@ -32,13 +32,13 @@ def gguf_file(name: str) -> Path:
     partial = path.with_suffix(".partial")
     path.parent.mkdir(exist_ok=True)
     print(f"making {path.name}", file=sys.stderr)
-    if kind != "F16":
+    if kind != "F16" and not (kind == "BF16" and size in TRAINED):
         _quantize(gguf_file(f"{size}-F16"), partial, kind)
     elif size in SHAPES:
         SHAPES[size](partial, LLAMA_CPP / "models")
     else:
         command = [sys.executable, str(LLAMA_CPP / "convert_hf_to_gguf.py"), original(size)]
-        subprocess.run([*command, "--outtype", "f16", "--outfile", partial], check=True)
+        subprocess.run([*command, "--outtype", kind.lower(), "--outfile", partial], check=True)
     return partial.rename(path)
 
 

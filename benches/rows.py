@@ -1,58 +1,75 @@
-"""A comparison with llama.cpp, as a row of a table and as a bar of a chart."""
+"""A comparison with the peers, as a row of a table and as a bar of a chart."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from statistics import median
 
+LLAMA_CPP, OPENVINO = PEERS = "llama.cpp", "OpenVINO GenAI"
 HEADER = (
-    "| work | model | Rushlight | llama.cpp | ratio (range) | target | of bandwidth |\n"
-    "| --- | --- | --- | --- | --- | --- | --- |"
+    f"| work | model | Rushlight | {' | '.join(PEERS)} | ratio (range) | of the limit | target |\n"
+    "| --- | --- | --- | --- | --- | --- | --- | --- |"
 )
 
 
 @dataclass(frozen=True, slots=True)
 class Row:
+    """Each sequence has a figure for each turn."""
+
     work: str
     model: str
     unit: str
-    ours: float
-    theirs: float
-    ratio: float
-    """Above 1 where Rushlight is better."""
-    spread: tuple[float, float]
+    ours: Sequence[float]
+    others: Mapping[str, Sequence[float]]
+    """Those of each peer, or of another setting of our own."""
     target: float
-    limit: float | None = None
-    """What memory bandwidth allows."""
+    limits: Sequence[float] = ()
+    """What the machine allows."""
+    target_share: float = 0
+    is_one_run: bool = False
+    """Whether the turns are equal pieces of one run, whose rate counts and not their median."""
+
+    def center(self, turns: Sequence[float]) -> float:
+        return len(turns) / sum(1 / it for it in turns) if self.is_one_run else median(turns)
+
+    def ratios(self, theirs: Sequence[float]) -> list[float]:
+        """Above 1 where Rushlight is better."""
+        is_rate = self.unit.endswith("/s")
+        return [a / b if is_rate else b / a for a, b in zip(self.ours, theirs, strict=True)]
+
+    def ratio_to(self, theirs: Sequence[float]) -> float:
+        if self.is_one_run:
+            return self.center(self.ours) / self.center(theirs)
+        return median(self.ratios(theirs))
+
+    @property
+    def ratio(self) -> float:
+        """To the better of the others."""
+        return min(map(self.ratio_to, self.others.values()))
+
+    @property
+    def spread(self) -> tuple[float, float]:
+        ratios = self.ratios(min(self.others.values(), key=self.ratio_to))
+        return min(ratios), max(ratios)
 
     def __str__(self) -> str:
-        ours, theirs = (f"{x:.{2 if x < 10 else 1}f}" for x in (self.ours, self.theirs))
-        ratio = f"{self.ratio:.2f}x ({self.spread[0]:.2f} to {self.spread[1]:.2f})"
-        target = f"{self.target:g}x" + ", **missed**" * (self.ratio < self.target)
-        share = f"{self.ours / self.limit:.0%} " if self.limit else ""
-        return (
-            f"| {self.work}, {self.unit} | {self.model} | {ours} | {theirs} | {ratio} "
-            f"| {target} | {share}|"
-        )
+        def figure(turns: Sequence[float]) -> str:
+            return f"{(x := self.center(turns)):,.{2 if x < 10 else 1 if x < 100 else 0}f}"
 
-
-def compare(
-    work: str,
-    model: str,
-    unit: str,
-    ours: Sequence[float],
-    peers: Iterable[Sequence[float]],
-    target: float,
-    limit: float | None = None,
-) -> Row:
-    """From a figure for each turn. Of the peer's settings, that with the best median counts."""
-    is_rate = unit.endswith("/s")
-    theirs = (max if is_rate else min)(peers, key=median)
-    ratios = [a / b if is_rate else b / a for a, b in zip(ours, theirs, strict=True)]
-    spread = min(ratios), max(ratios)
-    return Row(
-        work, model, unit, median(ours), median(theirs), median(ratios), spread, target, limit
-    )
+        peers = [
+            f"{figure(turns)} ({self.ratio_to(turns):.2f}x)" if turns else ""
+            for turns in map(self.others.get, PEERS)
+        ]
+        ratio = f"{self.ratio:.2f}x"
+        if len(self.ours) > 1:
+            ratio += " ({:.2f} to {:.2f})".format(*self.spread)
+        share = self.ratio_to(self.limits) if self.limits else 0
+        targets = [f"{self.target:g}x" + " **missed**" * (self.ratio < self.target)]
+        if self.target_share:
+            targets += [f"{self.target_share:.0%}" + " **missed**" * (share < self.target_share)]
+        cells = [f"{self.work}, {self.unit}", self.model, figure(self.ours), *peers, ratio]
+        cells += [f"{share:.0%}" if share else "", ", ".join(targets)]
+        return f"| {' | '.join(cells)} |".replace("|  ", "| ")
 
 
 def draw(rows: Sequence[Row], path: Path) -> None:
@@ -74,8 +91,8 @@ def draw(rows: Sequence[Row], path: Path) -> None:
         axes.hlines([row.target for row in own], lefts, rights, "black", label=label)
     axes.axhline(1, color="0.4", linewidth=0.8, linestyle="dashed")
     axes.set_xticks(range(len(works)), [work.replace(" ", "\n", 1) for work in works])
-    axes.set_ylabel("times as fast as llama.cpp")
+    axes.set_ylabel("times as fast as the faster peer")
     axes.spines[["top", "right"]].set_visible(False)
-    figure.legend(loc="outside upper center", ncols=len(models) + 1, frameon=False)
+    figure.legend(loc="outside upper center", ncols=4, frameon=False)
     with rc_context({"svg.fonttype": "none", "svg.hashsalt": "rushlight"}):
         figure.savefig(path, metadata={"Date": None})

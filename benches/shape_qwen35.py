@@ -14,8 +14,6 @@ HEADS, KV_HEADS, HEAD_SIZE, ATTENTION_INTERVAL = 8, 2, 256, 4
 DELTA_HEADS, DELTA_HEAD_SIZE, TAPS = 16, 128, 4
 DELTA_WIDTH = DELTA_HEADS * DELTA_HEAD_SIZE
 IS_RECURRENT = [(layer + 1) % ATTENTION_INTERVAL != 0 for layer in range(LAYERS)]
-STATE_BYTES = 4 * sum(IS_RECURRENT) * DELTA_WIDTH * (DELTA_HEAD_SIZE + 3 * (TAPS - 1))
-"""One sequence's recurrent state in F32: the delta rule's matrices and the convolution's tail."""
 
 
 def qwen35(path: Path, models: Path) -> None:

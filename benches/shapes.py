@@ -7,7 +7,7 @@ import gguf
 import numpy as np
 
 from shape_gemma4 import gemma4
-from shape_qwen35 import STATE_BYTES, qwen35
+from shape_qwen35 import qwen35
 
 Shapes = Mapping[str, tuple[int, ...]]
 
@@ -104,5 +104,3 @@ def _finish(writer: gguf.GGUFWriter, outer: Shapes, layers: list[Shapes]) -> Non
 
 
 SHAPES = {"1B": llama_1b, "V2Lite": deepseek_lite, "Qwen3.5-0.8B": qwen35, "Gemma4-E2B": gemma4}
-RECURRENT_BYTES = {"Qwen3.5-0.8B": STATE_BYTES}
-"""The size of one sequence's recurrent state, for the shapes that have one."""
