@@ -14,7 +14,7 @@ use crate::activations::{Activations, RUN};
 use crate::block::Block;
 use crate::panel::PANEL;
 use crate::prefetch::PREFETCH_BYTES;
-use crate::simd::{Simd, prefetch, unroll};
+use crate::simd::{Simd, prefers_l1_prefetch, prefetch, prefetch_to_l1, unroll};
 
 /// A block format whose weights are `scale * (code - ZERO) + offset`.
 pub(crate) trait Quantized: Block {
@@ -116,7 +116,7 @@ fn single_token<S: Simd, Q: Quantized>(
     x: &[Activations],
     sums: &mut [f32; PANEL],
 ) {
-    let runs = Q::WEIGHTS / RUN;
+    let (runs, to_l1) = (Q::WEIGHTS / RUN, prefers_l1_prefetch());
     for (interleaved, x) in panel.chunks_exact(Q::BYTES * PANEL).zip(x.chunks_exact(runs)) {
         for strip in 0..PANEL / S::LANES {
             let first_row = strip * S::LANES;
@@ -124,7 +124,7 @@ fn single_token<S: Simd, Q: Quantized>(
                 (Lanes { simd, interleaved, first_row }, simd.load(&sums[first_row..]));
             unroll!(Q::WEIGHTS / RUN, |run| {
                 let share = Q::BYTES * S::LANES / runs;
-                fetch_ahead(interleaved, (strip * runs + run) * share, share);
+                fetch_ahead(interleaved, (strip * runs + run) * share, share, to_l1);
                 let (weights, x) = ([Q::unpack(block, run)], std::array::from_ref(&x[run]));
                 [[sum]] = accumulate::<S, Q, 1, 1>(simd, &weights, x, [[sum]]);
                 // Otherwise the compiler gathers a block's prefetches into one burst, during which
@@ -150,7 +150,7 @@ fn multi_token<S: Simd, Q: Quantized, const VECTORS: usize>(
         panel.chunks_exact(Q::BYTES * PANEL).zip(x.chunks_exact(runs * sums.len()))
     {
         for (run, x) in x.chunks_exact(sums.len()).enumerate() {
-            fetch_ahead(interleaved, run * Q::BYTES * PANEL / runs, Q::BYTES * PANEL / runs);
+            fetch_ahead(interleaved, run * Q::BYTES * PANEL / runs, Q::BYTES * PANEL / runs, false);
             for strip in 0..PANEL / (VECTORS * S::LANES) {
                 let first_row = strip * VECTORS * S::LANES;
                 let weights = unpack::<S, Q, VECTORS>(Lanes { simd, interleaved, first_row }, run);
@@ -222,9 +222,17 @@ fn tokens<S: Simd, Q: Quantized, const TOKENS: usize, const VECTORS: usize>(
 /// Prefetches `len` bytes, which lie well ahead of `offset` in a block. A block isn't read in order,
 /// so the distance is counted from its end.
 #[inline(always)]
-fn fetch_ahead(block: &[u8], offset: usize, len: usize) {
-    for line in 0..len.div_ceil(64) {
-        prefetch(block.as_ptr().wrapping_add(block.len() + PREFETCH_BYTES + offset + 64 * line));
+fn fetch_ahead(block: &[u8], offset: usize, len: usize, to_l1: bool) {
+    let next_block = block.as_ptr().wrapping_add(block.len() + offset);
+    let lines = (0..len.div_ceil(64)).map(|line| next_block.wrapping_add(64 * line));
+    let far = lines.clone().map(|line| line.wrapping_add(PREFETCH_BYTES));
+    if to_l1 && block.len() < PREFETCH_BYTES {
+        return far.for_each(prefetch_to_l1);
+    }
+    far.for_each(prefetch);
+    // Large blocks come in two stages, or the L1 cache would have to hold several.
+    if to_l1 {
+        lines.for_each(prefetch_to_l1);
     }
 }
 

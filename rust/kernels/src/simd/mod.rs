@@ -18,4 +18,4 @@ mod scalar;
 pub(crate) use self::avx512::{Avx512, Avx512Bf16};
 pub use self::isa::Isa;
 pub(crate) use self::isa::{Detected, dispatch};
-pub(crate) use self::ops::{Simd, prefetch, unroll};
+pub(crate) use self::ops::{Simd, prefers_l1_prefetch, prefetch, prefetch_to_l1, unroll};

@@ -185,7 +185,30 @@ pub(super) fn dot_interleaved<S: Simd, const TOKENS: usize, const VECTORS: usize
 #[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
 pub(super) const FIRST_BYTES: [u8; 16] = [0, 0, 0, 0, 4, 4, 4, 4, 8, 8, 8, 8, 12, 12, 12, 12];
 
-/// Asks for the cache line at `address`, which need not exist.
+/// Whether streaming gains from prefetching into the L1 cache. It does on AMD's cores, which alone
+/// have SSE4a. On Intel's, each such prefetch would hold one of a few fill buffers until it is done.
+#[inline(always)]
+pub(crate) fn prefers_l1_prefetch() -> bool {
+    #[cfg(target_arch = "x86_64")]
+    return is_x86_feature_detected!("sse4a");
+    #[cfg(not(target_arch = "x86_64"))]
+    false
+}
+
+/// As [`prefetch`], but into the L1 cache.
+#[inline(always)]
+pub(crate) fn prefetch_to_l1(address: *const u8) {
+    #[cfg(target_arch = "x86_64")]
+    // SAFETY: SSE is part of x86-64, and a prefetch never faults.
+    unsafe {
+        use std::arch::x86_64::{_MM_HINT_T0, _mm_prefetch};
+        _mm_prefetch::<_MM_HINT_T0>(address.cast());
+    }
+    #[cfg(not(target_arch = "x86_64"))]
+    prefetch(address);
+}
+
+/// Asks for the cache line at `address`, which need not exist, in the L2 cache.
 #[inline(always)]
 pub(crate) fn prefetch(address: *const u8) {
     #[cfg(target_arch = "x86_64")]
