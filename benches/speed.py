@@ -20,7 +20,7 @@ MODELS = ["135M-Q8_0", "360M-Q4_0", "1B-Q4_K_M", "V2Lite-Q4_K_M"]
 MODELS += ["Qwen3.5-0.8B-Q4_K_M", "Gemma4-E2B-Q4_K_M", "360M-BF16"]
 SHORT, DEEP, STEPS = 512, 4096, 16
 STREAMS, STREAM_PROMPT = 8, 64
-SHORT_TURNS = 9
+SHORT_TURNS, LOAD_TURNS = 9, 3
 # Together they take about as long as a small model's turn of decoding.
 BANDWIDTH_PASSES = 8
 OURS, MAPPED, LIMIT = "Rushlight", "mapped", "limit"
@@ -108,7 +108,7 @@ class Contest:
         """In a new process that has done its imports, with a prompt of 16 tokens."""
         setups = self._setups(SHORT, 1)
         seconds: Turns = {name: [] for name in setups}
-        for _ in range(self.args.rounds):
+        for _ in range(LOAD_TURNS):
             for name, setup in setups.items():
                 with started({name: setup}) as asks:
                     seconds[name].append(asks[name]("load") + asks[name]("read", noise(0, 16), 0))
@@ -174,7 +174,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("models", nargs="*", default=MODELS, help=f"of {', '.join(MODELS)}")
     parser.add_argument("--works", nargs="+", choices=works, default=works, help="the rows")
-    parser.add_argument("--rounds", type=int, default=3, help="of the short prefill and the load")
+    parser.add_argument("--rounds", type=int, default=5, help="of the short prefill")
     parser.add_argument("--threads", type=int, default=len(os.sched_getaffinity(0)))
     parser.add_argument("--kernels", default=_core.available_kernels()[0])
     parser.add_argument("--chart", type=Path, help="an SVG file to draw")
