@@ -24,7 +24,10 @@ libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
         [(None, None), (Some(resumption), None), (Some(resumption), Some(4))]
     {
         let (tokens, snapshot) = (snapshot.tokens().to_vec(), Some(snapshot.clone()));
-        model::generate(&MODEL, Prompt { tokens, snapshot, resumes, keep_tokens, ..Prompt::default() });
+        model::generate(
+            &MODEL,
+            Prompt { tokens, snapshot, resumes, keep_tokens, ..Prompt::default() },
+        );
     }
 });
 
