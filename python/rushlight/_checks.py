@@ -14,6 +14,7 @@ _LARGEST_COUNT = 2**63 - 1
 _MOST_ITERATED_IDS = 2**24
 # Ids that are checked at once. Other threads can take the GIL between two batches.
 _ID_BATCH = 2**16
+_LONGEST_REQUEST_ID = 256
 _SURROGATE = re.compile(r"[\ud800-\udfff]")
 
 
@@ -73,6 +74,14 @@ def seconds(name: str, value: object) -> float:
     if not (limit := number(name, value)) >= 0:
         raise ValueError(f"{name} is {value}, but must be 0 or more")
     return limit
+
+
+def request_id(name: str, value: object) -> str:
+    """Returns an id that is safe to write into a line of a log."""
+    text = instance(name, value, str)
+    if not (0 < len(text) <= _LONGEST_REQUEST_ID and text.isprintable()):
+        raise ValueError(f"{name} must have 1 to {_LONGEST_REQUEST_ID} printable characters")
+    return text
 
 
 def token_ids(values: Iterable[object], vocab_size: int) -> list[int]:

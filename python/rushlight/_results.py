@@ -123,6 +123,8 @@ class Reply(Generic[Parsed]):
     _complete: bool | None = field(default=None, repr=False, compare=False, kw_only=True)
     prompt_logprobs: list[Logprob | None] | None = field(default=None, repr=False, kw_only=True)
     """With the option of this name, one for each of the prompt's tokens. The first is `None`."""
+    request_id: str = field(default="", compare=False, kw_only=True)
+    """The option of this name, or the id that was drawn. The log record and the span have it."""
 
     @property
     def complete(self) -> bool:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import math
+import os
 import time
 from collections.abc import Callable, Mapping
 from dataclasses import asdict, replace
@@ -16,6 +17,7 @@ from .._chat.reader import Reader
 from .._errors import SnapshotError
 from .._grammar import Grammar
 from .._load.loader import LoadedModel, ScriptedReply
+from .._load.tokenizer import Prompt
 from .._results import Chunk, Logprob, Reply, Timings, Usage
 from .._snapshot import Snapshot
 from . import logprobs
@@ -46,6 +48,11 @@ class Generation(PendingRequest):
     """In a fake model, the reply and the grammar that it must satisfy."""
     max_logprobs = logprobs.MAX_IN_STREAM
     """The most tokens and alternatives to report. It can be lowered until the request starts."""
+
+    def __init__(self, model: LoadedModel, prompt: Prompt, options: Mapping[str, object]) -> None:
+        super().__init__(model, prompt, options)
+        given = options.get("request_id")
+        self.request_id = given if isinstance(given, str) else f"req_{os.urandom(12).hex()}"
 
     def prepare(self) -> _core.Request:
         options = self._options
@@ -210,6 +217,7 @@ class Generation(PendingRequest):
             None if reason == "end" or (is_whole and options["close_at_limit"]) else cut_by,
             tool_calls=calls,
             _complete=is_whole if options["grammar"] else not is_at_limit,
+            request_id=self.request_id,
         )
 
     def scoring_of_prompt(self) -> Procedure[logprobs.LogprobTable] | None:
@@ -237,7 +245,7 @@ class Sibling(Generation):
 
     def __init__(self, first: Generation, seed: int | None) -> None:
         super().__init__(first._model, [], {"seed": seed, "timeout": first._given.get("timeout")})
-        self._first = first
+        self._first, self.request_id = first, first.request_id
 
     def prepare(self) -> _core.Request:
         first, seed = self._first, self._options["seed"]

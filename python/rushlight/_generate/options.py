@@ -41,6 +41,7 @@ class ResumeOptions(TypedDict, total=False):
     seed: int | None
     cache_salt: str | None
     timeout: float | None
+    request_id: str | None
 
 
 class GenerateOptions(PrefillOptions, total=False):
@@ -111,6 +112,8 @@ class GenerateOptions(PrefillOptions, total=False):
     """What a full context does: `"stop"` ends the reply, `"shift"` drops the older half."""
     keep_tokens: int | None
     """How many tokens at the start a shift never drops: 4 by default."""
+    request_id: str | None
+    """Names the request in its reply, its log record and its span. By default a random one."""
 
 
 _LONGEST_SALT = 64
@@ -217,6 +220,7 @@ _OPTIONS: dict[str, tuple[Callable[[str, object], object], object]] = {
     "cache_salt": (_salt, None),
     "template_args": (_variables, None),
     "timeout": (_checks.seconds, None),
+    "request_id": (_checks.request_id, None),
 }
 
 

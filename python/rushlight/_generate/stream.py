@@ -43,6 +43,11 @@ class _BaseStream:
         self._generation = generation
         self._tokens_read = 0
 
+    @property
+    def request_id(self) -> str:
+        """The option of this name, or the id that was drawn for the request."""
+        return self._generation.request_id
+
     def _chunk_table(self, output: _core._Output) -> LogprobTable | None:
         self._tokens_read += len(output["tokens"])
         if table := self._generation.logprob_table(output):
