@@ -63,6 +63,22 @@ class _End(TypedDict):
     decode_seconds: float
 
 @type_check_only
+class _Progress(TypedDict):
+    # It is `None` while the request runs.
+    reason: (
+        Literal["end", "stop string", "length", "complete at length"]
+        | Literal["timed out", "cancelled", "failed"]
+        | None
+    )
+    prompt_tokens: int
+    generated_tokens: int
+    cached_tokens: int
+    shifted_tokens: int
+    queued_seconds: float
+    prefill_seconds: float
+    decode_seconds: float
+
+@type_check_only
 class _Received(TypedDict):
     tokens: list[int]  # Those of the chunks that have been read.
     flushed: bool  # Whether none of their text is still held back.
@@ -172,6 +188,8 @@ class RequestHandle:
     def poll_snapshot(self, waker: Waker) -> Snapshot | None: ...
     def poll_retired(self, waker: Waker) -> Literal[True] | None: ...
     def received(self) -> _Received: ...
+    def progress(self) -> _Progress: ...
+    def output_so_far(self) -> _Output: ...
     def time_left(self) -> float | None: ...
     def cancel(self) -> None: ...
 

@@ -9,7 +9,7 @@ use std::task::Poll;
 use numpy::{IntoPyArray, PyArray1};
 use pyo3::prelude::*;
 use rushlight_engine::{self as engine, FinalOutput, Finish};
-use rushlight_plan::Token;
+use rushlight_plan::{Error, Token};
 
 use crate::error::brief;
 use crate::snapshot::Snapshot;
@@ -47,12 +47,7 @@ impl RequestHandle {
     fn poll_end(&self, waker: &Waker) -> PyResult<Option<End>> {
         Ok(ready(brief(|| self.0.poll_end(&waker.0))?).map(|(output, summary)| End {
             output: output.into(),
-            reason: match summary.finish {
-                Finish::End => "end",
-                Finish::StopString => "stop string",
-                Finish::Length => "length",
-                Finish::CompleteAtLength => "complete at length",
-            },
+            reason: reason(summary.finish),
             cached_tokens: summary.cached,
             shifted_tokens: summary.dropped,
             queued_seconds: summary.queued.as_secs_f64(),
@@ -89,6 +84,29 @@ impl RequestHandle {
         Ok(Received { tokens, flushed, mirostat_mu, steered })
     }
 
+    fn progress(&self) -> PyResult<Progress> {
+        let progress = brief(|| self.0.progress())?;
+        Ok(Progress {
+            reason: progress.end.map(|end| match end {
+                Ok(finish) => reason(finish),
+                Err(Error::Timeout) => "timed out",
+                Err(Error::Cancelled) => "cancelled",
+                Err(_) => "failed",
+            }),
+            prompt_tokens: progress.prompt,
+            generated_tokens: progress.generated,
+            cached_tokens: progress.cached,
+            shifted_tokens: progress.dropped,
+            queued_seconds: progress.queued.as_secs_f64(),
+            prefill_seconds: progress.prefill.as_secs_f64(),
+            decode_seconds: progress.decode.as_secs_f64(),
+        })
+    }
+
+    fn output_so_far(&self) -> PyResult<Output> {
+        brief(|| self.0.output_so_far()).map(Output::from)
+    }
+
     fn time_left(&self) -> Option<f64> {
         self.0.time_left().map(|left| left.as_secs_f64())
     }
@@ -109,6 +127,15 @@ impl RequestHandle {
                 .map(|_| self.0.take_final_output().map(convert))
                 .transpose()
         })
+    }
+}
+
+fn reason(finish: Finish) -> &'static str {
+    match finish {
+        Finish::End => "end",
+        Finish::StopString => "stop string",
+        Finish::Length => "length",
+        Finish::CompleteAtLength => "complete at length",
     }
 }
 
@@ -133,6 +160,18 @@ struct Output {
 struct End {
     output: Output,
     reason: &'static str,
+    cached_tokens: usize,
+    shifted_tokens: usize,
+    queued_seconds: f64,
+    prefill_seconds: f64,
+    decode_seconds: f64,
+}
+
+#[derive(IntoPyObject)]
+struct Progress {
+    reason: Option<&'static str>,
+    prompt_tokens: usize,
+    generated_tokens: usize,
     cached_tokens: usize,
     shifted_tokens: usize,
     queued_seconds: f64,

@@ -14,7 +14,8 @@ use rushlight_plan::{Error, Result, Token, lock};
 
 use crate::cache::{Scope, Table};
 use crate::process::Process;
-use crate::{Output, Snapshot, Summary};
+use crate::progress::Milestones;
+use crate::{Output, Progress, Snapshot, Summary};
 
 /// Unread chunks at which a stream pauses, unless it has been preempted.
 pub(crate) const CAPACITY: usize = 64;
@@ -81,6 +82,7 @@ struct State {
     /// Whether the engine waits for every chunk to be read.
     awaited: bool,
     end: Option<Result<Summary>>,
+    milestones: Milestones,
     /// Whether the caller waits for the end alone, so that chunks neither wake it nor pause work.
     draining: bool,
     wakers: Vec<Waker>,
@@ -89,6 +91,10 @@ struct State {
 impl State {
     fn capacity(&self) -> usize {
         CAPACITY.saturating_add(self.extra_capacity)
+    }
+
+    fn end(&mut self, end: Result<Summary>) {
+        (self.end, self.milestones.ended) = (Some(end), Some(Instant::now()));
     }
 
     fn listen(&mut self, waker: &Waker) {
@@ -162,11 +168,20 @@ impl OutputQueue {
         self.lock().shifted_cache.clone()
     }
 
+    /// Updates what the caller can read of the request's progress, unless it has ended.
+    pub fn note(&self, update: impl FnOnce(&mut Milestones)) {
+        let mut state = self.lock();
+        if state.end.is_none() {
+            update(&mut state.milestones);
+        }
+    }
+
     pub fn send(&self, chunk: Output) {
         let mut state = self.lock();
         if state.end.is_some() {
             return;
         }
+        state.milestones.first_token.get_or_insert_with(Instant::now);
         state.output.text += &chunk.text;
         state.output.reasoning += &chunk.reasoning;
         state.output.tokens.extend(chunk.tokens);
@@ -187,7 +202,8 @@ impl OutputQueue {
         let mut state = self.lock();
         state.retired = true;
         if state.end.is_none() {
-            (state.end, state.final_output) = (Some(end), final_output);
+            state.end(end);
+            state.final_output = final_output;
         }
         wake(state);
     }
@@ -270,6 +286,17 @@ impl RequestHandle {
         })
     }
 
+    /// The request's counts and times so far. Unlike `poll_end`, it lets no paused stream go on.
+    pub fn progress(&self) -> Result<Progress> {
+        let state = self.lock()?;
+        Ok(state.milestones.progress(state.output.tokens.len(), state.end.as_ref()))
+    }
+
+    /// All the output so far, read or not, even after a timeout or a cancellation.
+    pub fn output_so_far(&self) -> Result<Output> {
+        Ok(self.lock()?.output.clone())
+    }
+
     /// Takes the logits, embedding or snapshot of a request that has ended.
     pub fn take_final_output(&self) -> Result<FinalOutput> {
         Ok(std::mem::take(&mut self.lock()?.final_output))
@@ -300,8 +327,10 @@ impl RequestHandle {
     fn lock(&self) -> Result<MutexGuard<'_, State>> {
         self.process.check()?;
         let mut state = self.output.lock();
-        if state.end.is_none() {
-            state.end = self.output.abandoned().map(Err);
+        if state.end.is_none()
+            && let Some(cause) = self.output.abandoned()
+        {
+            state.end(Err(cause));
         }
         Ok(state)
     }

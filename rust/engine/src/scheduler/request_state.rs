@@ -50,6 +50,7 @@ pub(super) struct Drafting<'a> {
 
 impl RequestState {
     pub fn new(Request { task, sequences, group }: Request, output: Arc<OutputQueue>) -> Self {
+        output.note(|it| (it.prompt, it.arrived) = (sequences[0].prompt_len, Some(Instant::now())));
         Self {
             status: Status::Waiting,
             sequences,
@@ -172,6 +173,8 @@ impl RequestState {
         let counts =
             self.cached_tokens.is_none() && main.shares_pages() && !self.is_stream_snapshot();
         self.cached_tokens = Some(self.cached_tokens.map_or(found, |cached| cached.min(found)));
+        self.output
+            .note(|it| (it.started, it.cached) = (self.started, self.cached_tokens.unwrap_or(0)));
         counts.then_some(found)
     }
 
@@ -286,6 +289,9 @@ impl RequestState {
         let holds_logits = self.sequences.len() > 1 || self.waits_for_mask();
         let sequence = &mut self.sequences[index];
         sequence.table.computed += count;
+        if index == 0 && sequence.table.shifted.is_some() {
+            self.output.note(|it| it.dropped = it.dropped.max(sequence.table.dropped()));
+        }
         let caught_up = sequence.pending() == 0;
         match &mut self.task {
             Task::Collect(collector) => {
