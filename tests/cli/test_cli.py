@@ -17,6 +17,7 @@ from families import family
 from platforms import on_posix
 from rushlight import Grammar, Model, Snapshot
 from rushlight._cli import main
+from rushlight._cli.shared import size
 
 
 @pytest.fixture
@@ -86,7 +87,7 @@ def test_run_says_when_the_context_cut_the_reply(cli, model_file):
 
 def test_run_shifts_or_stops_as_n_says(cli, model_file):
     flags = ["run", model_file, "abc", "--raw", "-c", 32, "-s", 1, "--regex", "[a-z]{99}"]
-    out, err = cli(*flags, "-n", -2)
+    out, err = cli(*flags, "-n", -2, status=1)
     assert (len(out) < 99, "stopped because" in err) == (True, True)
     runs = [cli(*flags, "-n", -1, "--keep", keep) for keep in (-1, 3, 20)]
     assert all(len(out) == 100 and err.count("tokens are dropped") == 1 for out, err in runs)
@@ -331,3 +332,75 @@ def test_near_misses_are_marked(cli, tmp_path):
     assert '^ line 1, column 6, more after the end: "\\n"\n' in marks
     assert len(marks.split("\n")[:-1]) == 60
     assert "takes a start rule" in cli("grammar", "check", "json", "--start", "a", status=1).err
+
+
+def test_output_that_was_cut_short_of_its_constraint_is_an_error(cli, model_file, tmp_path):
+    (schema := tmp_path / "s.json").write_text('{"enum": ["abcdefgh", "a"]}')
+    run = ["run", model_file, "hi", "-s", 1]
+    for flags, cause in [
+        (["--json-schema", schema, "-n", 2], "the limit of 2 tokens"),
+        (["--regex", "abc", "--stop", "b"], "a stop string"),
+        (["--regex", "a{99}", "-c", 64], "a full context"),
+    ]:
+        assert f"error: the output was cut by {cause}" in cli(*run, *flags, status=1).err
+    assert cli(*run, "--json-schema", schema, "-n", 4, "--close-at-limit").out == '"a"\n'
+    assert cli(*run, "--regex", "abc", "-n", 3).out == "abc\n"
+    assert "limit of 3 tokens" in cli(*run, "-n", 3, "--ignore-eos").err
+    assert "was cut" in cli("chat", model_file, "--regex", "abc", "-n", 1, stdin=b"hi\n").err
+
+
+def test_stdin_is_added_to_a_prompt_only_on_request(cli, model_file):
+    flags = ["run", model_file, "--raw", "-n", 20, "-s", 1, "--ignore-eos"]
+    both, alone = cli(*flags, "Repeat:\n\ntext").out, cli(*flags, "Repeat:", stdin=b"text\n").out
+    assert sys.stdin.buffer.tell() == 0
+    assert cli(*flags, "Repeat:", "--stdin", stdin=b"text\r\n").out == both != alone
+    assert cli(*flags, "--stdin", stdin=b"Repeat:").out == alone
+
+
+def test_a_grammar_may_be_named_or_in_a_file(cli, model_file, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    run = ["run", model_file, "hi", "-s", 1, "-n", 60, "--close-at-limit", "--grammar"]
+    assert Grammar.builtin("sql").matches(cli(*run, "sql").out[:-1])
+    for name, text in [
+        ("q.gbnf", 'root ::= "q"'),
+        ("a=b.lark", 'start: "q"'),
+        ("sql", "root::=[q]"),
+    ]:
+        (tmp_path / name).write_text(text)
+        assert cli(*run, name).out == "q\n"
+    assert re.search("absent.gbnf is no file.* sql", cli(*run, "absent.gbnf", status=1).err)
+
+
+def test_sizes_may_have_units(cli, model_file, capsys):
+    texts = ["4096", "1GB", "1g", "1.5 MB", "512MiB", "2Gi", "7B"]
+    assert list(map(size, texts)) == [4096, 10**9, 10**9, 1_500_000, 2**29, 2**31, 7]
+    cli("run", model_file, "hi", "-n", 1, "--kv-memory", "1GB")
+    assert "kv_memory" in cli("run", model_file, "hi", "--kv-memory", "1kB", status=1).err
+    for wrong in ("1.5", "GB", "1iB", "1e9"):
+        with pytest.raises(SystemExit):
+            main(["serve", str(model_file), "--max-body-bytes", wrong])
+        assert "is not a size" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("content", [b"", b"\xef\xbb\xbf\r\n", " \n".encode("utf-16")])
+def test_empty_input_is_an_error(cli, model_file, tmp_path, content):
+    (path := tmp_path / "empty.txt").write_bytes(content)
+    for command in ("run", "embed"):
+        assert "empty.txt is empty" in cli(command, model_file, "--file", path, status=1).err
+        assert "stdin is empty" in cli(command, model_file, stdin=content, status=1).err
+
+
+def test_chat_has_help_and_sends_no_mistyped_command(cli, model, model_file):
+    lines = b"/help\n/claer\n/usr/bin\n/clear\n//help\n/quit\nunread\n"
+    out, err = cli("chat", model_file, "--temp", 0, "-n", 8, stdin=lines)
+    assert ("/clear  forgets" in err, "/claer is no command" in err) == (True, True)
+    asked = ([turn("user", text)] for text in ("/usr/bin", "/help"))
+    assert out == "".join(
+        model.generate(it, temperature=0, max_tokens=8).text + "\n" for it in asked
+    )
+
+
+def test_inspect_shows_memory_and_the_chat_format(cli, model, model_file):
+    out = cli("inspect", model_file, "-c", 640).out
+    assert re.search(r"memory .* MiB for a context of 640", out)
+    assert re.search(rf"chat_format +{model.info.chat_format}", out)

@@ -204,7 +204,8 @@ def test_the_command_binds_to_loopback_drains_and_logs_no_prompt(model_file):
     command = [sys.executable, "-m", "rushlight", "serve", str(model_file), "--port", "0"]
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as server:
         try:
-            address = re.search(r"http://127\.0\.0\.1:\d+", server.stderr.readline())[0]
+            ready = next(line for line in server.stderr if "serving" in line)
+            address = re.search(r"http://127\.0\.0\.1:\d+", ready)[0]
             with httpx.Client(base_url=address, timeout=60, trust_env=False) as http:
                 assert error_of(http.get("/health", headers={"host": "rebound.example"}))[0] == 403
                 body = {"prompt": "secret", "n_predict": 2000, "ignore_eos": True, "stream": True}

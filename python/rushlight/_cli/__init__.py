@@ -17,6 +17,7 @@ from . import (
     embed,
     grammar,
     inspect,
+    logs,
     perplexity,
     run,
     serve,
@@ -54,7 +55,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper) and _nobody_chose(sys.stdout.encoding):
         sys.stdout.reconfigure(encoding="utf-8")
     try:
-        _COMMANDS[name].execute(args)
+        with logs.configured(args):
+            _COMMANDS[name].execute(args)
     except KeyboardInterrupt:
         print(file=sys.stderr)
         return 130

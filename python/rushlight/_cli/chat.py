@@ -1,6 +1,7 @@
 """Talk with a model, a line at a time."""
 
 import argparse
+import re
 import sys
 from collections.abc import Iterator
 from contextlib import suppress
@@ -8,6 +9,14 @@ from contextlib import suppress
 from .. import ContextLengthError, Message, Model
 from .._files import decode_text
 from . import shared
+
+_HELP = """\
+/clear  forgets the conversation
+/help   shows this
+/exit   ends the chat, as do /quit and Ctrl-D
+Ctrl-C stops an answer. Any other line is a message; begin it with // to send a word with one /."""
+# A path, or a sentence that begins with one, is a message.
+_COMMAND = re.compile(r"/([a-z]+|\?)", re.IGNORECASE)
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -19,14 +28,21 @@ def execute(args: argparse.Namespace) -> None:
     options = shared.generate_options(args)
     negative = options.get("negative_prompt")
     with Model.load(args.model, **shared.load_options(args)) as model:
-        shared.note("/clear forgets the conversation, Ctrl-C stops an answer, /exit or Ctrl-D ends")
+        shared.note("/help lists the commands; Ctrl-C stops an answer, and Ctrl-D ends")
         history = shared.opening(args)
         for line in _lines():
-            if line.strip() == "/exit":
+            command = line.strip().lower() if _COMMAND.fullmatch(line.strip()) else None
+            if command in ("/exit", "/quit", "/bye"):
                 break
-            if line.strip() == "/clear":
+            if command == "/clear":
                 history = shared.opening(args)
+            elif command in ("/help", "/?"):
+                print(_HELP, file=sys.stderr)
+            elif command:
+                shared.note(f"{command} is no command; /help lists them")
             elif line.strip():
+                if line.startswith("//") and _COMMAND.fullmatch(line[1:]):
+                    line = line[1:]
                 question: Message = {"role": "user", "content": line}
                 if negative is not None:
                     turns = [*history[len(shared.opening(args)) :], question]
@@ -34,6 +50,8 @@ def execute(args: argparse.Namespace) -> None:
                 try:
                     reply = shared.answer(model, [*history, question], options)
                     history += [question, reply.message]
+                    if problem := shared.why_cut(reply, options):
+                        shared.note(problem)
                 except ContextLengthError as error:
                     shared.note(
                         f"{error}; /clear starts anew, and --truncation auto drops old turns"

@@ -9,9 +9,10 @@ from collections.abc import Iterator
 from itertools import islice
 from pathlib import Path
 
-from .. import Grammar, MismatchError, _checks, _core
+from .. import Grammar, MismatchError, _checks
 from .._files import decode_text
 from .._grammar.near_misses import NearMiss, NearMisses
+from .shared import named_grammar
 
 # Sentences in a row without a near miss, after which the grammar is taken to have none.
 _ATTEMPTS = 100
@@ -54,9 +55,7 @@ def _load(args: argparse.Namespace) -> Grammar:
         return Grammar.from_file(args.grammar, start=args.start)
     if args.regex:
         return Grammar.regex(args.grammar)
-    if args.grammar in _core.builtin_grammars() and not Path(args.grammar).is_file():
-        return Grammar.builtin(args.grammar)
-    return Grammar.from_file(args.grammar)
+    return named_grammar(args.grammar)
 
 
 def _check(grammar: Grammar, args: argparse.Namespace) -> None:

@@ -13,6 +13,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("prompt", nargs="?", help="a user message; without it, stdin is read")
     parser.add_argument("-p", "--prompt", dest="flagged_prompt", metavar="TEXT", help="the same")
     parser.add_argument("-f", "--file", help="read the prompt from this file")
+    parser.add_argument("--stdin", action="store_true", help="add stdin after the prompt")
     parser.add_argument("--raw", action="store_true", help="continue the text, with no template")
     parser.add_argument("--suffix", metavar="TEXT", help="fill in between the raw prompt and this")
     shared.add_generation(parser, "the prompt")
@@ -50,6 +51,8 @@ def execute(args: argparse.Namespace) -> None:
         f"reply {usage.completion_tokens} tokens{_rate(steps, timings.decode)}, "
         f"seed {reply.seed}, {info.kernels} kernels on {info.threads} threads"
     )
+    if problem := shared.why_cut(reply, options):
+        raise ValueError(problem)
 
 
 def _cached(model: Model, prompt: Prompt, path: Path, read_only: bool) -> Snapshot:
@@ -72,12 +75,16 @@ def _cached(model: Model, prompt: Prompt, path: Path, read_only: bool) -> Snapsh
 
 def _text(args: argparse.Namespace) -> str:
     given = [text for text in (args.prompt, args.flagged_prompt, args.file) if text is not None]
-    if len(given) > 1 or (not given and sys.stdin.isatty()):
+    if len(given) > 1 or (not given and not args.stdin and sys.stdin.isatty()):
         raise ValueError("give one prompt: as an argument, with --file, or on stdin")
+    # Code may be filled in at the very start of a file.
+    read = shared.read_nonempty if args.suffix is None else shared.read_input
     if given and args.file is None:
         # In an ASCII locale, Python hands over other bytes escaped.
-        return str(given[0]).encode(errors="surrogateescape").decode()
-    return shared.read_input(args.file).removesuffix("\n")
+        text = str(given[0]).encode(errors="surrogateescape").decode()
+    else:
+        text = read(args.file).removesuffix("\n")
+    return "\n\n".join([text, read(None).removesuffix("\n")]) if given and args.stdin else text
 
 
 def _rate(tokens: int, seconds: float) -> str:

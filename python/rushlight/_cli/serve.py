@@ -1,16 +1,15 @@
 """Serve models over HTTP, with OpenAI's, Anthropic's and llama.cpp's routes and a playground."""
 
 import argparse
-import gc
 import ipaddress
+import json
 import os
 import re
-import signal
 import socket
 import sys
 from contextlib import ExitStack
 
-from .. import Model, RushlightError, Snapshot, _checks
+from .. import RushlightError, _checks
 from .._files import read_text
 from . import shared
 
@@ -18,7 +17,7 @@ from . import shared
 _NAMED = re.compile(r"([^=?]+)=(.+)")
 _LIMITS = {
     "body_bytes": "in a request",
-    "body_memory": "in bytes, for all large bodies together",
+    "body_memory": "for all large bodies together",
     "grammar_bytes": "in its grammar, schema and tools",
     "choices": "that it asks for",
     "requests": "in progress",
@@ -40,60 +39,55 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("--chat-template-file", metavar="FILE", help="a Jinja template to use instead")
     add("-np", "--max-concurrency", "--parallel", type=int, metavar="N")
     add("--max-queue", type=int, metavar="N")
-    add("--kv-memory", type=int, metavar="BYTES")
+    add("--access-log", action=argparse.BooleanOptionalAction, help="by default, at the level info")
     add("--drain-seconds", type=int, default=30, metavar="N", help="for requests after SIGTERM")
     for name, text in _LIMITS.items():
-        add(f"--max-{name.replace('_', '-')}", type=int, metavar="N", help=text)
+        kind, shown = (shared.size, "SIZE") if name.endswith(("bytes", "memory")) else (int, "N")
+        add(f"--max-{name.replace('_', '-')}", type=kind, metavar=shown, help=text)
 
 
 def execute(args: argparse.Namespace) -> None:
     try:
         from ..server import Limits, create_app  # isort: skip
-        import uvicorn
+        from ..server._process import Server
     except ModuleNotFoundError as error:
         raise RushlightError(
             f"`serve` needs {error.name}; install Rushlight's `server` extra"
         ) from None
+    from starlette.middleware import Middleware
+
     from ..server._hosts import LocalNamesOnly
-    from ..server._service import check_snapshots, name_of
+    from ..server._service import name_of
 
     key = os.environ.get("RUSHLIGHT_API_KEY") if args.api_key is None else args.api_key
     key = key if args.api_key_file is None else read_text(args.api_key_file)
     given = {name: getattr(args, f"max_{name}") for name in _LIMITS}
     limits = Limits(**{name: value for name, value in given.items() if value is not None})
-    snapshots = [Snapshot.load(path) for path in args.snapshot]
+    drain_seconds = _checks.integer("--drain-seconds", args.drain_seconds)
     sources = _named([args.model, *args.more]) or {args.name or name_of(args.model): args.model}
-    if len(sources) > 1 and (args.name or snapshots):
+    if len(sources) > 1 and (args.name or args.snapshot):
         raise ValueError("--name and --snapshot are for a single model")
-    with _bind(args.host, args.port) as listener, ExitStack() as loaded:
-        models = {
-            name: loaded.enter_context(Model.load(source, **shared.load_options(args)))
-            for name, source in sources.items()
-        }
-        for model in models.values():
-            check_snapshots(model, snapshots)
-        app = create_app(models, api_key=key, snapshots=snapshots, limits=limits)
-        name = ", ".join(models)
+    options = shared.load_options(args)
+    app = create_app(sources, api_key=key, snapshots=args.snapshot, limits=limits, **options)
+    with _bind(args.host, args.port) as listener:
         host, port = listener.getsockname()[:2]
         if key is None and ipaddress.ip_address(host).is_loopback:
-            app.add_middleware(LocalNamesOnly)
+            # As the innermost, so that its refusals have an id and are logged.
+            app.user_middleware.append(Middleware(LocalNamesOnly))
         elif key is None:
             shared.note("anyone who can reach this address can use the model; set --api-key")
-        # An address may hold a prompt by mistake, so there is no access log.
-        config = uvicorn.Config(
-            app, log_level="warning", access_log=False, timeout_graceful_shutdown=args.drain_seconds
-        )
-        server = uvicorn.Server(config)
-        # uvicorn raises the signal again once it has drained, and that is no failure.
-        signal.signal(signal.SIGTERM, server.handle_exit)
-        listener.listen(config.backlog)
-        shared.note(f"serving {name} at http://{f'[{host}]' if ':' in host else host}:{port}/")
-        # A full garbage collection stalls the event loop, and needn't visit what start-up made.
-        gc.freeze()
-        try:
-            server.run([listener])
-        finally:
-            gc.unfreeze()
+        names, url = ", ".join(sources), f"http://{f'[{host}]' if ':' in host else host}:{port}/"
+
+        def announce(is_ready: bool) -> None:
+            text = (
+                f"serving {names} at {url}" if is_ready else f"listening at {url}; loading {names}"
+            )
+            if args.log_format == "json":
+                print(json.dumps({"message": text, "url": url, "ready": is_ready}), file=sys.stderr)
+            else:
+                shared.note(text)
+
+        Server(app, drain_seconds, announce).serve_until_stopped(listener)
 
 
 def _named(arguments: list[str]) -> dict[str, str]:
@@ -117,6 +111,7 @@ def _bind(host: str, port: int) -> socket.socket:
             if sys.platform != "win32":
                 listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
             listener.bind(address)
+            listener.listen()
         except OSError as error:
             raise OSError(f"can't listen on {host}:{port}: {error.strerror}") from None
         on_failure.pop_all()

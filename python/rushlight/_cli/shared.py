@@ -2,18 +2,34 @@
 
 import argparse
 import math
+import os
+import re
 import sys
 from collections.abc import Callable, Iterable
+from decimal import Decimal
+from pathlib import Path
 from typing import Any, get_args
 
-from .. import GenerateOptions, Grammar, GrammarError, LoadOptions, Message, Model, Prompt, Reply
+from .. import (
+    GenerateOptions,
+    Grammar,
+    GrammarError,
+    LoadOptions,
+    Message,
+    Model,
+    Prompt,
+    Reply,
+    _core,
+)
 from .._files import decode_text, read_text
 from .._load.topology import Numa
+from .logs import add_logging
 
 RECIPES = "q8_0, q6_k, q5_k_m, q5_0, q4_k_m, q4_0, f16 or f32"
 TOKENIZER = "a tokenizer.bin, a tokenizer.json or another model, to use instead of its own"
 _LIMITS = "-1 shifts the context and never stops for it; -2, the default, stops when it is full"
 _KEEP = "the first tokens, which a shift never drops: 4 by default, and -1 for the whole prompt"
+_SIZE = re.compile(r"\s*(\d+(?:\.\d+)?)\s*(?:([kmgt])(i?))?b?\s*", re.IGNORECASE)
 
 
 def add_source(parser: argparse.ArgumentParser) -> None:
@@ -44,9 +60,11 @@ def add_loading(parser: argparse.ArgumentParser, threads: Callable[[str], object
     add(
         "-ctk", "--kv-type", "--cache-type-k", metavar="KIND", help="f16, or q8_0 for half the size"
     )
+    add("--kv-memory", type=size, metavar="SIZE", help="for the KV cache, such as 1GB or 512MiB")
     add("--drafting", action=argparse.BooleanOptionalAction, help="check likely tokens together")
     add("-md", "--draft-model", "--model-draft", metavar="SOURCE", help="proposes such tokens")
     add("--kernels", metavar="NAME", help="one that `doctor` lists; by default the fastest")
+    add_logging(parser)
 
 
 def add_generation(parser: argparse.ArgumentParser, guided: str) -> None:
@@ -84,9 +102,19 @@ def add_generation(parser: argparse.ArgumentParser, guided: str) -> None:
     add("--negative-prompt-file", "--cfg-negative-prompt-file", metavar="FILE")
     constraint = parser.add_argument_group("constraint")
     add = constraint.add_mutually_exclusive_group().add_argument
-    add("--grammar", dest="gbnf", metavar="GBNF", help="keep the answer within this grammar")
+    add(
+        "--grammar",
+        dest="gbnf",
+        metavar="GRAMMAR",
+        help="GBNF, a file, or a shipped grammar's name",
+    )
     add("--grammar-file", metavar="FILE")
-    add("-j", "--json-schema", metavar="JSON", help="or within this schema, or a file of one")
+    add(
+        "-j",
+        "--json-schema",
+        metavar="JSON",
+        help="keep the answer within this schema, or a file of one",
+    )
     add("-jf", "--json-schema-file", metavar="FILE")
     add("--regex", metavar="PATTERN", help="or within this regular expression")
     constraint.add_argument("--describe-format", action="store_true", help="tell the model of it")
@@ -111,6 +139,14 @@ def inverse(text: str) -> float:
     return 1 / (float(text) or math.nan)
 
 
+def size(text: str) -> int:
+    """Reads a count of bytes. `GB` and `G` are powers of 1,000, and `GiB` and `Gi` of 1,024."""
+    if not (found := _SIZE.fullmatch(text)) or ("." in text and not found[2]):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a size, such as 4096, 1.5GB or 512MiB")
+    power = " kmgt".index((found[2] or " ").lower())
+    return int(Decimal(found[1]) * (1024 if found[3] else 1000) ** power)
+
+
 def _given(args: argparse.Namespace, names: Iterable[str]) -> Any:
     return {name: value for name in names if (value := getattr(args, name, None)) is not None}
 
@@ -126,6 +162,13 @@ def load_options(args: argparse.Namespace) -> LoadOptions:
 
 def read_input(file: str | None) -> str:
     return decode_text(sys.stdin.buffer.read(), "stdin") if file is None else read_text(file)
+
+
+def read_nonempty(file: str | None) -> str:
+    """Like `read_input`, but input with no text is an error: it is usually a pipeline's failure."""
+    if not (text := read_input(file)).strip():
+        raise ValueError(f"{'stdin' if file is None else file} is empty")
+    return text
 
 
 def opening(args: argparse.Namespace) -> list[Message]:
@@ -146,14 +189,25 @@ def generate_options(args: argparse.Namespace) -> GenerateOptions:
     return options
 
 
+def named_grammar(name: str) -> Grammar:
+    """Returns the grammar in a file, or else the shipped one of this name."""
+    if os.path.exists(name) and not Path(name).is_dir():  # noqa: PTH110 (`Path.exists` can raise)
+        return Grammar.from_file(name)
+    if name in (shipped := _core.builtin_grammars()):
+        return Grammar.builtin(name)
+    raise ValueError(f"{name} is no file, and none of the shipped grammars: {', '.join(shipped)}")
+
+
 def _grammar(args: argparse.Namespace) -> Grammar | None:
     schema = args.json_schema if args.json_schema_file is None else args.json_schema_file
     if args.property_order is not None and schema is None:
         raise ValueError("--property-order needs --json-schema")
     if args.gbnf is not None:
-        return Grammar.gbnf(args.gbnf)
+        # Text with a `=` that names no file is a grammar, if perhaps a wrong one.
+        is_text = "=" in args.gbnf and not os.path.exists(args.gbnf)  # noqa: PTH110 (as above)
+        return Grammar.gbnf(args.gbnf) if is_text else named_grammar(args.gbnf)
     if args.grammar_file is not None:
-        return Grammar.from_file(args.grammar_file)
+        return named_grammar(args.grammar_file)
     if args.regex is not None:
         return Grammar.regex(args.regex)
     if schema is None:
@@ -185,7 +239,22 @@ def answer(model: Model, prompt: Prompt, options: GenerateOptions) -> Reply:
         note("the answer was steered to its end within the limit")
     elif reply.finish_reason == "length" and len(reply.tokens) != options["max_tokens"]:
         note(f"stopped because the context of {context} tokens is full; -n -1 goes on")
+    elif reply.finish_reason == "length" and not options.get("grammar"):
+        note(f"stopped at the limit of {len(reply.tokens)} tokens that -n sets")
     return reply
+
+
+def why_cut(reply: Reply, options: GenerateOptions) -> str | None:
+    """Says so if an answer ended before it was a whole sentence of its grammar or schema."""
+    if reply.complete or options.get("grammar") is None:
+        return None
+    if reply.finish_reason != "length":
+        cause, fix = "a stop string", "leave out --stop"
+    elif len(reply.tokens) == options["max_tokens"]:
+        cause, fix = f"the limit of {len(reply.tokens)} tokens", "raise -n, or add --close-at-limit"
+    else:
+        cause, fix = "a full context", "raise -c, or add --close-at-limit"
+    return f"the output was cut by {cause}, so it doesn't match the constraint; {fix}"
 
 
 def note(text: str) -> None:

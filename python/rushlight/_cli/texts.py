@@ -15,4 +15,4 @@ def add_texts(parser: argparse.ArgumentParser) -> None:
 def read_texts(args: argparse.Namespace) -> list[str]:
     if (args.texts and args.file) or (not (args.texts or args.file) and sys.stdin.isatty()):
         raise ValueError("give the texts as arguments, with --file, or on stdin")
-    return args.texts or shared.read_input(args.file).rstrip("\n").split("\n")
+    return args.texts or shared.read_nonempty(args.file).rstrip("\n").split("\n")

@@ -16,6 +16,7 @@ from starlette.responses import Response, StreamingResponse
 from .. import Chunk, LoadOptions, OverloadedError, Prompt, Reply, Snapshot, Stats, _checks
 from .._load.loader import MAX_CONCURRENCY, MAX_QUEUE
 from ..server import Limits
+from ..server._access import id_headers, request_id
 from ..server._anthropic import error_body
 from ..server._body import read_body
 from ..server._errors import HttpError, to_http_error
@@ -112,14 +113,21 @@ class Front:
         return found[0]
 
     async def __call__(self, request: Request) -> Response:
+        identity = request_id(request.headers)
+        response = await self._answer(request, identity)
+        response.headers.update(id_headers(request.url.path, identity))
+        return response
+
+    async def _answer(self, request: Request, identity: str) -> Response:
         # Answered here: a busy replica would keep a health check waiting, and so look dead.
-        if request.url.path.endswith("/health"):
+        if request.url.path.endswith(("/health", "/live")):
             return as_json({"status": "ok"})
         try:
             if request.method == "POST":
                 authorize(request, self._api_key)
             body = await read_body(request, self._limits.body_bytes)
             scope = {key: request.scope[key] for key in _SCOPE if key in request.scope}
+            scope["headers"] = [(b"x-request-id", identity.encode()), *scope["headers"]]
             messages = self._ask("http", prefix_of_body(body), scope, body)
             start = await anext(messages)
         except Exception as error:

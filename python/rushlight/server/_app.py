@@ -8,12 +8,14 @@ from typing import Unpack
 
 from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
+from starlette.middleware import Middleware
 from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
 
 from .. import LoadOptions, Snapshot, _checks
 from . import _anthropic, _embeddings, _llama_cpp, _openai, _playground, _responses_api
+from ._access import ROUTE_KEY, AccessLog
 from ._call import Call
 from ._errors import HttpError
 from ._metrics import render
@@ -21,6 +23,12 @@ from ._middleware import Admission, Endpoint, Handler
 from ._models import Models
 from ._responses import as_json, error_response
 from ._service import Limits, Service, Source
+
+
+async def _live(request: Request) -> Response:
+    """Answers whether or not the models have been loaded."""
+    request.scope[ROUTE_KEY] = "/live"
+    return as_json({"status": "ok"})
 
 
 async def _health(call: Call) -> Response:
@@ -86,13 +94,14 @@ def create_app(
             yield
 
     def route(method: str, path: str, handler: Handler) -> Route:
-        endpoint = Endpoint(admission, path, handler, is_open=handler is _health)
+        endpoint = Endpoint(admission, path, handler, is_probe=handler is _health)
         if path.startswith("/v1/messages"):
             endpoint = replace(endpoint, error_body=_anthropic.error_body)
         return Route(path, endpoint, methods=[method])
 
     app = Starlette(
-        routes=[route(*row) for row in _ROUTES] + _playground.routes(),
+        routes=[*(route(*row) for row in _ROUTES), Route("/live", _live), *_playground.routes()],
+        middleware=[Middleware(AccessLog)],
         lifespan=lifespan,
         exception_handlers={HTTPException: _no_route},
     )

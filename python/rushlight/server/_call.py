@@ -3,6 +3,7 @@
 import itertools
 import json
 import secrets
+import time
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AsyncExitStack, nullcontext
 from dataclasses import dataclass
@@ -11,7 +12,9 @@ from typing import Any, TypeVar
 
 from .. import AsyncModel, AsyncStream, Grammar, Prompt, Reply, _checks
 from .._generate.logprobs import LogprobTable
+from .._generate.prompt_logprobs import prompt_logprobs
 from .._generate.prompts import tokenize
+from .._generate.waiting import arun
 from .._grammar.schema import read_order, read_schema
 from .._work import pool
 from .._work.size import exceeds
@@ -53,6 +56,7 @@ class Origin:
     """Stands for the API key that it had."""
     path: Mapping[str, str]
     """The values in its route's path."""
+    request_id: str
 
 
 class Call:
@@ -71,6 +75,7 @@ class Call:
         allowance: Allowance,
     ) -> None:
         self.models, self.owner, self.path = origin.models, origin.owner, origin.path
+        self.request_id = origin.request_id
         limits, metadata = origin.limits, body.get("metadata")
         is_small = isinstance(metadata, dict) and not exceeds(metadata, _MOST_METADATA)
         self.metadata = metadata if is_small else {}
@@ -230,7 +235,8 @@ class Call:
             options[name] = items
         if not self.take("cache_prompt", bool, True):
             options["cache_salt"] = secrets.token_hex()
-        return options | {"grammar": await self.take_grammar(), "timeout": self.limits.seconds}
+        options |= {"timeout": self.limits.seconds, "request_id": self.request_id}
+        return options | {"grammar": await self.take_grammar()}
 
     def finish(self) -> None:
         """Refuses any parameter that no one has taken, unless it asks for nothing."""
@@ -281,6 +287,18 @@ class Call:
         self.allowance.shrink_to(kept)
         for stream in streams:
             stream._generation.drop_inputs()
+
+    async def prompt_logprobs(self, stream: AsyncStream, alternatives: int) -> LogprobTable:
+        """Scores the prompt of a stream that has started. That counts as the request's memory."""
+        tokens = stream._generation._engine_prompt["tokens"]
+        deadline = time.monotonic() + self.limits.seconds
+        scoring = prompt_logprobs(
+            self.model._loaded, tokens, alternatives, lambda: deadline - time.monotonic()
+        )
+        async with self.service.scoring_slots:
+            table = await arun(scoring, tokens)
+        self.allowance.hold(table.nbytes)
+        return table
 
     async def result(self, stream: AsyncStream) -> tuple[Reply, LogprobTable | None]:
         """Awaits a stream's reply. Its logprobs stay packed, and count as the request's memory."""

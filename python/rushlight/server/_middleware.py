@@ -9,17 +9,20 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 from starlette.types import Message, Receive, Scope, Send
 
+from ._access import CLIENT_CLOSED, ID_KEY, ROUTE_KEY
 from ._body import Allowance, MemoryBudget, parse_body, read_body
 from ._call import Call, Origin
 from ._errors import HttpError, to_http_error
 from ._models import Models
-from ._responses import Json, as_json
+from ._responses import Events, Json, as_json
 from ._service import Limits
 
 Handler = Callable[[Call], Awaitable[Response]]
 
-# The status that metrics record for a client that disconnected, as nginx does.
-_CLIENT_CLOSED = 499
+SHUTDOWN = "shutdown"
+"""A request that is cancelled with this word in the message, as uvicorn's has it at the end of a
+drain, tells its client so."""
+
 _SEND_SECONDS = 60
 
 
@@ -54,8 +57,9 @@ class _Exchange:
         self.allowance = Allowance(admission.memory)
         self.service = admission.models.first
         """The model whose metrics count the request."""
-        self._status = _CLIENT_CLOSED
-        self._is_in_progress = self._has_ended = False
+        self.response: Response | None = None
+        self._status = CLIENT_CLOSED
+        self.has_started = self._is_in_progress = self._has_ended = False
 
     def begin(self) -> None:
         self._admission.in_progress += 1
@@ -64,9 +68,16 @@ class _Exchange:
     async def send(self, message: Message) -> None:
         await self._send(message)
         if message["type"] == "http.response.start":
-            self._status = message["status"]
+            self._status, self.has_started = message["status"], True
         elif not message.get("more_body"):
             self.end(self._status)
+
+    async def end_stream(self, error: HttpError) -> None:
+        """Ends a stream with its protocol's error event. JSON that has begun can only be cut."""
+        if isinstance(self.response, Events) and not self._has_ended:
+            await self.send(
+                {"type": "http.response.body", "body": self.response.error_event(error)}
+            )
 
     def release(self) -> None:
         """Gives up its memory and its place among the requests in progress."""
@@ -89,35 +100,53 @@ class Endpoint:
     admission: Admission
     route: str
     handler: Handler
-    is_open: bool = False
-    """Whether the route needs no key, and answers even when the server is full."""
+    is_probe: bool = False
+    """Whether the route needs no key, answers when the server is full, and waits for no load."""
     error_body: Callable[[HttpError], Json] = lambda error: error.body
     """Writes an error in the shape that the route's protocol has."""
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         request, exchange = Request(scope, receive), _Exchange(self.admission, self.route, send)
+        scope[ROUTE_KEY] = self.route
         try:
-            if not self.is_open:
+            if not self.is_probe:
                 self.admission.admit(request)
+            elif self.admission.models.is_loading:
+                raise HttpError(503, "the model is being loaded", code="model_loading")
             exchange.begin()
             await self._serve(request, exchange)
         except (ClientDisconnect, ConnectionError):
             pass
+        except asyncio.CancelledError as error:
+            if SHUTDOWN not in str(error):
+                raise
+            await self._answer_shutdown(request, exchange)
         except Exception as error:
             refusal = to_http_error(error)
-            response = as_json(self.error_body(refusal), refusal.status)
             _drop_tracebacks(error)
-            exchange.release()
-            await response(scope, receive, exchange.send)
+            await self._refuse(request, exchange, refusal)
         finally:
-            exchange.end(_CLIENT_CLOSED)
+            exchange.end(CLIENT_CLOSED)
+
+    async def _refuse(self, request: Request, exchange: _Exchange, error: HttpError) -> None:
+        exchange.release()
+        response = as_json(self.error_body(error), error.status)
+        await response(request.scope, request.receive, exchange.send)
+
+    async def _answer_shutdown(self, request: Request, exchange: _Exchange) -> None:
+        message = "the server is shutting down; send the request again"
+        error = HttpError(503, message, code="server_shutdown")
+        if exchange.has_started:
+            await exchange.end_stream(error)
+        else:
+            await self._refuse(request, exchange, error)
 
     async def _serve(self, request: Request, exchange: _Exchange) -> None:
         """Answers. A disconnect cancels the work, even before any token."""
         models, limits = self.admission.models, self.admission.limits
         send, allowance = exchange.send, exchange.allowance
         key = _valid_key(request, self.admission.api_key)
-        origin = Origin(models, limits, key or b"", request.path_params)
+        origin = Origin(models, limits, key or b"", request.path_params, request.scope[ID_KEY])
         has_body = request.method == "POST"
         # In a list, so that it can be freed once it is parsed.
         body = [await read_body(request, limits.body_bytes, allowance) if has_body else b"{}"]
@@ -145,7 +174,7 @@ class Endpoint:
             call = Call(parameters, origin, service, await service.model(), allowance)
             del parameters
             async with call.streams:
-                response = await self.handler(call)
+                response = exchange.response = await self.handler(call)
                 await response(request.scope, request.receive, send_in_time)
 
         async def watch() -> None:
@@ -153,14 +182,20 @@ class Endpoint:
                 pass
 
         work, watcher = asyncio.create_task(answer()), asyncio.create_task(watch())
+        tasks = [work, watcher]
         try:
-            await asyncio.wait([work, watcher], return_when=asyncio.FIRST_COMPLETED)
+            await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
             if work.done():
                 work.result()
+        except asyncio.CancelledError as error:
+            # After its drain uvicorn stops the loop at once, so the answer can't wait for cleanup.
+            if SHUTDOWN in str(error):
+                tasks = []
+            raise
         finally:
             work.cancel()
             watcher.cancel()
-            await asyncio.gather(work, watcher, return_exceptions=True)
+            await asyncio.gather(*tasks, return_exceptions=True)
 
 
 def _drop_tracebacks(error: BaseException | None) -> None:

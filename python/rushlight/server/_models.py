@@ -18,6 +18,10 @@ class Models:
     def __iter__(self) -> Iterator[Service]:
         return iter(self._services.values())
 
+    @property
+    def is_loading(self) -> bool:
+        return any(service.is_loading for service in self)
+
     def named(self, name: object) -> Service:
         if name is None or len(self._services) == 1:
             return self.first

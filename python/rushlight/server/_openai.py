@@ -1,9 +1,10 @@
 """OpenAI's routes: chat completions, completions and models."""
 
+import asyncio
 import math
 import secrets
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import AsyncIterator, Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -29,6 +30,8 @@ from ._responses import (
 from ._service import Service
 
 _STARTED = int(time.time())
+# So many tokens and alternatives of an echoed prompt take a few milliseconds to write.
+_LOGPROBS_PER_EVENT = 1024
 
 
 async def models(call: Call) -> Response:
@@ -64,6 +67,9 @@ async def chat(call: Call) -> Response:
         message = reply.message | {"refusal": None} | reasoning_fields(reply.reasoning)
         return {"message": message, "logprobs": _chat_logprobs(logprobs)}
 
+    async def opening(_: int, stream: AsyncStream) -> AsyncIterator[Json]:
+        yield {"delta": {"role": "assistant", "content": ""}, "logprobs": None}
+
     def part(_: int, chunk: Chunk) -> Json | None:
         delta = reasoning_fields(chunk.reasoning)
         if chunk.text:
@@ -77,7 +83,7 @@ async def chat(call: Call) -> Response:
         "chatcmpl",
         ("chat.completion", "chat.completion.chunk"),
         whole,
-        lambda _: {"delta": {"role": "assistant", "content": ""}, "logprobs": None},
+        opening,
         part,
         {"delta": {}, "logprobs": None},
     )
@@ -90,14 +96,20 @@ async def completions(call: Call) -> Response:
     # One prompt more than may be given is enough for the refusal.
     prompts = list(map(plain_prompt, given[: call.limits.choices + 1] if is_many else [given]))
     n, echo = _count(call), call.take("echo", bool, False)
-    options = {
+    options: Json = {
         "max_tokens": call.take_limit("max_tokens", default=16),
         "suffix": call.take("suffix", str, "") or None,
         "logprobs": call.take_count("logprobs", 0, MAX_ALTERNATIVES),
     }
-    options["prompt_logprobs"] = echo and options["logprobs"] is not None
-    if options["prompt_logprobs"] and (call.peek("stream", False) or options["suffix"]):
-        raise ValueError("echo with logprobs is not supported with stream or suffix")
+    scores_prompt, alternatives = echo and options["logprobs"] is not None, options["logprobs"]
+    if scores_prompt and options["suffix"]:
+        raise ValueError("echo with logprobs is not supported with suffix")
+    # A stream's prompt is scored before its first token is sent, in `opening`.
+    options["prompt_logprobs"] = scores_prompt and not call.peek("stream", False)
+    # lm-evaluation-harness asks for one token and drops the last logprob as that token's. So an
+    # end token has to be reported too, or the prompt's last would be dropped in its place.
+    if scores_prompt and options["max_tokens"] == 1 and call.peek("ignore_eos", None) is None:
+        call.give("ignore_eos", True)
     offsets: dict[int, int] = {}
 
     def echoed(index: int) -> str:
@@ -121,11 +133,23 @@ async def completions(call: Call) -> Response:
         }
         return fields | {"logprobs": report}
 
+    async def opening(index: int, stream: AsyncStream) -> AsyncIterator[Json]:
+        if scores_prompt:
+            table = await call.prompt_logprobs(stream, alternatives)
+            step = _LOGPROBS_PER_EVENT // table.width
+            for at in range(0, len(table), step):
+                yield piece(
+                    index, Chunk("" if at else echoed(index), [], None), table.rows(at, at + step)
+                )
+                await asyncio.sleep(0)
+        elif echo:
+            yield {"text": echoed(index), "logprobs": None}
+
     shape = _ChoiceFormat(
         "cmpl",
         ("text_completion", "text_completion"),
         lambda index, reply, it: piece(index, reply, it) | {"text": echoed(index) + reply.text},
-        lambda index: {"text": echoed(index), "logprobs": None} if echo else None,
+        opening,
         lambda index, chunk: piece(index, chunk, chunk.logprobs),
         {"text": "", "logprobs": None},
     )
@@ -141,7 +165,8 @@ class _ChoiceFormat:
     objects: tuple[str, str]
     """The `object` field of a whole response, and of a streamed event."""
     whole: Callable[[int, Reply, Logprobs | None], Json]
-    first: Callable[[int], Json | None]
+    opening: Callable[[int, AsyncStream], AsyncIterator[Json]]
+    """What a stream sends before its first chunk."""
     part: Callable[[int, Chunk], Json | None]
     last: Json
 
@@ -190,7 +215,8 @@ async def _answer(
                 )
 
         async def relay(index: int, stream: AsyncStream) -> Reply:
-            await say(index, shape.first(index))
+            async for choice in shape.opening(index, stream):
+                await say(index, choice)
             async for chunk in stream:
                 await say(index, shape.part(index, chunk))
             reply, _ = await call.result(stream)

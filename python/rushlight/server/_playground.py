@@ -8,6 +8,7 @@ from starlette.routing import Route
 
 from .. import GrammarError
 from .._work.job import checkpoint
+from ._access import ROUTE_KEY
 from ._call import Call
 from ._responses import as_json
 
@@ -30,11 +31,13 @@ _MAX_SAMPLE = 2000
 def routes() -> list[Route]:
     def route(name: str, kind: str) -> Route:
         content = (files(__package__) / "playground" / name).read_bytes()
+        path = "/" if name == "index.html" else f"/playground/{name}"
 
         async def serve(request: Request) -> Response:
+            request.scope[ROUTE_KEY] = path
             return Response(content, headers=_HEADERS, media_type=kind)
 
-        return Route("/" if name == "index.html" else f"/playground/{name}", serve)
+        return Route(path, serve)
 
     return [route(name, kind) for name, kind in _FILES.items()]
 

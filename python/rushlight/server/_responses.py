@@ -99,8 +99,12 @@ class Events(Response):
         try:
             await self._produce(emit)
         except Exception as error:
-            end = self._as_event(self._on_error(to_http_error(error)))
+            end = self.error_event(to_http_error(error))
         await send({"type": "http.response.body", "body": end})
+
+    def error_event(self, error: HttpError) -> bytes:
+        """Returns the event that ends the stream after a failure."""
+        return self._as_event(self._on_error(error))
 
 
 class Deferred(Response):

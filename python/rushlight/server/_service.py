@@ -75,6 +75,10 @@ class Service:
         self._loading: asyncio.Task[AsyncModel] | None = None
         self._snapshots: list[tuple[Snapshot, list[int]]] = []
 
+    @property
+    def is_loading(self) -> bool:
+        return self._loading is not None and not self._loading.done()
+
     async def start(self) -> AsyncModel:
         """Loads the model, once. A caller that is cancelled leaves the load going."""
         self._loading = self._loading or asyncio.create_task(self._load())
@@ -86,26 +90,29 @@ class Service:
         """Returns the model. A mounted app gets no lifespan, so the first request may load it."""
         try:
             return await self.start()
-        except (RushlightError, ValueError, TypeError) as error:
+        except (RushlightError, ValueError, TypeError, OSError) as error:
             _log.error("the model can't be loaded: %s", error)
             self._loading = None
             raise HttpError(503, "the model can't be loaded; the log has the cause") from None
 
     async def stop(self) -> None:
         """Closes the model, unless the app was given one that was already loaded."""
-        model, self._loading = await self.start(), None
+        loading, self._loading = self._loading, None
+        # Cancelling succeeds only if the load is still going.
+        if loading is None or loading.cancel() or loading.exception():
+            return
         if not isinstance(self._source, Model | AsyncModel):
-            await model.aclose()
+            await loading.result().aclose()
 
     async def _load(self) -> AsyncModel:
-        if isinstance(self._source, Model | AsyncModel):
-            model = AsyncModel(self._source._loaded)
-        else:
-            model = await AsyncModel.load(self._source, **self._options)
         snapshots = [
             it if isinstance(it, Snapshot) else await asyncio.to_thread(Snapshot.load, it)
             for it in self._named
         ]
+        if isinstance(self._source, Model | AsyncModel):
+            model = AsyncModel(self._source._loaded)
+        else:
+            model = await AsyncModel.load(self._source, **self._options)
         self._snapshots = [(snapshot, snapshot.tokens) for snapshot in snapshots]
         await asyncio.to_thread(check_snapshots, Model(model._loaded), snapshots)
         return model
