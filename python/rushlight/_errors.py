@@ -1,5 +1,7 @@
 """The exceptions. A wrong argument is a plain `ValueError` or `TypeError` instead."""
 
+from typing import Any
+
 
 class RushlightError(Exception):
     """The base of Rushlight's errors. Raised itself for a closed model or an internal failure."""
@@ -43,6 +45,11 @@ class MismatchError(ValueError):
 
 class OutputError(RushlightError):
     """A reply can't be parsed: it was cut short, or a type's own validators refuse it."""
+
+    def __init__(self, *args: object, reply: Any = None) -> None:
+        super().__init__(*args)
+        self.reply = reply
+        """The `Reply` that couldn't be parsed, with its text and usage."""
 
 
 class ContextLengthError(RushlightError):

@@ -21,6 +21,7 @@ from ._generate.waiting import Procedure, arun, block, run, suspend
 from ._grammar.vocabulary import Vocabulary
 from ._load.loader import LoadedModel, LoadOptions, load
 from ._load.tokenizer import Prompt, Tokenizer
+from ._monitor.record import RequestRecord
 from ._progress import Progress
 from ._results import Divergence, ModelInfo, Reply, Stats
 from ._snapshot import Snapshot
@@ -89,7 +90,7 @@ class _BaseModel:
 
     def stats(self) -> Stats:
         """Returns the engine's current load, and its totals since the model was loaded."""
-        return Stats(**self._loaded.core.stats())
+        return Stats(**self._loaded.core.stats(), **self._loaded.totals.outcomes())
 
     def close(self) -> None:
         """Fails the requests in progress, and frees the weights after the current step."""
@@ -173,7 +174,8 @@ class Model(_BaseModel):
         self, prompt: Prompt, labels: object, **options: Unpack[ClassifyOptions]
     ) -> Classification[Any]:
         """Scores each of `labels`, a list, a `Literal` or an `Enum`, as the whole reply."""
-        return run(classify(self._loaded, prompt, labels, options))
+        with RequestRecord(self._loaded.totals, "classify", options) as record:
+            return run(classify(self._loaded, prompt, labels, options, record), record)
 
     def prefill(self, prompt: Prompt, **options: Unpack[PrefillOptions]) -> Snapshot:
         """Computes the KV cache of a prompt, for later requests to pass as `snapshot=`.
@@ -194,7 +196,8 @@ class Model(_BaseModel):
 
     def embed(self, texts: Texts, **options: Unpack[EmbedOptions]) -> NDArray[np.float32]:
         """Returns embeddings: a row for each of a list of texts, or one vector for one string."""
-        return run(embedding.embed(self._loaded, texts, options))
+        with RequestRecord(self._loaded.totals, "embed", options) as record:
+            return run(embedding.embed(self._loaded, texts, options), record)
 
     def perplexity(self, text: Prompt, **options: Unpack[PerplexityOptions]) -> float:
         """Returns the model's perplexity on a text of any length, which is read in windows."""
@@ -262,7 +265,9 @@ class AsyncModel(_BaseModel):
         self, prompt: Prompt, labels: object, **options: Unpack[ClassifyOptions]
     ) -> Classification[Any]:
         """Scores each of `labels`, a list, a `Literal` or an `Enum`, as the whole reply."""
-        return await arun(classify(self._loaded, prompt, labels, options), (prompt, labels))
+        with RequestRecord(self._loaded.totals, "classify", options) as record:
+            scoring = classify(self._loaded, prompt, labels, options, record)
+            return await arun(scoring, (prompt, labels), record)
 
     async def prefill(self, prompt: Prompt, **options: Unpack[PrefillOptions]) -> Snapshot:
         """Computes the KV cache of a prompt, for later requests to pass as `snapshot=`.
@@ -286,7 +291,8 @@ class AsyncModel(_BaseModel):
 
     async def embed(self, texts: Texts, **options: Unpack[EmbedOptions]) -> NDArray[np.float32]:
         """Returns embeddings: a row for each of a list of texts, or one vector for one string."""
-        return await arun(embedding.embed(self._loaded, texts, options), texts)
+        with RequestRecord(self._loaded.totals, "embed", options) as record:
+            return await arun(embedding.embed(self._loaded, texts, options), texts, record)
 
     async def perplexity(self, text: Prompt, **options: Unpack[PerplexityOptions]) -> float:
         """Returns the model's perplexity on a text of any length, which is read in windows."""

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import builtins
 import json
-from collections.abc import Callable
-from dataclasses import dataclass, field, fields
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import asdict, dataclass, field, fields
 from typing import TYPE_CHECKING, Any, Generic, Literal, TypeVar
 
 from ._errors import OutputError
@@ -31,6 +32,16 @@ class Logprob:
     logprob: float
     top_logprobs: list[Logprob] = field(default_factory=list)
     """The likeliest tokens at this position, likeliest first."""
+
+    def to_dict(self) -> dict[str, Any]:
+        """Returns plain JSON data in OpenAI's shape: `bytes` is a list, and `-inf` is -9999."""
+        return {
+            "id": self.id,
+            "token": self.token,
+            "bytes": list(self.bytes),
+            "logprob": self.logprob if math.isfinite(self.logprob) else -9999.0,
+            "top_logprobs": [it.to_dict() for it in self.top_logprobs],
+        }
 
 
 @dataclass(frozen=True, slots=True)
@@ -141,13 +152,13 @@ class Reply(Generic[Parsed]):
         Raises `OutputError` if it was cut short, or if the type's own validators refuse it.
         """
         if self._cut_by:
-            raise OutputError(f"the reply was cut short by {self._cut_by}")
+            raise OutputError(f"the reply was cut short by {self._cut_by}", reply=self)
         if self.tool_calls and not self.text:
-            raise OutputError("the reply has tool calls, and no text")
+            raise OutputError("the reply has tool calls, and no text", reply=self)
         try:
             return self._parse(self.text)
         except (ValueError, RecursionError) as error:
-            raise OutputError(f"the reply can't be parsed: {error}") from error
+            raise OutputError(f"the reply can't be parsed: {error}", reply=self) from error
 
     @property
     def message(self) -> dict[str, Any]:
@@ -167,6 +178,34 @@ class Reply(Generic[Parsed]):
         ]
         reasoning = {"reasoning_content": self.reasoning} if self.reasoning else {}
         return {"role": "assistant", "content": self.text or None, "tool_calls": calls, **reasoning}
+
+    def to_dict(self) -> dict[str, Any]:
+        """Returns the reply as plain JSON data, to store it or to answer a request with it."""
+
+        def rows(logprobs: Sequence[Logprob | None] | None) -> list[Any] | None:
+            return None if logprobs is None else [it and it.to_dict() for it in logprobs]
+
+        return {
+            "request_id": self.request_id,
+            "text": self.text,
+            "reasoning": self.reasoning,
+            "tool_calls": [asdict(call) for call in self.tool_calls],
+            "tokens": list(self.tokens),
+            "finish_reason": self.finish_reason,
+            "complete": self.complete,
+            "usage": asdict(self.usage) | {"total_tokens": self.usage.total_tokens},
+            "timings": asdict(self.timings) | {"total": self.timings.total},
+            "seed": self.seed,
+            "logprobs": rows(self.logprobs),
+            "prompt_logprobs": rows(self.prompt_logprobs),
+        }
+
+
+class GenerationTimeoutError(TimeoutError):
+    """The `TimeoutError` of a generation that ran past its `timeout`."""
+
+    reply: Reply
+    """The text, tokens and usage so far. Its `finish_reason` is `"length"`."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -299,6 +338,18 @@ class Stats:
     """The number of forward passes."""
     waiting_for_mask: int = 0
     """The `waiting` requests that wait for a slow token mask. They take no place in `max_queue`."""
+    finished: int = 0
+    """Requests that gave their whole result. Any other end counts in a field below."""
+    cancelled: int = 0
+    """Requests that their caller cancelled, closed or dropped."""
+    timed_out: int = 0
+    """Requests that ran past their `timeout`."""
+    overloaded: int = 0
+    """Requests that found the queue full."""
+    refused: int = 0
+    """Requests that never started, because their prompt, grammar or options were wrong."""
+    failed: int = 0
+    """Requests that ended in any other error."""
 
     @property
     def cache_hit_rate(self) -> float:

@@ -17,6 +17,7 @@ from .._chat import reasoning
 from .._errors import RushlightError
 from .._load.loader import LoadedModel
 from .._load.tokenizer import Prompt
+from .._monitor.record import RequestRecord
 from .options import resolve_options
 from .prompts import copied, fitting_ids, tokenize
 from .waiting import Procedure, finite
@@ -52,16 +53,23 @@ class ClassifyOptions(TypedDict, total=False):
     """Only calls with equal salts share cached prefixes."""
     timeout: float | None
     """The limit in seconds for the whole call, queueing included."""
+    request_id: str | None
+    """Names the call in its log record and its span. By default a random one."""
 
 
 def classify(
-    model: LoadedModel, prompt: Prompt, labels: object, options: ClassifyOptions
+    model: LoadedModel,
+    prompt: Prompt,
+    labels: object,
+    options: ClassifyOptions,
+    record: RequestRecord,
 ) -> Procedure[Classification[Any]]:
     """Reads the prompt, and then each label after it, with the prompt from the prefix cache."""
     _checks.known_options(options, ClassifyOptions.__annotations__)
     resolved, begun = resolve_options(options, {}), time.monotonic()
     texts = label_texts(labels)
     start = _prompt_ids(model, prompt, resolved["template_args"])
+    record.shared_tokens = len(start)
     replies = [model.tokenizer.encode(text) for text in texts]
     fitting_ids(model, start + max(replies, key=len))
     if not (ends := [it for it in model.tokenizer.eos if it < model.info.vocab_size]):

@@ -36,6 +36,8 @@ class EmbedOptions(TypedDict, total=False):
     """Whether each vector has a length of 1, which is the default."""
     timeout: float | None
     """The limit in seconds for all the texts, queueing included."""
+    request_id: str | None
+    """Names the call in its log record and its span. By default a random one."""
 
 
 def tokenize(model: LoadedModel, texts: Texts) -> list[list[int]]:

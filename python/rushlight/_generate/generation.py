@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import json
 import math
-import os
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import asdict, replace
 from functools import partial
 from typing import Any, Literal
@@ -18,7 +18,9 @@ from .._errors import SnapshotError
 from .._grammar import Grammar
 from .._load.loader import LoadedModel, ScriptedReply
 from .._load.tokenizer import Prompt
-from .._results import Chunk, Logprob, Reply, Timings, Usage
+from .._monitor.record import RequestRecord
+from .._monitor.spans import request_attributes
+from .._results import Chunk, GenerationTimeoutError, Logprob, Reply, Timings, ToolCall, Usage
 from .._snapshot import Snapshot
 from . import logprobs
 from .describe import with_description
@@ -31,6 +33,8 @@ from .resume import ResumeState
 from .turn import call_key, plan_turn, turn_marks
 from .waiting import Procedure
 
+_NO_OUTPUT: _core._Output = {"text": "", "reasoning": "", "tokens": [], "logprobs": b""}
+
 
 class Generation(PendingRequest):
     """One generation, from its prompt to its reply. `Stream` and `AsyncStream` each drive one."""
@@ -42,7 +46,6 @@ class Generation(PendingRequest):
     _reader: Reader | None = None
     _earlier_text = ""
     """The text that was generated before the stream was resumed."""
-    _dropped_messages = 0
     _scripted: ScriptedReply | None = None
     _constraint: Grammar | None = None
     """In a fake model, the reply and the grammar that it must satisfy."""
@@ -51,8 +54,60 @@ class Generation(PendingRequest):
 
     def __init__(self, model: LoadedModel, prompt: Prompt, options: Mapping[str, object]) -> None:
         super().__init__(model, prompt, options)
-        given = options.get("request_id")
-        self.request_id = given if isinstance(given, str) else f"req_{os.urandom(12).hex()}"
+        self.record = RequestRecord(model.totals, "generate", options)
+        # A span needs its name before the prompt has been checked.
+        first = next(iter(prompt), None) if isinstance(prompt, Sequence) else None
+        self.record.span_operation = "chat" if isinstance(first, Mapping) else "text_completion"
+
+    def start(self) -> _core.RequestHandle:
+        if self.request:
+            return self.request
+        with self._starting():
+            return super().start()
+
+    async def astart(self) -> _core.RequestHandle:
+        if self.request:
+            return self.request
+        with self._starting():
+            return await super().astart()
+
+    @contextmanager
+    def _starting(self) -> Iterator[None]:
+        """Wraps an attempt to start. One that follows a refusal gets a log record of its own."""
+        if not self.closed:
+            self.record.open()
+        with self.recording_errors():
+            yield
+
+    def _on_submitted(self, request: _core.RequestHandle) -> None:
+        # Another task that was starting this stream may have been cancelled, and ended the record.
+        self.record.open()
+        self.record.track(request)
+
+    @contextmanager
+    def recording_errors(self) -> Iterator[None]:
+        """Ends the record with any error, and gives a timeout the reply so far."""
+        try:
+            yield
+        except BaseException as error:
+            # A reader whose stream another thread has closed gets an error, which is no failure.
+            if self.closed:
+                self.record.abandon()
+            self.record.fail(error)
+            if type(error) is not TimeoutError:
+                raise
+            timeout = GenerationTimeoutError(*error.args)
+            timeout.reply = self._reply_so_far()
+            raise timeout from None
+
+    def record_end(self, request: _core.RequestHandle) -> None:
+        """Ends the record of a stream that has been read to its last chunk."""
+        calls = self._reader.calls if self._reader else []
+        self.record.finish(_finish_reason(request.progress()["reason"], calls))
+
+    def close(self) -> None:
+        super().close()
+        self.record.abandon()
 
     def prepare(self) -> _core.Request:
         options = self._options
@@ -66,7 +121,7 @@ class Generation(PendingRequest):
             given = with_description(given, answer)
         prompt = rendered(self._model, given, options)
         tokens, chat = prompt.tokens, is_chat(prompt.items)
-        self._dropped_messages = prompt.dropped_messages
+        self.record.dropped_messages = prompt.dropped_messages
         continued = continued_text(prompt.items) if options["continue_final_message"] else None
         turn = plan_turn(self._model.tokenizer, options, tokens, answer, continued)
         self._parse = answer._parse if answer else json.loads
@@ -134,6 +189,8 @@ class Generation(PendingRequest):
 
     def _engine_request(self) -> _core.Request:
         core, options = self._model.core, self._state.options
+        self.record.span_operation = "chat" if self._state.chat else "text_completion"
+        self.record.span_attributes |= request_attributes(options)
         grammar = options["grammar"]
         matcher = grammar and _core.Matcher(grammar._core, core.tokenizer().vocabulary(), True)
         if matcher and self._state.begun and not matcher.begin_with(self._state.begun):
@@ -200,15 +257,12 @@ class Generation(PendingRequest):
             self._reader = self._caught_up(self._reader.restarted())
             text, _ = self._reader.read(text, last=True)
         calls = self._reader.calls if self._reader else []
-        ending: Literal["stop", "tool_calls"] = (
-            "tool_calls" if calls and reason == "end" else "stop"
-        )
         counts = len(self._engine_prompt["tokens"]), end["cached_tokens"], len(tokens)
         return Reply(
             text,
             tokens,
-            "length" if is_at_limit else ending,
-            Usage(*counts, end["shifted_tokens"], self._dropped_messages),
+            _finish_reason(reason, calls),
+            Usage(*counts, end["shifted_tokens"], self.record.dropped_messages),
             Timings(end["queued_seconds"], end["prefill_seconds"], end["decode_seconds"]),
             options["seed"],
             reported,
@@ -217,7 +271,27 @@ class Generation(PendingRequest):
             None if reason == "end" or (is_whole and options["close_at_limit"]) else cut_by,
             tool_calls=calls,
             _complete=is_whole if options["grammar"] else not is_at_limit,
-            request_id=self.request_id,
+            request_id=self.record.request_id,
+        )
+
+    def _reply_so_far(self) -> Reply:
+        """Returns all that a request generated before its timeout, read or not."""
+        output = self.request.output_so_far() if self.request else _NO_OUTPUT
+        text, calls = output["text"], list[ToolCall]()
+        if self.request and self._reader:
+            reader = self._caught_up(self._reader.restarted())
+            text, calls = reader.read(text, last=True)[0], reader.calls
+        return Reply(
+            text,
+            list(output["tokens"]),
+            "length",
+            *self.record.measure(),
+            seed=self._options.get("seed", 0),
+            logprobs=None,
+            reasoning=output["reasoning"] or None,
+            _cut_by="its timeout",
+            tool_calls=calls,
+            request_id=self.record.request_id,
         )
 
     def scoring_of_prompt(self) -> Procedure[logprobs.LogprobTable] | None:
@@ -245,13 +319,14 @@ class Sibling(Generation):
 
     def __init__(self, first: Generation, seed: int | None) -> None:
         super().__init__(first._model, [], {"seed": seed, "timeout": first._given.get("timeout")})
-        self._first, self.request_id = first, first.request_id
+        self._first = first
+        self.record.request_id = first.record.request_id
 
     def prepare(self) -> _core.Request:
         first, seed = self._first, self._options["seed"]
         self._options = {**first._options, "seed": seed}
         self._engine_prompt, self._parse = first._engine_prompt, first._parse
-        self._dropped_messages = first._dropped_messages
+        self.record.dropped_messages = first.record.dropped_messages
         state, tokens = first._state, first._engine_prompt["tokens"]
         calls = state.calls and replace(state.calls, key=call_key(seed, tokens))
         self._state = replace(state, options={**state.options, "seed": seed}, calls=calls)
@@ -297,6 +372,15 @@ class Resumption(Generation):
         prepared = self._engine_request()
         self._parse = partial(_parse_after, state.begun + self._earlier_text)
         return prepared
+
+
+def _finish_reason(
+    reason: str | None, calls: list[ToolCall]
+) -> Literal["stop", "length", "tool_calls"]:
+    """Translates the engine's reason for the end of a generation."""
+    if reason in ("length", "complete at length"):
+        return "length"
+    return "tool_calls" if calls and reason == "end" else "stop"
 
 
 def _parse_after(earlier: str, text: str, parse: Callable[[str], Any] = json.loads) -> Any:

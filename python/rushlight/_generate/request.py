@@ -55,7 +55,11 @@ class PendingRequest(ABC):
                 raise RushlightError("the stream was closed before it started")
             if self.request is None:
                 self.request = self._model.core.submit(prepared, self._time_left(), self.group)
+                self._on_submitted(self.request)
             return self.request
+
+    def _on_submitted(self, request: _core.RequestHandle) -> None:  # noqa: B027
+        """Runs once, when the engine has accepted the request, and before any `close` can."""
 
     def start(self) -> _core.RequestHandle:
         """Submits the request if that hasn't been done, and returns its handle."""

@@ -14,7 +14,7 @@ from typing import Any, Generic, NoReturn, Self
 
 from .. import _core
 from .._errors import RushlightError
-from .._results import Chunk, Logprob, Parsed, Reply
+from .._results import Chunk, Logprob, Parsed, Reply, Usage
 from .._snapshot import Snapshot
 from .._work.size import logprobs_size
 from .generation import Generation, Sibling
@@ -46,7 +46,21 @@ class _BaseStream:
     @property
     def request_id(self) -> str:
         """The option of this name, or the id that was drawn for the request."""
-        return self._generation.request_id
+        return self._generation.record.request_id
+
+    @property
+    def usage(self) -> Usage:
+        """The tokens so far, with those that haven't been read. It still works after a close."""
+        return self._generation.record.measure()[0]
+
+    def _finished(self, reply: Reply[Parsed]) -> Reply[Parsed]:
+        self._generation.record.finish(reply.finish_reason)
+        return reply
+
+    def _last_chunk(self, request: _core.RequestHandle) -> Chunk | None:
+        chunk = self._generation.last_chunk()
+        self._generation.record_end(request)
+        return chunk
 
     def _chunk_table(self, output: _core._Output) -> LogprobTable | None:
         self._tokens_read += len(output["tokens"])
@@ -65,8 +79,10 @@ class _BaseStream:
 
         If another thread or task closed the stream meanwhile, the reader sees its end and no error.
         """
+        self._generation.record.span_attributes["gen_ai.request.stream"] = True
         try:
-            yield
+            with self._generation.recording_errors():
+                yield
         except BaseException as error:
             was_closed = self._generation.closed
             self._generation.close()
@@ -110,10 +126,12 @@ class Stream(_BaseStream, Generator[Chunk, None, None], Generic[Parsed]):
         """Runs to the end, and returns the whole reply, with the chunks already read."""
         self._generation.max_logprobs = MAX_IN_REPLY
         request = self._generation.start()
-        end = block(request, request.poll_end)
-        reply = self._generation.reply(end, _rows(self._reply_table(end)))
-        scoring = self._generation.scoring_of_prompt()
-        return _with_prompt_logprobs(reply, _rows(run(scoring)) if scoring else None)
+        with self._generation.recording_errors():
+            end = block(request, request.poll_end)
+            reply = self._generation.reply(end, _rows(self._reply_table(end)))
+            scoring = self._generation.scoring_of_prompt()
+            rows = _rows(run(scoring)) if scoring else None
+        return self._finished(_with_prompt_logprobs(reply, rows))
 
     def snapshot(self, *, timeout: float | None = None) -> Snapshot:
         """Returns a snapshot from which `resume` continues after the last chunk read.
@@ -150,7 +168,7 @@ class Stream(_BaseStream, Generator[Chunk, None, None], Generic[Parsed]):
                 request = self._generation.start()
                 for output in block(request, request.poll_chunk):
                     return self._generation.chunk(output, _rows(self._chunk_table(output)))
-                if chunk := self._generation.last_chunk():
+                if chunk := self._last_chunk(request):
                     return chunk
         raise StopIteration
 
@@ -195,9 +213,11 @@ class AsyncStream(_BaseStream, AsyncGenerator[Chunk, None], Generic[Parsed]):
         """Runs to the end, and returns the whole reply, with the chunks already read."""
         self._generation.max_logprobs = MAX_IN_REPLY
         request = await self._generation.astart()
-        end = await suspend(request, request.poll_end)
-        reply = self._generation.reply(end, await _rows_off_loop(self._reply_table(end)))
-        return _with_prompt_logprobs(reply, await _rows_off_loop(await self._prompt_table()))
+        with self._generation.recording_errors():
+            end = await suspend(request, request.poll_end)
+            reply = self._generation.reply(end, await _rows_off_loop(self._reply_table(end)))
+            rows = await _rows_off_loop(await self._prompt_table())
+        return self._finished(_with_prompt_logprobs(reply, rows))
 
     async def _prompt_table(self) -> LogprobTable | None:
         scoring = self._generation.scoring_of_prompt()
@@ -206,12 +226,13 @@ class AsyncStream(_BaseStream, AsyncGenerator[Chunk, None], Generic[Parsed]):
     async def _packed_result(self) -> tuple[Reply[Parsed], LogprobTable | None]:
         """Like `result`, but the logprobs stay packed, with any of the prompt's before them."""
         request = await self._generation.astart()
-        end = await suspend(request, request.poll_end)
-        if table := self._generation.logprob_table(end["output"]):
-            check_size(len(table), table.width, self._generation.max_logprobs)
-        if table is not None and (before := await self._prompt_table()):
-            table = before + table
-        return self._generation.reply(end, None), table
+        with self._generation.recording_errors():
+            end = await suspend(request, request.poll_end)
+            if table := self._generation.logprob_table(end["output"]):
+                check_size(len(table), table.width, self._generation.max_logprobs)
+            if table is not None and (before := await self._prompt_table()):
+                table = before + table
+            return self._finished(self._generation.reply(end, None)), table
 
     async def snapshot(self, *, timeout: float | None = None) -> Snapshot:  # noqa: ASYNC109
         """Returns a snapshot from which `resume` continues after the last chunk read.
@@ -252,7 +273,7 @@ class AsyncStream(_BaseStream, AsyncGenerator[Chunk, None], Generic[Parsed]):
                 for output in await suspend(request, request.poll_chunk):
                     reported = await _rows_off_loop(self._chunk_table(output))
                     return self._generation.chunk(output, reported)
-                if chunk := self._generation.last_chunk():
+                if chunk := self._last_chunk(request):
                     return chunk
         raise StopAsyncIteration
 

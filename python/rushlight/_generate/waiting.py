@@ -16,6 +16,7 @@ from weakref import WeakKeyDictionary, ref
 
 from .. import _core
 from .._errors import RushlightError
+from .._monitor.record import RequestRecord
 
 if TYPE_CHECKING:
     import asyncio
@@ -75,23 +76,27 @@ def finite(numbers: Numbers) -> Numbers:
     return numbers
 
 
-def run(procedure: Procedure[T]) -> T:
-    """Runs a procedure to its end, blocking for each request."""
+def run(procedure: Procedure[T], record: RequestRecord | None = None) -> T:
+    """Runs a procedure to its end, blocking for each request. `record` counts their usage."""
     with closing(procedure):
         step = _advance(procedure, None)
         while isinstance(step, _core.RequestHandle):
+            if record:
+                record.track(step)
             step = _advance(procedure, block(step, step.poll_numbers))
         return step
 
 
-async def arun(procedure: Procedure[T], inputs: object) -> T:
+async def arun(procedure: Procedure[T], inputs: object, record: RequestRecord | None = None) -> T:
     """Runs a procedure to its end, awaiting each request. Its own code runs on the pool, in the
-    lane for the size of its `inputs`."""
+    lane for the size of its `inputs`. `record` counts their usage."""
     from .._work import pool
 
     try:
         step = await pool.run(partial(_advance, procedure, None), inputs, repeatable=False)
         while isinstance(step, _core.RequestHandle):
+            if record:
+                record.track(step)
             numbers = await suspend(step, step.poll_numbers)
             step = await pool.run(partial(_advance, procedure, numbers), numbers, repeatable=False)
         return step

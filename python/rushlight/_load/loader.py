@@ -14,6 +14,7 @@ from .._chat.syntax import Syntax
 from .._errors import DeviceError
 from .._grammar import Grammar
 from .._log import log
+from .._monitor.totals import RequestTotals
 from .._progress import Progress
 from .._results import CacheGroup, ModelInfo
 from . import devices, disk_cache, sources, system, topology
@@ -92,6 +93,7 @@ class LoadedModel:
     info: ModelInfo
     queue_limit: int | None
     """The most requests that may run or wait, if there is a limit."""
+    totals: RequestTotals
     script: Callable[[str | list[Any], Mapping[str, Any]], ScriptedReply] | None = None
     """In a fake model, takes the next reply for a prompt with its options."""
 
@@ -153,7 +155,16 @@ def load(
     if info.context_length > info.trained_context_length:
         log("warning", f"the model was trained for only {info.trained_context_length} tokens")
     waiting = options.get("max_queue", MAX_QUEUE)
-    return LoadedModel(core, tokenizer, info, None if waiting is None else concurrency + waiting)
+    queue_limit = None if waiting is None else concurrency + waiting
+    return LoadedModel(core, tokenizer, info, queue_limit, RequestTotals(_name(source)))
+
+
+def _name(source: Source) -> str:
+    """What logs and spans call a model: its hub id, or the name of its file or folder."""
+    if os.path.exists(source):  # noqa: PTH110 (Path.exists raises for a name that is too long.)
+        source = Path(os.path.abspath(source)).name.removesuffix(".gguf")  # noqa: PTH100
+    # A link's query may hold a token.
+    return disk_cache.label(source).partition("?")[0]
 
 
 def _adapters(options: LoadOptions, progress: Progress) -> list[tuple[Path, float]]:

@@ -1,0 +1,1 @@
+"""What an operator sees of requests: log records, totals and spans."""
