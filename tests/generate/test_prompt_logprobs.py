@@ -8,7 +8,7 @@ import pytest
 import tiny
 from rushlight import AsyncModel
 from rushlight.server import create_app
-from servers import serving
+from servers import events, serving
 
 TOKENS = tiny.TOKENS[:150]
 
@@ -37,7 +37,6 @@ def test_echo_puts_them_before_the_replys(model, rows, more):
     body = {"prompt": [TOKENS, TOKENS[:9]], "echo": True, "logprobs": 1, "max_tokens": more}
     with serving(create_app(model)) as http:
         choices = http.post("/v1/completions", json=body | {"ignore_eos": True}).json()["choices"]
-        assert http.post("/v1/completions", json=body | {"stream": True}).status_code == 400
     long, short = (choice["logprobs"] for choice in choices)
     assert [len(it["tokens"]) for it in (long, short)] == [150 + more, 9 + more]
     assert (long["token_logprobs"][0], long["top_logprobs"][0], long["text_offset"][0]) == (
@@ -48,3 +47,31 @@ def test_echo_puts_them_before_the_replys(model, rows, more):
     assert long["token_logprobs"][1:150] == pytest.approx(rows[range(149), TOKENS[1:]], abs=1e-4)
     best = [max(it.values()) for it in long["top_logprobs"][1:]]
     assert best == pytest.approx(rows.max(-1)[: 149 + more], abs=1e-4)
+
+
+@pytest.mark.parametrize("more", [0, 3])
+def test_a_stream_echoes_the_same_logprobs_before_its_first_token(model, more):
+    body = {"prompt": [TOKENS, TOKENS[:9]], "echo": True, "logprobs": 20, "max_tokens": more}
+    body |= {"n": 2, "seed": 1, "ignore_eos": True}
+    with serving(create_app(model)) as http:
+        choices = http.post("/v1/completions", json=body).json()["choices"]
+        *sent, _ = events(http.post("/v1/completions", json=body | {"stream": True}))
+    for whole in choices:
+        *parts, _ = (
+            it for event in sent for it in event["choices"] if it["index"] == whole["index"]
+        )
+        assert "".join(it["text"] for it in parts) == whole["text"]
+        for key, values in whole["logprobs"].items():
+            assert [value for it in parts for value in it["logprobs"][key]] == values
+
+
+def test_scoring_gets_its_one_token_even_if_that_is_the_end_token(model):
+    """lm-evaluation-harness drops the last logprob, which therefore mustn't be the prompt's."""
+    body = {"prompt": TOKENS[:9], "echo": True, "logprobs": 1, "max_tokens": 1}
+    with serving(create_app(model)) as http:
+        [choice] = http.post("/v1/completions", json=body | {"logit_bias": {2: 100}}).json()[
+            "choices"
+        ]
+    assert model.generate(TOKENS[:9], logit_bias={2: 100}).tokens == []
+    assert len(choice["logprobs"]["token_logprobs"]) == 10
+    assert choice["text"] == model.detokenize(TOKENS[:9])
