@@ -1,0 +1,90 @@
+site_name: Rushlight
+site_description: Open language models inside an async Python service
+strict: true
+# Pages are plain files, so that the built site also works without a web server.
+use_directory_urls: false
+
+validation:
+  omitted_files: warn
+  absolute_links: warn
+  unrecognized_links: warn
+  anchors: warn
+
+nav:
+  - Home: index.md
+  - Tutorial: tutorial.md
+  - Guides:
+      - memory.md
+      - chats.md
+      - structured.md
+      - tools.md
+      - fake-model.md
+      - web.md
+  - Models:
+      - models.md
+      - reasoning.md
+      - snapshots.md
+      - drafting.md
+      - steering.md
+      - converting.md
+      - devices.md
+      - cuda.md
+  - Grammars:
+      - grammars.md
+      - json-schema.md
+      - lark-and-abnf.md
+      - testing-grammars.md
+  - Serving:
+      - serving.md
+      - clients.md
+      - ray.md
+  - Look up:
+      - api.md
+      - reference.md
+      - cli.md
+      - limits.md
+      - performance.md
+      - llama-cpp-python.md
+  - Contributing:
+      - architecture.md
+      - testing.md
+
+theme:
+  name: material
+  # The site loads nothing from elsewhere.
+  font: false
+  features: [content.code.copy, navigation.footer, navigation.sections]
+  palette:
+    - media: "(prefers-color-scheme: light)"
+      scheme: default
+    - media: "(prefers-color-scheme: dark)"
+      scheme: slate
+
+markdown_extensions:
+  - pymdownx.highlight
+  - pymdownx.superfences
+  - toc:
+      permalink: true
+      toc_depth: 3
+
+hooks:
+  - scripts/site_hooks.py
+
+plugins:
+  - search
+  - mkdocstrings:
+      handlers:
+        python:
+          paths: [python]
+          options:
+            allow_inspection: false
+            filters: ["!^_"]
+            inherited_members: true
+            members_order: source
+            separate_signature: true
+            show_bases: false
+            show_if_no_docstring: true
+            show_root_heading: true
+            show_signature_annotations: true
+            show_source: false
+            signature_crossrefs: true
