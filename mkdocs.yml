@@ -50,18 +50,17 @@ nav:
       - testing.md
 
 theme:
-  name: material
-  # The site loads nothing from elsewhere.
-  font: false
-  features: [content.code.copy, navigation.footer, navigation.sections]
-  palette:
-    - media: "(prefers-color-scheme: light)"
-      scheme: default
-    - media: "(prefers-color-scheme: dark)"
-      scheme: slate
+  name: readthedocs
+  # Pygments colours the code when the site is built, so the site loads nothing from elsewhere.
+  highlightjs: false
+  navigation_depth: 3
+
+extra_css:
+  - site.css
 
 markdown_extensions:
-  - pymdownx.highlight
+  - pymdownx.highlight:
+      noclasses: true
   - pymdownx.superfences
   - toc:
       permalink: true

@@ -21,9 +21,10 @@ def shared_cache(tmp_path_factory):
 
 
 def with_the_smallest_model(code):
+    """The examples then share one download, and one file of quantized weights."""
     for larger in (samples.SMOLLM.replace("135", "360"), RECOMMENDED):
         code = code.replace(larger, samples.SMOLLM)
-    return code
+    return code.replace('quantize="q4_k_m"', 'quantize="q8_0"')
 
 
 # Ray may only be started as test_ray.py does, which runs its examples.
