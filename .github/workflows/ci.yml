@@ -39,7 +39,7 @@ jobs:
         run: |
           rustup toolchain install "$RUST" --profile minimal --component clippy,rustfmt
           rustup default "$RUST"
-      - run: scripts/setup dev,server,ray
+      - run: scripts/setup dev,docs,server,ray
       - run: scripts/lint
       - name: Type-check the package for the other systems
         run: |
