@@ -11,6 +11,7 @@ from transformers import AutoModelForCausalLM
 
 from models import gguf_file, original
 from rushlight import Model, Tokenizer
+from rushlight._types import Quantization
 
 Logits = NDArray[np.float32]
 WINDOW = 512
@@ -59,7 +60,7 @@ def main() -> None:
     folder = original(args.size)
     windows, expected = reference(folder)
 
-    def ours(source: str, quantize: str | None = None) -> float:
+    def ours(source: str, quantize: Quantization | None = None) -> float:
         with Model.load(source, quantize=quantize) as model:
             return mean_kl(expected, [model.logits(window) for window in windows])
 

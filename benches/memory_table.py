@@ -21,8 +21,9 @@ import numpy as np
 import rushlight
 from published_shapes import MODELS, Decoder, Gemma4, Qwen35
 from rushlight import _cli
+from rushlight._types import Quantization
 
-RECIPES = ("q8_0", "q4_k_m")
+RECIPES: tuple[Quantization, ...] = ("q8_0", "q4_k_m")
 CONTEXTS = (4096, 32_768)
 # A recipe looks at a matrix's role and layer, and at whether blocks of this size divide its rows.
 LARGEST_BLOCK = 256
@@ -97,7 +98,7 @@ def narrowed(model: Decoder) -> Decoder:
     )
 
 
-def weight_bytes(model: Decoder, recipe: str, folder: Path) -> int:
+def weight_bytes(model: Decoder, recipe: Quantization, folder: Path) -> int:
     """Returns the bytes of weights that a load with this recipe keeps in memory."""
     source, target = write_sparse(folder / "narrow.gguf", narrowed(model)), folder / "target.gguf"
     rushlight.convert(source, target, quantize=recipe, progress=False)

@@ -3,14 +3,12 @@
 import json
 from collections.abc import Callable, Mapping
 from contextlib import suppress
-from typing import Any, TypeAlias
+from typing import Any
 
 from .. import _checks
+from .._types import Message as Message
 from .._work.json_size import MAX_NODES, count
 from .sizes import InputSize
-
-Message: TypeAlias = Mapping[str, Any]
-"""An OpenAI-style message: a `role`, and a `content` that is a string or a list of text parts."""
 
 Chat = list[dict[str, Any]]
 

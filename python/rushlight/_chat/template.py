@@ -3,10 +3,12 @@
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import cached_property, lru_cache, partial
-from itertools import product
-from typing import Any
+from itertools import islice, product
+from typing import Any, get_args
 
+from .. import _checks
 from .._log import log
+from .._types import Role
 from . import probes, rewrites, schemas
 from .detection import Detection, detect, hinted
 from .format import Format
@@ -34,6 +36,9 @@ _SCHEMA_PROBES: list[tuple[Callable[[Schema], Schema], Schema]] = [
     ),
 ]
 _TOOL_LOOP = re.compile(r"\bin tools\b")
+_ROLES = frozenset(get_args(Role))
+# Roles come from clients, who mustn't be able to flood the log.
+_MOST_LOGGED_ROLES = 16
 _NULL_TEST = re.compile(r"content\W*(is|is\s+not|[=!]=)\s*[nN]one\b")
 
 
@@ -44,6 +49,7 @@ class Template:
         self.source, self._variables = source, variables
         self._menders: dict[bool, Mender] = {}
         self._has_warned = False
+        self._unknown_roles: set[str] = set()
 
     @cached_property
     def detection(self) -> Detection:
@@ -67,6 +73,7 @@ class Template:
         protect: Callable[[str], str],
     ) -> str:
         """Renders the first of `forms` that the template accepts."""
+        self._log_unknown_roles(chat)
         refusal = None
         for form in self.forms(chat, tools, arguments, protect):
             try:
@@ -77,6 +84,22 @@ class Template:
             except ValueError as error:
                 refusal = str(error)
         raise ValueError(refusal)
+
+    def _log_unknown_roles(self, chat: Chat) -> None:
+        """Warns once of each role that is neither OpenAI's nor a string in the template."""
+        for role in islice({message["role"] for message in chat} - _ROLES, _MOST_LOGGED_ROLES):
+            shown = _checks.shown(role)
+            if (
+                shown not in self._unknown_roles
+                and len(self._unknown_roles) < _MOST_LOGGED_ROLES
+                and not any(f"{quote}{role}{quote}" in self.source for quote in "'\"")
+            ):
+                self._unknown_roles.add(shown)
+                log(
+                    "warning",
+                    f"a message has the role {shown}, which the chat template doesn't mention, so "
+                    "the model may not understand the message, or never see it",
+                )
 
     def forms(
         self,

@@ -44,7 +44,7 @@ class ChatTemplates:
 
     def encode(
         self,
-        messages: Iterable[history.Message],
+        messages: Iterable[object],
         special: bool,
         tools: Sequence[Tool] | None,
         template_args: Mapping[str, Any] | None,

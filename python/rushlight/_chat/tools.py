@@ -1,17 +1,15 @@
 """Checks `tools` and `tool_choice`, and brings them into OpenAI's shapes."""
 
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, TypeAlias
 
 from .. import _checks
+from .._types import Tool as Tool
 
 Definition: TypeAlias = Mapping[str, Any]
 """`{"type": "function", "function": {"name": ..., "description": ..., "parameters": schema}}`"""
-
-Tool: TypeAlias = Definition | Callable[..., Any]
-"""A definition in OpenAI's shape, or a function or a Pydantic model from which one is made."""
 
 ToolChoice: TypeAlias = Literal["auto", "none", "required"] | Mapping[str, Any]
 """`"auto"`, `"none"`, `"required"`, one named function, or OpenAI's `allowed_tools` object."""

@@ -6,6 +6,7 @@ from typing import TypedDict, Unpack
 from .. import _checks, _core
 from .._errors import ModelLoadError
 from .._progress import Progress
+from .._types import Quantization
 from . import sources, system
 from .sources import Source
 
@@ -13,7 +14,7 @@ from .sources import Source
 class ConvertOptions(TypedDict, total=False):
     """The keyword arguments of `convert`."""
 
-    quantize: str | None
+    quantize: Quantization | None
     """The format of the weights: `"f16"` by default, `"q8_0"`, `"q4_k_m"` and so on."""
     tokenizer: Source | None
     """A `tokenizer.bin`, a `tokenizer.json` or another model, to use instead of the model's own."""

@@ -17,6 +17,7 @@ from .._log import log
 from .._monitor.totals import RequestTotals
 from .._progress import Progress
 from .._results import CacheGroup, ModelInfo
+from .._types import Device, Quantization
 from . import devices, disk_cache, sources, system, topology
 from .sources import Source
 from .tokenizer import Tokenizer
@@ -32,7 +33,7 @@ class LoadOptions(TypedDict, total=False):
 
     revision: str | None
     """A branch, tag or commit of a hub repository."""
-    quantize: str | None
+    quantize: Quantization | None
     """Quantizes the weights, to `"q8_0"`, `"q4_k_m"` and so on. The result is cached on disk."""
     lora: Adapter | Sequence[Adapter] | None
     """LoRA adapters: a PEFT folder, GGUF file or hub id, alone or with its scale; or a list."""
@@ -46,7 +47,7 @@ class LoadOptions(TypedDict, total=False):
     """Multiplies positions, in place of the model's own factor: 0.5 doubles the context."""
     context_length: int | None
     """Tokens per request: by default the model's, up to 32,768."""
-    device: str
+    device: Device
     """The device: `"cpu"` by default, `"cuda[:N]"`, `"metal"`, `"auto"` or `"candle-cpu"`."""
     threads: int | None
     """CPU threads: by default, one for each physical core that affinity and quota allow."""

@@ -7,9 +7,8 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Self, TypeAlias
 
 from .. import _checks, _core
-from .._chat.history import Message
 from .._chat.templates import ChatTemplates
-from .._chat.tools import Tool
+from .._types import Message, PlainDict, Tool
 from .._work.job import native_checkpoint
 from . import sources
 
@@ -17,7 +16,8 @@ if TYPE_CHECKING:
     import numpy as np
     from numpy.typing import NDArray
 
-Prompt: TypeAlias = "str | Sequence[Message] | Sequence[int] | NDArray[np.integer[Any]]"
+# With two kinds of `Sequence`, mypy would check a list literal against neither.
+Prompt: TypeAlias = "str | Sequence[Message | PlainDict | int] | NDArray[np.integer[Any]]"
 """Messages for the chat template, text to continue as it is, or token ids."""
 
 
@@ -65,7 +65,7 @@ class Tokenizer:
 
     def encode_chat(
         self,
-        messages: Iterable[Message],
+        messages: Iterable[Message | PlainDict],
         *,
         special: bool = False,
         tools: Sequence[Tool] | None = None,

@@ -78,7 +78,7 @@ async def messages(call: Call) -> Response:
             "usage": usage,
         }
         await emit({"type": "message_start", "message": start})
-        turn = Blocks(call, stream)
+        turn = Blocks(stream)
         async for block, text, is_new in turn:
             if is_new and block.index:
                 await emit({"type": "content_block_stop", "index": block.index - 1})

@@ -38,7 +38,7 @@ async def _health(call: Call) -> Response:
 
 
 async def _metrics(call: Call) -> Response:
-    families = {it.name: it.metrics.families((await it.model()).stats()) for it in call.models}
+    families = {it.name: it.metrics.families(await it.model()) for it in call.models}
     return Response(render(families), media_type="text/plain; version=0.0.4")
 
 

@@ -78,8 +78,8 @@ class Block:
 class Blocks:
     """Divides a stream into blocks, as the Responses and Messages APIs present a turn."""
 
-    def __init__(self, call: Call, stream: AsyncStream) -> None:
-        self._call, self._stream = call, stream
+    def __init__(self, stream: AsyncStream) -> None:
+        self._stream = stream
         self.blocks: list[Block] = []
         self.reasoning_tokens = 0
 
@@ -97,10 +97,8 @@ class Blocks:
                 yield self._add("call", delta.arguments, delta.id, delta.name)
 
     async def reply(self) -> Reply:
-        """Returns the whole reply, and records it in the metrics."""
-        reply = await self._stream.result()
-        self._call.service.metrics.observe([reply])
-        return reply
+        """Returns the whole reply."""
+        return await self._stream.result()
 
     def _add(
         self,

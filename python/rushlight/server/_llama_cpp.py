@@ -61,7 +61,6 @@ async def completion(call: Call, suffix: str | None = None) -> Response:
         return found
 
     def summary(reply: Reply) -> Json:
-        call.service.metrics.observe([reply])
         reason = "limit" if reply.finish_reason == "length" else "word" if reply._cut_by else "eos"
         return {
             "stop": True,

@@ -199,7 +199,7 @@ async def _answer(
             {"index": at, **shape.whole(at, reply, logprobs), "finish_reason": reply.finish_reason}
             for at, (reply, logprobs) in enumerate(results)
         ]
-        figures = {"usage": _usage(call, replies, n), "timings": timings(replies[0])}
+        figures = {"usage": _usage(replies, n), "timings": timings(replies[0])}
         return as_whole_reply(head | {"choices": choices} | figures, results[0][1] is not None)
 
     if not streamed:
@@ -223,7 +223,7 @@ async def _answer(
             await say(index, shape.last, reply.finish_reason, timings=timings(reply))
             return reply
 
-        usage = _usage(call, await run_all(relay(*each) for each in enumerate(streams)), n)
+        usage = _usage(await run_all(relay(*each) for each in enumerate(streams)), n)
         if with_usage:
             await emit(head | {"choices": [], "usage": usage})
 
@@ -232,9 +232,8 @@ async def _answer(
     return Events(produce, done=True)
 
 
-def _usage(call: Call, replies: Sequence[Reply], n: int) -> Json:
-    """Records the replies in the metrics, and returns `usage`. A prompt counts once for any `n`."""
-    call.service.metrics.observe(replies)
+def _usage(replies: Sequence[Reply], n: int) -> Json:
+    """Returns `usage`. A prompt counts once for any `n`."""
     groups = [[reply.usage for reply in replies[at : at + n]] for at in range(0, len(replies), n)]
     prompt = sum(group[0].prompt_tokens for group in groups)
     cached = sum(min(usage.cached_tokens for usage in group) for group in groups)

@@ -7,10 +7,12 @@ import io
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
+from typing import cast
 
 from ... import DeviceError, Model, Snapshot, _core
 from ..._load import devices, system
 from ..._load.random_model import RandomModel
+from ..._types import Device
 from .. import bench
 from ..random_families import Sizes, gemma4, llama, tiny_models
 from .worker import Worker, WorkerError
@@ -114,7 +116,9 @@ def _compare(
 ) -> None:
     results = []
     for name in ("cpu", device):
-        with Model.load(path, device=name, context_length=context_length, progress=False) as model:
+        with Model.load(
+            path, device=cast(Device, name), context_length=context_length, progress=False
+        ) as model:
             results.append(observe(model))
     if different := [what for what in results[0] if results[0][what] != results[1][what]]:
         raise DeviceError(f"these differ from the CPU's: {', '.join(different)}")

@@ -131,7 +131,7 @@ class _Run:
         self._output = output = Output(emit, self.tools.custom, self._custom_input)
         for stage in ("created", "in_progress"):
             await output.say(stage, response=self._response("in_progress"))
-        turn = Blocks(self.call, self.stream)
+        turn = Blocks(self.stream)
         async for block, text, is_new in turn:
             if is_new:
                 await output.begin(block)
