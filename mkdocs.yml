@@ -83,6 +83,7 @@ plugins:
             separate_signature: true
             show_bases: false
             show_if_no_docstring: true
+            show_labels: false
             show_root_heading: true
             show_signature_annotations: true
             show_source: false

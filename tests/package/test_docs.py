@@ -12,6 +12,7 @@ from fastapi.testclient import TestClient
 
 import samples
 from manual import PAGES, RECOMMENDED, ROOT, blocks, page_with, saved_files
+from platforms import on_posix
 from rushlight import Model, _cli
 
 
@@ -82,6 +83,7 @@ def test_each_link_leads_to_a_file_and_a_heading(page):
         assert anchor in [re.sub(r"[^\w -]", "", it).lower().replace(" ", "-") for it in headings]
 
 
+@on_posix  # The script's files are sparse, which those on Windows aren't.
 @pytest.mark.hub
 def test_the_memory_table_agrees_with_its_script_and_a_real_load(
     shared_cache, tmp_path, monkeypatch
