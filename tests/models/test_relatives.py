@@ -40,23 +40,6 @@ def test_glms_prediction_layer_is_left_out(tmp_path: Path) -> None:
     assert divergence("glm4-moe-lite", source.write_folder(tmp_path)) < BOUND
 
 
-@pytest.mark.parametrize("container", ["folder", "gguf"])
-def test_ministral_3_is_limited_to_where_its_query_scale_is_1(
-    container: str, tmp_path: Path
-) -> None:
-    path = getattr(family("ministral3"), f"write_{container}")(tmp_path / "model")
-    with Model.load(path) as model:
-        assert model.info.context_length == 512
-    with pytest.raises(ValueError, match=r"limit is 512.*llama_4_scaling_beta"):
-        Model.load(path, context_length=513)
-
-
-def test_ministral_3_without_a_query_scale_has_its_whole_context(tmp_path: Path) -> None:
-    source = family("ministral3", rope_parameters=MINISTRAL3_ROPE | {"llama_4_scaling_beta": 0})
-    with Model.load(source.write_folder(tmp_path)) as model:
-        assert model.info.context_length == 8192
-
-
 def test_fp8_with_a_scale_for_each_matrix_is_its_weights(tmp_path: Path) -> None:
     wide, stored, rng = family("ministral3"), family("ministral3"), np.random.default_rng(0)
     for index, name in enumerate(name for name in wide.weights if "proj" in name):

@@ -38,7 +38,7 @@ pub use pool::KvPool;
 pub use pooling::Pooling;
 pub use profile::{Cost, OpKind, Profile};
 pub use progress::Progress;
-pub use rope::Rope;
+pub use rope::{QueryScale, Rope};
 pub use row_reader::RowReader;
 pub use strip_reader::StripReader;
 pub use tokenizer::{Token, TokenCodec};

@@ -99,7 +99,7 @@ impl Builder {
 
     pub fn rope(&mut self, pairing: Pairing) -> Slot {
         let (slot, frequencies) = (self.embed(Format::F32, 104), self.noise(8));
-        self.plan.ropes.push(Rope { frequencies, long: None, pairing, magnitude: 1.2 });
+        self.plan.ropes.push(Rope { magnitude: 1.2, ..Rope::new(frequencies, pairing) });
         let parts = Rotated { start: 8, count: 3, stride: 32 };
         self.plan.ops.push(Op::Rope { slot, parts, rope: 0 });
         slot
@@ -154,12 +154,7 @@ impl Builder {
         let out = self.slot(heads.queries * heads.value_dim());
         let cache = self.plan.cache.add(CacheKind::Attention { heads, window, rope: 0 }, 0);
         let frequencies = self.noise((heads.dim - heads.latent.unwrap_or(0)) / 2);
-        self.plan.ropes.push(Rope {
-            frequencies,
-            long: None,
-            pairing: Pairing::Halves,
-            magnitude: 1.0,
-        });
+        self.plan.ropes.push(Rope::new(frequencies, Pairing::Halves));
         let scale = 2.0 / (heads.dim as f32).sqrt();
         self.plan.ops.push(Op::Attention { queries: rows, kv: Some(rows), cache, scale, out });
         out

@@ -31,6 +31,8 @@ pub struct Identity {
     /// The release, the device and the kernels.
     pub(super) made_on: String,
     settings: u128,
+    /// The `settings` for a cache of more than so many positions, which a query scale has shaped too.
+    long_settings: Option<(usize, u128)>,
     /// Reading every weight again would slow the load, so it waits until a snapshot needs it.
     weights: OnceLock<u128>,
     unread: Mutex<Option<Unread>>,
@@ -52,7 +54,7 @@ impl Identity {
         let recorded =
             plan.settings.iter().map(|(name, values)| ((*name).to_owned(), hash(values)));
         let mut settings: Vec<_> = recorded.chain([(outline, 0)]).collect();
-        for (index, rope) in plan.ropes.iter().enumerate() {
+        for (index, rope) in plan.ropes.iter().filter(|it| it.query_scale.is_none()).enumerate() {
             let name =
                 if rope.pairing == Pairing::Adjacent { "rope adjacent" } else { "rope halves" };
             let name = if index == 0 { name.to_owned() } else { format!("{name} {index}") };
@@ -62,6 +64,11 @@ impl Identity {
             settings.push((name, hash(&rope.frequencies)));
         }
         settings.extend((heads.storage == KvType::Q8_0).then(|| ("cache Q8_0".to_owned(), 0)));
+        let long_settings = plan.ropes.iter().find_map(|rope| rope.query_scale).map(|scale| {
+            let own =
+                ("query scale".to_owned(), hash(&[scale.beta, scale.original_context as f32]));
+            (scale.original_context, combine([&settings[..], &[own]].concat()))
+        });
         let vectors = plan
             .vectors
             .iter()
@@ -82,6 +89,7 @@ impl Identity {
             layout: plan.cache.clone(),
             made_on: format!("rushlight {} {made_on}", env!("CARGO_PKG_VERSION")),
             settings: combine(settings),
+            long_settings,
             weights: OnceLock::new(),
             unread: Mutex::new(Some(Unread {
                 vectors: vectors.chain(adapters).collect(),
@@ -105,7 +113,8 @@ impl Identity {
         Some(format!("the fingerprint in {path} {fault}, so it is made again when it is needed"))
     }
 
-    pub(super) fn fingerprint(&self) -> Result<Fingerprint> {
+    /// The fingerprint for a cache that holds so many `positions`.
+    pub(super) fn fingerprint(&self, positions: usize) -> Result<Fingerprint> {
         if self.weights.get().is_none() {
             let mut unread = lock(&self.unread);
             if let Some(files) = &*unread {
@@ -119,7 +128,8 @@ impl Identity {
             }
         }
         let weights = *self.weights.get().expect("the files are let go only once they are hashed");
-        Ok(Fingerprint { weights, settings: self.settings })
+        let long = self.long_settings.filter(|&(original, _)| positions > original);
+        Ok(Fingerprint { weights, settings: long.map_or(self.settings, |(_, settings)| settings) })
     }
 }
 

@@ -148,7 +148,8 @@ impl Snapshot {
     fn writer(&self) -> Result<Writer<'_>> {
         Ok(match &self.0.body {
             Body::Taken(table, model) => {
-                let header = self.header(table, model, model.fingerprint()?);
+                let fingerprint = model.fingerprint(table.computed - table.dropped())?;
+                let header = self.header(table, model, fingerprint);
                 Box::new(move |out| sections::write(&header, table, self.tokens(), out))
             }
             // The old checksums go along, so that damage which wasn't looked for stays detectable.
@@ -174,14 +175,16 @@ impl Snapshot {
     pub(crate) fn bind_to(&self, model: &Arc<Identity>) -> Result<()> {
         match &self.0.body {
             Body::Taken(_, maker) if Arc::ptr_eq(maker, model) => Ok(()),
-            Body::Taken(_, maker) => {
+            Body::Taken(table, maker) => {
+                let positions = table.computed - table.dropped();
                 let shape = sections::shape_of(&maker.layout, VERSION);
-                compare(&shape, VERSION, || maker.fingerprint(), model)
+                compare(&shape, VERSION, positions, || maker.fingerprint(positions), model)
             }
             Body::Stored(stored, table) => {
                 let Stored { header, memory, body } = &**stored;
                 let shape = sections::shape_of_sections(&header.sections);
-                compare(&shape, header.version, || Ok(header.fingerprint), model)?;
+                let positions = header.computed - header.dropped;
+                compare(&shape, header.version, positions, || Ok(header.fingerprint), model)?;
                 table.get_or_init(|| sections::read(header, memory, body.start, &model.layout));
                 Ok(())
             }
@@ -207,6 +210,7 @@ impl Snapshot {
 fn compare(
     shape: &[Section],
     version: usize,
+    positions: usize,
     maker: impl FnOnce() -> Result<Fingerprint>,
     model: &Identity,
 ) -> Result<()> {
@@ -221,7 +225,7 @@ fn compare(
             "with another kv_type or by a model of another shape, with {theirs}, where this has {ours}"
         ));
     }
-    let (theirs, ours) = (maker()?, model.fingerprint()?);
+    let (theirs, ours) = (maker()?, model.fingerprint(positions)?);
     if theirs.weights != ours.weights {
         refuse("with other weights, with another quantization of them or with other adapters")
     } else if theirs.settings != ours.settings {

@@ -1,9 +1,10 @@
 //! Ministral 3, and the `mistral3` wrapper that has it or a Mistral beside a vision tower.
 //!
 //! Ministral 3 multiplies its queries by `1 + beta * ln(1 + floor(position / original context))`.
-//! No operation does that, so the model is limited to its original context, where the factor is 1.
+//! Its queries therefore have a RoPE of their own, whose cosines and sines include that factor.
 
-use rushlight_plan::{Dialect, Result, refuse};
+use rushlight_kernels::Rotated;
+use rushlight_plan::{Dialect, Op, Plan, QueryScale, Result, Rope, refuse};
 use serde_json::json;
 
 use super::builder::Builder;
@@ -21,17 +22,40 @@ pub(super) fn plan(mut config: Config, mut b: Builder<'_>) -> Result<ModelPlan> 
     if !is_mistral {
         assume_ministral3(&mut config);
     }
-    let limit = rope::unscaled_query_positions(&config, &mut b)?;
+    let query_scale = rope::query_scale(&config, &mut b)?;
     let mut planned = if is_mistral {
         mistral::plan(config, b)?
     } else {
         let window = config.size_or_zero(WINDOW)?;
         llama::with_windows(&config, b, |_| Ok(window))?
     };
-    if let Some(limit) = limit {
-        planned.limit_context(limit, "its query scale, llama_4_scaling_beta, is not supported");
+    match query_scale {
+        // transformers ignores the setting in a Mistral, so nothing says whether it is meant.
+        Some(scale) if is_mistral => planned.limit_context(
+            scale.original_context,
+            "llama_4_scaling_beta would count, which only a ministral3 text model has",
+        ),
+        Some(scale) => scale_queries(&mut planned.plan, scale),
+        None => {}
     }
     Ok(planned)
+}
+
+/// Splits each rotation of a Llama's queries and keys in two, and scales the queries in theirs.
+fn scale_queries(plan: &mut Plan, scale: QueryScale) {
+    let (queries, scaled) = (plan.sizes.heads.queries, plan.ropes.len());
+    plan.ropes.push(Rope { query_scale: Some(scale), ..plan.ropes[0].clone() });
+    for op in std::mem::take(&mut plan.ops) {
+        let Op::Rope { slot, parts, rope } = op else {
+            plan.ops.push(op);
+            continue;
+        };
+        let (start, count) = (parts.start + queries * parts.stride, parts.count - queries);
+        plan.ops.extend([
+            Op::Rope { slot, parts: Rotated { count: queries, ..parts }, rope: scaled },
+            Op::Rope { slot, parts: Rotated { start, count, ..parts }, rope },
+        ]);
+    }
 }
 
 /// Whether the text model is a Mistral, and not a Ministral 3. Any other is refused.

@@ -3,7 +3,7 @@
 use std::f32::consts::TAU;
 
 use rushlight_kernels::Pairing;
-use rushlight_plan::{Dialect, Error, Result, Rope, refuse};
+use rushlight_plan::{Dialect, Error, QueryScale, Result, Rope, refuse};
 
 use super::builder::Builder;
 use super::decoder::CONTEXT;
@@ -93,18 +93,15 @@ pub(super) fn softmax_correction(config: &Config) -> Result<f32> {
     Ok((usual * settings.0.positive(MAGNITUDE)?.unwrap_or(1.0)).powi(2))
 }
 
-/// For a model whose queries grow with their position, how many positions come before they do.
-pub(super) fn unscaled_query_positions(
-    config: &Config,
-    b: &mut Builder<'_>,
-) -> Result<Option<usize>> {
+/// How queries grow with their position, if they do.
+pub(super) fn query_scale(config: &Config, b: &mut Builder<'_>) -> Result<Option<QueryScale>> {
     let settings = Settings::of(config);
     let Some(beta) = settings.nonzero(QUERY_SCALE)? else { return Ok(None) };
     let original = settings.0.size(ORIGINAL)?;
     let original = original.map_or_else(|| config.require(CONTEXT, Config::size), Ok)?;
     b.state(QUERY_SCALE, beta);
     b.state(ORIGINAL, original);
-    Ok(Some(original))
+    Ok(Some(QueryScale { beta, original_context: original }))
 }
 
 /// What GGUF's `yarn_log_multiplier` is `mscale_all_dim` times, in the files of this architecture.
@@ -177,7 +174,7 @@ impl Settings {
         b.state(DIMENSIONS, dim);
         let plain = (0..dim / 2)
             .map(|pair| 1.0 / f64::from(base).powf(2.0 * pair as f64 / dim as f64) as f32);
-        let mut rope = Rope { frequencies: plain.collect(), long: None, pairing, magnitude: 1.0 };
+        let mut rope = Rope::new(plain.collect(), pairing);
         let has_factors = b.peek(LONG).is_some() || self.0.get(Key("", "long_factor")).is_some();
         match self.kind()? {
             // Phi-3's files have called it by all these names, or by none.

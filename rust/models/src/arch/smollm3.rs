@@ -22,7 +22,7 @@ pub(super) fn plan(mut config: Config, b: Builder<'_>) -> Result<ModelPlan> {
     let mut d = llama::begin(&config, b, 1.0)?;
     // NoPE is a rotation by zero, so that a context shift leaves those layers' keys as they are.
     let (frequencies, pairing) = (vec![0.0; d.heads.dim / 2], d.ropes[0].pairing);
-    d.ropes.push(Rope { frequencies, long: None, pairing, magnitude: 1.0 });
+    d.ropes.push(Rope::new(frequencies, pairing));
 
     let interval = config.size(INTERVAL)?.unwrap_or(4);
     let mut pattern = Vec::new();
