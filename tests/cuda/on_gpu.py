@@ -15,6 +15,8 @@ import adapters
 import simulated_gpu
 import tiny
 from families import VARIANTS, family
+from grid_models import write_mixed
+from query_scale import ministral
 from rushlight import Grammar, Model, Snapshot
 from rushlight._cli import main
 from rushlight._cli.doctor import cuda as doctor
@@ -102,6 +104,20 @@ def test_files_that_mix_formats_and_have_many_segments(recipe, tmp_path):
         return [model.logits(tiny.TOKENS[:count]).tolist() for count in (1, 10)]
 
     on_both(source, scenario, quantize=recipe)
+
+
+def test_a_file_with_every_vector_quantized_format(tmp_path):
+    def scenario(model):
+        return [model.logits(tiny.TOKENS[:count]).tolist() for count in (1, 10)]
+
+    on_both(write_mixed(tmp_path / "model.gguf"), scenario)
+
+
+def test_queries_that_grow_with_their_position(tmp_path):
+    source = ministral().write_folder(tmp_path / "model")
+    on_both(
+        source, lambda model: observed(model.generate(tiny.TOKENS[:126], **every_logprob(5, 0)))
+    )
 
 
 def test_a_row_that_is_wider_than_the_norm_stages(tmp_path):

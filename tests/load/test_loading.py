@@ -54,7 +54,7 @@ DAMAGE = {
     "token_embd.weight.*impossibly large": lambda d: patch(d, EMBEDDING, 4, b"\xff" * 16),
     "token_embd.weight must have 1 to 4": lambda d: patch(d, EMBEDDING, 0, b"\x09"),
     "token_embd.weight.*unknown type 200.*Q4_K": lambda d: patch(d, EMBEDDING, 20, b"\xc8"),
-    "token_embd.weight.*IQ2_XXS": lambda d: patch(d, EMBEDDING, 20, b"\x10"),
+    "token_embd.weight.*IQ1_S": lambda d: patch(d, EMBEDDING, 20, b"\x13"),
     "token_embd.weight.*multiple of 256": lambda d: patch(d, EMBEDDING, 20, b"\x0c"),
     "token_embd.weight has offset 1": lambda d: patch(d, EMBEDDING, 24, b"\x01"),
     f"general.architecture.*{2**50}": lambda d: patch(

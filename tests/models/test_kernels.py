@@ -6,10 +6,11 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from grid_models import GRID_FORMATS
 from rushlight import _core
 
 # The byte offsets of each format's F16 scales. Any bits are valid everywhere else.
-SCALES = {name: [0] for name in ("Q8_0", "Q5_0", "Q4_0", "IQ4_NL", "IQ4_XS")}
+SCALES = {name: [0] for name in ("Q8_0", "Q5_0", "Q4_0", "IQ4_NL", "IQ4_XS", *GRID_FORMATS)}
 SCALES |= {name: [0, 2] for name in ("Q5_1", "Q4_1", "Q5_K", "Q4_K")}
 SCALES |= {"Q6_K": [208], "Q3_K": [108], "Q2_K": [80, 82], "MXFP4": []}
 FORMATS = ["F32", "F16", "BF16", *SCALES]

@@ -6,6 +6,9 @@
 #include "formats.cuh"
 #include "math.cuh"
 #include "matmul.cuh"
+#ifdef GRID_WORDS
+#include "grid_formats.cuh"
+#endif
 
 using Format = FORMAT;
 constexpr u32 BLOCK_RUNS = Format::WEIGHTS / RUN;

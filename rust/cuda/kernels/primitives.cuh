@@ -11,6 +11,8 @@
     extern "C" __global__ void __launch_bounds__(__VA_ARGS__) name(const __grid_constant__ Params p)
 // A kernel's shared memory is one struct, of at most the 48 KiB that need no opting in.
 #define SHARED(Type, name) __shared__ Type name
+// A constant array in global memory, where threads can read different elements at once.
+#define TABLE __device__ const
 #define UNROLL _Pragma("unroll")
 #define NO_UNROLL _Pragma("unroll 1")
 

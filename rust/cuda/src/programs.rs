@@ -21,6 +21,7 @@ pub(crate) const FILES: &[(&str, &str)] = files![
     "delta.cu",
     "experts.cu",
     "formats.cuh",
+    "grid_formats.cuh",
     "kv_cells.cuh",
     "math.cuh",
     "matmul.cuh",
@@ -55,6 +56,12 @@ pub(crate) fn tile_queries(head_dim: usize) -> usize {
     if head_dim <= 128 { 32 } else { 16 }
 }
 
+/// The bytes as a list of little-endian 32-bit literals.
+fn words(bytes: &[u8]) -> String {
+    let words = bytes.as_chunks().0.iter().map(|&word| format!("{:#x}", u32::from_le_bytes(word)));
+    words.collect::<Vec<_>>().join(",")
+}
+
 impl Program {
     pub fn attention(Heads { dim, latent, storage, .. }: Heads) -> Self {
         Self::Attention { dim, latent, is_quantized: storage == KvType::Q8_0 }
@@ -77,7 +84,10 @@ impl Program {
         let (definitions, files): (_, &[_]) = match self {
             Self::Common => (vec![], &["rows.cu", "experts.cu", "shift.cu", "top_logits.cu"]),
             Self::Matmul(format) if format.is_quantized() => {
-                (vec![format!("FORMAT {format}")], &["matmul_quantized.cu"])
+                let mut definitions = vec![format!("FORMAT {format}")];
+                definitions
+                    .extend(format.grid().map(|grid| format!("GRID_WORDS {}", words(&grid))));
+                (definitions, &["matmul_quantized.cu"])
             }
             Self::Matmul(format) => (vec![format!("FORMAT {format}")], &["matmul_dense.cu"]),
             Self::Attention { dim, latent, is_quantized } => {

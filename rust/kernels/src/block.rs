@@ -9,6 +9,8 @@ pub(crate) trait Block {
     const NARROW_FIELDS: &[(usize, usize)];
     /// The quantizer. Only the formats that Rushlight writes have one.
     const ENCODE: Option<Encode> = None;
+    /// Lists the grid of a vector-quantized format.
+    const GRID: Option<fn() -> Vec<u8>> = None;
 
     fn decode(block: &[u8], weights: &mut [f32]);
 }

@@ -26,6 +26,9 @@ pub(crate) trait Quantized: Block {
     const SPLIT: bool = false;
     /// Whether [`Run::offsets`] are used.
     const OFFSET: bool = false;
+    /// Whether the kernels have a copy of [`Self::unpack`] for each run of a block. That pays where
+    /// runs share their loads or differ in layout, and takes several times as long to compile.
+    const UNROLLED: bool = true;
 
     /// Unpacks the `run`th 32 weights of a block.
     fn unpack<S: Simd>(block: Lanes<'_, S>, run: usize) -> Run<S>;
@@ -89,6 +92,19 @@ impl<S: Simd> Lanes<'_, S> {
     }
 }
 
+/// Evaluates an expression for each run of a block, unrolled if the format asks for that.
+macro_rules! for_each_run {
+    ($format:ty, |$run:ident| $body:expr) => {
+        if const { <$format>::UNROLLED } {
+            unroll!(<$format>::WEIGHTS / RUN, |$run| $body);
+        } else {
+            for $run in 0..<$format>::WEIGHTS / RUN {
+                $body
+            }
+        }
+    };
+}
+
 /// Sets `sums` to `panel * x`, where token `t`'s run `r` is `x[r * sums.len() + t]`.
 #[inline(always)]
 pub(crate) fn multiply<S: Simd, Q: Quantized>(
@@ -122,7 +138,7 @@ fn single_token<S: Simd, Q: Quantized>(
             let first_row = strip * S::LANES;
             let (block, mut sum) =
                 (Lanes { simd, interleaved, first_row }, simd.load(&sums[first_row..]));
-            unroll!(Q::WEIGHTS / RUN, |run| {
+            for_each_run!(Q, |run| {
                 let share = Q::BYTES * S::LANES / runs;
                 fetch_ahead(interleaved, (strip * runs + run) * share, share, to_l1);
                 let (weights, x) = ([Q::unpack(block, run)], std::array::from_ref(&x[run]));
@@ -174,21 +190,33 @@ fn multi_token<S: Simd, Q: Quantized, const VECTORS: usize>(
     }
 }
 
-/// Unpacks a run for one or two vectors of rows, by code that is compiled for that very run.
+/// Unpacks a run for one or two vectors of rows, by code that is compiled for that very run if the
+/// format is unrolled.
 #[inline(always)]
 fn unpack<S: Simd, Q: Quantized, const VECTORS: usize>(
     first: Lanes<'_, S>,
     wanted: usize,
 ) -> [Run<S>; VECTORS] {
+    if const { !Q::UNROLLED } {
+        return unpack_vectors::<S, Q, VECTORS>(first, wanted);
+    }
     unroll!(Q::WEIGHTS / RUN, |run| if run == wanted {
-        let mut vectors = [Q::unpack(first, run); VECTORS];
-        if const { VECTORS == 2 } {
-            let second = Lanes { first_row: first.first_row + S::LANES, ..first };
-            vectors[VECTORS - 1] = Q::unpack(second, run);
-        }
-        return vectors;
+        return unpack_vectors::<S, Q, VECTORS>(first, run);
     });
     unreachable!("a block has no more runs")
+}
+
+#[inline(always)]
+fn unpack_vectors<S: Simd, Q: Quantized, const VECTORS: usize>(
+    first: Lanes<'_, S>,
+    run: usize,
+) -> [Run<S>; VECTORS] {
+    let mut vectors = [Q::unpack(first, run); VECTORS];
+    if const { VECTORS == 2 } {
+        let second = Lanes { first_row: first.first_row + S::LANES, ..first };
+        vectors[VECTORS - 1] = Q::unpack(second, run);
+    }
+    vectors
 }
 
 /// Multiplies one run of some rows by `TOKENS` tokens at a time, for as long as so many are left.

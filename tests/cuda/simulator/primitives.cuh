@@ -13,6 +13,7 @@
 #define SHARED(Type, name)                    \
     static_assert(sizeof(Type) <= 48 * 1024); \
     Type& name = *static_cast<Type*>(simulated::shared_memory(sizeof(Type)))
+#define TABLE const
 #define UNROLL
 #define NO_UNROLL
 
@@ -22,6 +23,7 @@
 #define gridDim simulated::builtins.grid_size
 #define __syncthreads simulated::sync_block
 #define __syncwarp simulated::sync_warp
+#define __popc __builtin_popcount
 #define fabsf __builtin_fabsf
 #define sqrtf __builtin_sqrtf
 #define copysignf __builtin_copysignf

@@ -3,6 +3,7 @@
 mod bytes;
 mod fit;
 mod float;
+mod grid;
 mod iq4;
 mod mxfp4;
 mod q2_k;
@@ -66,6 +67,11 @@ formats! {
     IQ4_NL = 20: iq4::Iq4Nl, quantized;
     IQ4_XS = 23: iq4::Iq4Xs, quantized;
     MXFP4 = 39: mxfp4::Mxfp4, quantized;
+    IQ3_S = 21: grid::Iq3S, quantized;
+    IQ3_XXS = 18: grid::Iq3Xxs, quantized;
+    IQ2_S = 22: grid::Iq2S, quantized;
+    IQ2_XS = 17: grid::Iq2Xs, quantized;
+    IQ2_XXS = 16: grid::Iq2Xxs, quantized;
 }
 
 /// Some columns of a tile of input rows, in each form that a format in use multiplies.
@@ -89,6 +95,7 @@ struct Entry {
     bytes: usize,
     dequantize: fn(&[u8], &mut [f32]),
     encode: Option<Encode>,
+    grid: Option<fn() -> Vec<u8>>,
     /// A panel's rows are padded to a multiple of this many bytes.
     row_alignment: usize,
     interleave: fn(Isa, &[u8], usize, &mut [u8]),
@@ -110,6 +117,7 @@ impl Entry {
                 }
             },
             encode: B::ENCODE,
+            grid: B::GRID,
             row_alignment: if B::WEIGHTS == 1 { dense_element::<B>() } else { 1 },
             interleave: |isa, rows, row_bytes, panel| {
                 dispatch!(isa, |simd| interleave::<_, B>(simd, rows, row_bytes, panel))
@@ -144,6 +152,11 @@ impl Format {
     /// Whether it stores integers with shared scales.
     pub fn is_quantized(self) -> bool {
         self.block_weights() > 1
+    }
+
+    /// For a vector-quantized format, the magnitudes that each index stands for: 4 or 8 bytes each.
+    pub fn grid(self) -> Option<Vec<u8>> {
+        self.entry().grid.map(|list| list())
     }
 
     /// Decodes whole blocks.

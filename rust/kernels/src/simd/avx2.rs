@@ -6,7 +6,7 @@ use std::arch::x86_64::*;
 
 use half::f16;
 
-use super::ops::{FIRST_BYTES, Simd, intrinsics};
+use super::ops::{FIRST_BYTES, Simd, intrinsics, lookup_each};
 
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Avx2<const VNNI: bool>(());
@@ -136,6 +136,26 @@ impl<const VNNI: bool> Simd for Avx2<VNNI> {
         fn sub_int(a: __m256i, b: __m256i) -> __m256i { _mm256_sub_epi32(a, b) }
         fn to_float(a: __m256i) -> __m256 { _mm256_cvtepi32_ps(a) }
         fn float_from_bits(a: __m256i) -> __m256 { _mm256_castsi256_ps(a) }
+    }
+
+    #[inline(always)]
+    fn lookup_u16(self, table: &[u16], indexes: __m256i) -> __m256i {
+        // Gathers are slow on many older CPUs: on Zen 2, and on Intel's that mitigate Downfall.
+        if !VNNI {
+            return lookup_each(self, table, indexes);
+        }
+        let mask = i16::try_from(table.len() as isize - 2).ok().filter(|&mask| mask >= 0);
+        let mask = mask.expect("the table has an entry, and padding").into();
+        let (low, high) = (self.field(indexes, 0, mask), self.field(indexes, 16, mask));
+        // SAFETY: `self` proves that the instruction exists. Each lane reads two entries, from an
+        // index of at most `table.len() - 2`.
+        unsafe {
+            let table = table.as_ptr().cast();
+            self.pair(
+                _mm256_i32gather_epi32::<2>(table, low),
+                _mm256_i32gather_epi32::<2>(table, high),
+            )
+        }
     }
 
     #[inline(always)]

@@ -6,7 +6,7 @@ use std::arch::x86_64::*;
 
 use half::f16;
 
-use super::ops::{FIRST_BYTES, Simd, intrinsics};
+use super::ops::{FIRST_BYTES, Simd, intrinsics, unroll};
 
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Avx512<const VNNI: bool>(());
@@ -30,6 +30,13 @@ impl<const VNNI: bool> Avx512<VNNI> {
         fn add_quads(sum: __m512i, unsigned: __m512i, signed: __m512i) -> __m512i {
             { assert!(VNNI); _mm512_dpbusd_epi32(sum, unsigned, signed) }
         }
+        fn has_bit(halves: __m512i, bit: usize) -> __mmask32 { _mm512_test_epi16_mask(halves, _mm512_set1_epi16(1 << bit)) }
+        fn select(mask: __mmask32, unset: __m512i, set: __m512i) -> __m512i { _mm512_mask_blend_epi16(mask, unset, set) }
+        // Replaces the 16-bit indexes in `mask` with their entries among the first 64 of `table`.
+        fn permute_64(table: &[u16], indexes: __m512i, mask: __mmask32) -> __m512i {{
+            let [low, high] = table[..64].as_ptr().cast::<[__m512i; 2]>().read_unaligned();
+            _mm512_mask2_permutex2var_epi16(low, indexes, mask, high)
+        }}
         // Sums of two neighbouring products, in 16 bits.
         fn add_pairs(sum: __m512i, unsigned: __m512i, signed: __m512i) -> __m512i {
             _mm512_add_epi16(sum, _mm512_maddubs_epi16(unsigned, signed))
@@ -156,6 +163,25 @@ impl<const VNNI: bool> Simd for Avx512<VNNI> {
         fn sub_int(a: __m512i, b: __m512i) -> __m512i { _mm512_sub_epi32(a, b) }
         fn to_float(a: __m512i) -> __m512 { _mm512_cvtepi32_ps(a) }
         fn float_from_bits(a: __m512i) -> __m512 { _mm512_castsi512_ps(a) }
+    }
+
+    /// Permutations search the whole table, and still take far less time than a load for each index.
+    #[inline(always)]
+    fn lookup_u16(self, table: &[u16], indexes: __m512i) -> __m512i {
+        let (parts, is_upper) = (table.len() / 128, self.has_bit(indexes, 6));
+        let mut found = [indexes; 8];
+        unroll!(8, |part| if part < parts {
+            let lower = self.permute_64(&table[128 * part..], indexes, !is_upper);
+            found[part] = self.permute_64(&table[128 * part + 64..], lower, is_upper);
+        });
+        // Each further bit of the indexes chooses between neighbouring candidates.
+        unroll!(3, |step| {
+            let is_odd = self.has_bit(indexes, 7 + step);
+            for i in 0..parts >> (step + 1) {
+                found[i] = self.select(is_odd, found[2 * i], found[2 * i + 1]);
+            }
+        });
+        found[0]
     }
 
     #[inline(always)]

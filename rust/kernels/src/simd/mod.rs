@@ -19,3 +19,4 @@ pub(crate) use self::avx512::{Avx512, Avx512Bf16};
 pub use self::isa::Isa;
 pub(crate) use self::isa::{Detected, dispatch};
 pub(crate) use self::ops::{Simd, prefers_l1_prefetch, prefetch, prefetch_to_l1, unroll};
+pub(crate) use self::scalar::Scalar;

@@ -67,6 +67,9 @@ pub(crate) trait Simd: Copy {
     fn transpose_words<'a>(self, row: impl Fn(usize) -> &'a [u8]) -> [Self::I; 4];
     /// Replaces each byte, which must be below 16, with its entry in `table`.
     fn lookup(self, table: &[u8; 16], bytes: Self::I) -> Self::I;
+    /// Replaces each 16-bit half of a lane with its entry in `table`. That has 256, 512 or 1,024
+    /// entries, and then one of padding for 32-bit loads. The bits above an index are ignored.
+    fn lookup_u16(self, table: &[u16], indexes: Self::I) -> Self::I;
     /// Fills each lane with its `byte`th byte.
     fn broadcast_byte(self, a: Self::I, byte: usize) -> Self::I;
     fn and(self, a: Self::I, b: Self::I) -> Self::I;
@@ -193,6 +196,20 @@ fn dot_interleaved<S: Simd, const TOKENS: usize, const VECTORS: usize>(
         }
     }
     sums
+}
+
+/// [`Simd::lookup_u16`] by a load for each index.
+#[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
+#[inline(always)]
+pub(super) fn lookup_each<S: Simd>(simd: S, table: &[u16], indexes: S::I) -> S::I {
+    let ([mut halves, mut entries], mask) = ([[0_u16; 16]; 2], table.len() - 2);
+    simd.store_int(indexes, bytemuck::cast_slice_mut(&mut halves));
+    // Loading the indexes from memory is faster than extracting them from a register.
+    let halves = std::hint::black_box(&halves);
+    for i in 0..2 * S::LANES {
+        entries[i] = table[usize::from(halves[i]) & mask];
+    }
+    simd.load_int(bytemuck::cast_slice(&entries))
 }
 
 /// The shuffle of 16 bytes that fills each word with its first byte.
