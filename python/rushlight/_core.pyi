@@ -311,6 +311,14 @@ class Tokenizer:
         piece_bytes: int | None = None,
         checkpoint: Callable[[], object] | None = None,
     ) -> list[int]: ...
+    def encode_input(
+        self,
+        text: str,
+        pair: str | None,
+        max_tokens: int,
+        truncate: bool,
+        checkpoint: Callable[[], object] | None = None,
+    ) -> tuple[list[int], int]: ...
     def protect(self, text: str, guard: str) -> str: ...
     def decode(self, tokens: list[int], special: bool) -> str: ...
 

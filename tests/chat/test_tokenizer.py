@@ -193,7 +193,7 @@ def test_the_role_stays_only_if_the_template_prints_its_messages(model_file, bra
     [
         ({"tokenizer.ggml.pre": "novel"}, '"novel".*llama-bpe'),
         ({"tokenizer.ggml.pre": None}, "tokenizer.ggml.pre is missing"),
-        ({"tokenizer.ggml.model": "bert"}, '"bert"'),
+        ({"tokenizer.ggml.model": "rwkv"}, '"rwkv"'),
         ({"tokenizer.ggml.merges": ["q z"]}, "merges.*not a token"),
         ({"tokenizer.ggml.token_type": [1]}, "token_type has 1 elements"),
         ({"tokenizer.ggml.eos_token_id": 9999}, "eos_token_id is 9999"),

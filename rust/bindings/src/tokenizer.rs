@@ -7,7 +7,7 @@ use std::sync::{Arc, OnceLock};
 use pyo3::prelude::*;
 use pyo3::types::{PyList, PyString};
 use rushlight_engine::TokenTable;
-use rushlight_models::{self as models, EncodeOptions, GuardedTokens};
+use rushlight_models::{self as models, EncodeOptions, GuardedTokens, InputOptions};
 use rushlight_plan::{Token, TokenCodec};
 
 use crate::error::{brief, detached};
@@ -109,20 +109,34 @@ impl Tokenizer {
         checkpoint: Option<Py<PyAny>>,
     ) -> PyResult<Bound<'py, PyList>> {
         let piece_bytes = piece_bytes.unwrap_or(EncodeOptions::default().piece_bytes);
-        let (context, raised) = (self.context, OnceLock::new());
-        let should_stop = || {
-            let call = |it: &Py<PyAny>| Python::attach(|py| it.call0(py).err());
-            checkpoint.as_ref().and_then(call).map(|error| raised.set(error)).is_some()
-        };
-        let tokens = detached(py, || {
-            let should_stop = &should_stop;
+        let context = self.context;
+        let tokens = interruptible(py, checkpoint, |should_stop| {
             let options =
                 EncodeOptions { special, add_bos, guard, context, piece_bytes, should_stop };
             self.codec.encode_with(text, options)
         });
-        let list = raised.into_inner().map_or(tokens, Err).and_then(|tokens| to_list(py, &tokens));
+        let list = tokens.and_then(|tokens| to_list(py, &tokens));
         release_after(py, text.len());
         list
+    }
+
+    /// An encoder's input with its special tokens, and the index of the first token of type 1.
+    #[pyo3(signature = (text, pair, max_tokens, truncate, checkpoint = None))]
+    fn encode_input<'py>(
+        &self,
+        py: Python<'py>,
+        text: &str,
+        pair: Option<&str>,
+        max_tokens: usize,
+        truncate: bool,
+        checkpoint: Option<Py<PyAny>>,
+    ) -> PyResult<(Bound<'py, PyList>, usize)> {
+        let input = interruptible(py, checkpoint, |should_stop| {
+            self.codec.encode_input(text, pair, InputOptions { max_tokens, truncate, should_stop })
+        });
+        release_after(py, text.len() + pair.map_or(0, str::len));
+        let input = input?;
+        Ok((to_list(py, &input.tokens)?, input.second_start))
     }
 
     fn protect<'py>(
@@ -152,6 +166,21 @@ impl Tokenizer {
         release_after(py, tokens.len() * size_of::<Token>());
         text
     }
+}
+
+/// Runs `work` without the GIL. It is told to stop once `checkpoint` raises, and that is the error.
+fn interruptible<T: Send>(
+    py: Python<'_>,
+    checkpoint: Option<Py<PyAny>>,
+    work: impl FnOnce(&dyn Fn() -> bool) -> rushlight_plan::Result<T> + Send,
+) -> PyResult<T> {
+    let raised = OnceLock::new();
+    let should_stop = || {
+        let call = |it: &Py<PyAny>| Python::attach(|py| it.call0(py).err());
+        checkpoint.as_ref().and_then(call).map(|error| raised.set(error)).is_some()
+    };
+    let result = detached(py, || work(&should_stop));
+    raised.into_inner().map_or(result, Err)
 }
 
 /// A model's chat templates and the variables that they expect, which become a dict.

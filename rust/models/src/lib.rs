@@ -22,4 +22,6 @@ pub use file::Tensor;
 pub use model_plan::ModelPlan;
 pub use quantize::Recipe;
 pub use recommended::Recommended;
-pub use tokenizer::{ChatFormat, EncodeOptions, GuardedTokens, Tokenizer};
+pub use tokenizer::{
+    ChatFormat, EncodeOptions, EncodedInput, GuardedTokens, InputOptions, Tokenizer,
+};

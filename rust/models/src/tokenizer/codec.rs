@@ -1,9 +1,12 @@
 //! Text to tokens and back, on the `tokenizers` library, with control tokens kept apart from text.
 
-use rushlight_plan::{Context, Error, Result, Token, TokenCodec, catch_panic};
+use rushlight_plan::{Context, Error, Result, Token, TokenCodec, catch_panic, refuse};
 
 use super::encoder::{EncodeOptions, Encoder};
+use super::frame::{EncodedInput, Frame};
 use super::guard::GuardedTokens;
+use super::input::{InputEncoder, InputOptions};
+use super::model::{Library, WordModel};
 use super::parts::{ChatFormat, END_TOKENS, Parts};
 use super::pieces::{Pieces, Spelling};
 use super::roles::{InfillTokens, end_tokens, infill_tokens};
@@ -11,13 +14,12 @@ use super::text::append;
 
 /// A model's tokenizer.
 pub struct Tokenizer {
-    pub(super) library: tokenizers::Tokenizer,
+    pub(super) library: Library,
     encoder: Encoder,
     controls: GuardedTokens,
     pieces: Pieces,
     pub(super) spelling: Spelling,
-    bos: Option<Token>,
-    closing: Option<Token>,
+    pub(super) frame: Frame,
     ends: Vec<Token>,
     /// Those of `ends` that the files declare or `END_TOKENS` lists.
     pub(super) main_ends: Vec<Token>,
@@ -35,8 +37,7 @@ impl Tokenizer {
     }
 
     fn new(parts: Parts) -> Result<Self> {
-        let Parts { mut library, spellings, spelling, bos, closing, ends: declared, infill, chat } =
-            parts;
+        let Parts { mut library, spellings, spelling, frame, ends: declared, infill, chat } = parts;
         let id = |spelling: &str| library.token_to_id(spelling);
         let infill = infill_tokens(infill, id);
         let ends = end_tokens(&declared, &infill, id);
@@ -54,6 +55,17 @@ impl Tokenizer {
             added.iter().filter(|(id, token)| !token.special && is_control(id, &token.content));
         let unmarked: Vec<_> = unmarked.map(|(_, token)| token.clone().special(true)).collect();
         library.add_tokens(unmarked).context("can't mark the control tokens")?;
+        if let WordModel::Unigram(model) = library.get_model() {
+            let added = library.get_added_vocabulary().get_added_tokens_decoder();
+            let controls = added.iter().filter(|(_, token)| token.special).map(|(&id, _)| id);
+            library.with_model(WordModel::Unigram(model.without(controls.chain(model.unknown))));
+        }
+        if let Some(token) = frame.pair.special_tokens().chain(frame.single.special_tokens()).max()
+            && token as usize >= spellings.len()
+        {
+            let count = spellings.len();
+            refuse!("the post-processor adds the token {token}, but there are {count} tokens");
+        }
 
         let added = library.get_added_vocabulary();
         let controls = added.get_added_tokens_decoder().values().filter(|token| token.special);
@@ -73,8 +85,7 @@ impl Tokenizer {
             controls,
             pieces,
             spelling,
-            bos,
-            closing,
+            frame,
             ends,
             main_ends,
             infill,
@@ -84,12 +95,12 @@ impl Tokenizer {
 
     /// The token that starts every text, if the model wants one.
     pub fn bos(&self) -> Option<Token> {
-        self.bos
+        self.frame.ends()[0]
     }
 
     /// The token that closes a text to be embedded, if the model wants one.
     pub fn closing(&self) -> Option<Token> {
-        self.closing
+        self.frame.ends()[1]
     }
 
     /// The tokens that mark the prefix, the suffix and the middle of a text to be filled in.
@@ -118,7 +129,21 @@ impl Tokenizer {
 
     /// Like [`Tokenizer::encode`], with all the options.
     pub fn encode_with(&self, text: &str, options: EncodeOptions<'_>) -> Result<Vec<Token>> {
-        self.encoder.encode(&self.library, self.bos, text, options)
+        self.encoder.encode(&self.library, self.bos(), text, options)
+    }
+
+    /// Tokenizes an encoder's input, which is one text or a pair, and adds the model's special tokens.
+    ///
+    /// Spellings of control tokens stay text. An input that is too long and may not be truncated is an
+    /// [`Error::ContextLength`], or an [`Error::ContextLengthAtLeast`] if a text has over 1 MiB.
+    pub fn encode_input(
+        &self,
+        text: &str,
+        pair: Option<&str>,
+        options: InputOptions<'_>,
+    ) -> Result<EncodedInput> {
+        let Self { library, encoder, frame, .. } = self;
+        InputEncoder { library, encoder, frame, options }.encode(text, pair)
     }
 
     /// Puts `guard` inside every control token that `text` spells, or that what follows it could
@@ -136,14 +161,19 @@ impl Tokenizer {
         GuardedTokens::new(self.controls.spellings().iter().chain(more).cloned().collect())
     }
 
-    /// The text of `tokens`, without the space that SentencePiece puts before a text.
+    /// The text of `tokens`, without the space that SentencePiece and WordPiece put before a text.
     pub fn decode(&self, tokens: &[Token], special: bool) -> Result<String> {
-        let pieces =
-            tokens.iter().map(|&token| if special { self.piece(token) } else { self.text(token) });
+        let is_word_piece = self.spelling == Spelling::WordPiece;
+        let pieces = tokens.iter().flat_map(|&token| match self.is_control(token) {
+            true if !special => [&[][..], &[]],
+            true if is_word_piece => [b" ", self.piece(token)],
+            _ => [&[], self.piece(token)],
+        });
         let mut bytes = Vec::new();
         bytes.try_reserve_exact(pieces.clone().map(<[u8]>::len).sum())?;
         pieces.for_each(|piece| bytes.extend_from_slice(piece));
-        let prefixed = self.spelling == Spelling::SentencePiece { prefix_space: true };
+        let prefixed =
+            is_word_piece || self.spelling == Spelling::SentencePiece { prefix_space: true };
         let bytes = bytes.strip_prefix(b" ").filter(|_| prefixed).unwrap_or(&bytes);
 
         let mut text = String::new();

@@ -5,18 +5,19 @@
 //! word is found. That takes a few plain copies of the text at most, and can stop at any token.
 
 use rushlight_plan::{Error, Result, Token};
-use tokenizers::{AddedVocabulary, Model, OffsetReferential, OffsetType, PreTokenizer, Tokenizer};
+use tokenizers::{AddedVocabulary, Model, OffsetReferential, OffsetType, PreTokenizer};
 
 use super::added::{AddedTokens, Found};
 use super::merge::Merger;
+use super::model::Library;
 use super::normalize::Normalizers;
 use super::text::{Part, occurrences, replaced, untokenizable};
 use super::words::PreTokenizers;
 
 /// A prompt of up to this many bytes is tokenized to its end, so that the error has its length.
-const COUNTED_BYTES: usize = 1 << 20;
+pub(super) const COUNTED_BYTES: usize = 1 << 20;
 /// The tokens between two chances to stop: some milliseconds.
-const CHECK_INTERVAL: usize = 1 << 14;
+pub(super) const CHECK_INTERVAL: usize = 1 << 14;
 
 /// How to tokenize a text.
 #[derive(Clone, Copy)]
@@ -61,7 +62,7 @@ pub(super) struct Encoder {
 }
 
 impl Encoder {
-    pub fn new(library: &Tokenizer, spellings: &[String]) -> Result<Self> {
+    pub fn new(library: &Library, spellings: &[String]) -> Result<Self> {
         let added = library.get_added_vocabulary();
         let mut text_only = added.clone();
         text_only.set_encode_special_tokens(true);
@@ -76,7 +77,7 @@ impl Encoder {
 
     pub fn encode(
         &self,
-        library: &Tokenizer,
+        library: &Library,
         bos: Option<Token>,
         text: &str,
         mut options: EncodeOptions<'_>,
@@ -109,7 +110,7 @@ impl Encoder {
 
     fn encode_whole(
         &self,
-        library: &Tokenizer,
+        library: &Library,
         text: &str,
         options: EncodeOptions<'_>,
         emit: &mut impl FnMut(Token) -> Result<()>,
@@ -131,9 +132,9 @@ impl Encoder {
         tokens.try_for_each(|token| emit(token.id))
     }
 
-    fn encode_in_pieces(
+    pub fn encode_in_pieces(
         &self,
-        library: &Tokenizer,
+        library: &Library,
         text: &str,
         EncodeOptions { special, guard, piece_bytes, .. }: EncodeOptions<'_>,
         emit: &mut impl FnMut(Token) -> Result<()>,

@@ -7,9 +7,13 @@ use tokenizers::models::bpe::{BPE, Merges, Vocab};
 use tokenizers::normalizers::{NFC, Prepend, Replace, Sequence};
 use tokenizers::pre_tokenizers::metaspace::{Metaspace, PrependScheme};
 
+use super::frame::Frame;
+use super::gguf_encoders::{NORMALIZES_TO_NFC, from_phantom_space, read_unigram, read_word_piece};
+use super::model::{Library, library_of};
 use super::parts::check_memory;
 use super::pieces::lone_byte;
 use super::roles::INFILL_ROLES;
+use super::unigram::{UNMATCHED, Unigram};
 use super::{ChatFormat, END_TOKENS, GEMMA4_SYNTAX, Parts, Spelling, pre};
 use crate::file::gguf::Metadata;
 
@@ -25,7 +29,8 @@ const BYTE: i32 = 6;
 const MAX_CUT_BYTES: usize = 1 << 28;
 
 pub(super) const PREPEND_SCHEME: &str = "tokenizer.ggml.metaspace.prepend_scheme";
-pub(super) const NORMALIZES_TO_NFC: &str = "tokenizer.ggml.normalizer.nfc";
+/// llama.cpp has no such key, since it doesn't truncate.
+pub(super) const TRUNCATION_SIDE: &str = "tokenizer.truncation_side";
 pub(super) const TEMPLATES: [&str; 2] =
     ["tokenizer.chat_template", "tokenizer.chat_template.tool_use"];
 /// Tokens that templates know: in `tokenizer.ggml.*_token_id`, and as their variables.
@@ -46,7 +51,7 @@ pub(super) fn read(metadata: &Metadata) -> Result<Parts> {
     let [(tokens, token_bytes), (merges, merge_bytes)] =
         ["tokens", "merges"].map(|name| metadata.array_size(&format!("tokenizer.ggml.{name}")));
     check_memory(tokens + merges, token_bytes + merge_bytes)?;
-    let tokens = strings(metadata, "tokenizer.ggml.tokens")?;
+    let mut tokens = strings(metadata, "tokenizer.ggml.tokens")?;
     let kinds = per_token(metadata, "tokenizer.ggml.token_type", tokens.len(), |kind| {
         Some(kind.as_i64()? as i32)
     })?;
@@ -58,6 +63,11 @@ pub(super) fn read(metadata: &Metadata) -> Result<Parts> {
     };
     let unmarked = tokens.iter().zip(&mut kinds).filter(|(text, _)| is_control(text));
     unmarked.for_each(|(_, kind)| *kind = CONTROL);
+    if model == "bert" {
+        let spelled =
+            tokens.iter_mut().zip(&kinds).filter(|(_, kind)| ![UNKNOWN, CONTROL].contains(kind));
+        spelled.for_each(|(text, _)| *text = from_phantom_space(text));
+    }
     let id = |name: &str| match value(&format!("{name}_token_id")).map(|id| (id, id.as_u64())) {
         // Some converters write -1, signed or not, for no token.
         None | Some((_, None | Some(0xffff_ffff))) => Ok(None),
@@ -68,9 +78,23 @@ pub(super) fn read(metadata: &Metadata) -> Result<Parts> {
         }
     };
 
+    let flag = |name: &str| value(name).and_then(Value::as_bool);
+    // GGUF's key is spelled so.
+    let separator = || id("seperator");
+    let mut wants_separator = false;
+
     let (mut library, spelling, wants_bos) = match model {
+        "bert" => (read_word_piece(metadata, &tokens, id("unknown")?)?, Spelling::WordPiece, true),
+        "t5" => {
+            let model = unigram(metadata, &tokens, &kinds, id("unknown")?)?;
+            let (library, prefix_space) = read_unigram(metadata, model)?;
+            // Files of XLM-RoBERTa from before `add_sep_token` only name the token.
+            wants_separator = true;
+            (library, Spelling::SentencePiece { prefix_space }, false)
+        }
         "gpt2" => {
             let family = pre::family(value("pre").and_then(Value::as_str))?;
+            wants_separator = family.adds_separator;
             (byte_level(metadata, &tokens, family)?, Spelling::ByteLevel, family.adds_bos)
         }
         "llama" => {
@@ -89,7 +113,7 @@ pub(super) fn read(metadata: &Metadata) -> Result<Parts> {
             (library, Spelling::SentencePiece { prefix_space: false }, true)
         }
         other => refuse!(
-            "tokenizer.ggml.model is {other:?}, but only \"gpt2\" (byte-level BPE), \"llama\" (SentencePiece) and \"gemma4\" are supported"
+            "tokenizer.ggml.model is {other:?}, but only \"gpt2\" (byte-level BPE), \"llama\" (SentencePiece), \"gemma4\", \"bert\" (WordPiece) and \"t5\" (Unigram) are supported"
         ),
     };
     let added = tokens
@@ -115,13 +139,25 @@ pub(super) fn read(metadata: &Metadata) -> Result<Parts> {
         chat.variables
             .extend(id(name)?.map(|id| (variable.to_owned(), tokens[id as usize].clone())));
     }
-    let bos =
-        id("bos")?.filter(|_| value("add_bos_token").and_then(Value::as_bool).unwrap_or(wants_bos));
-    let closing = id("eos")?.filter(|_| value("add_eos_token") == Some(&true.into()));
+    let mut frame = if model == "bert" {
+        // llama.cpp adds these two whatever the flags say.
+        let opening = id("bos")?.or(id("cls")?).or(library.token_to_id("[CLS]"));
+        let closing = separator()?.or(library.token_to_id("[SEP]")).or(id("eos")?);
+        if opening.is_none() || closing.is_none() {
+            refuse!("tokenizer.ggml.bos_token_id or tokenizer.ggml.seperator_token_id is missing");
+        }
+        Frame::around(opening, closing, None).with_types(true)
+    } else {
+        let bos = id("bos")?.filter(|_| flag("add_bos_token").unwrap_or(wants_bos));
+        let closing = id("eos")?.filter(|_| flag("add_eos_token").unwrap_or(model == "t5"));
+        let separates = flag("add_sep_token").unwrap_or(wants_separator);
+        Frame::around(bos, closing, if separates { separator()? } else { None })
+    };
+    frame.truncates_left = metadata.values.get(TRUNCATION_SIDE).is_some_and(|side| side == "left");
     let ends = [id("eos")?, id("eot")?, id("eom")?].into_iter().flatten().collect();
     // A role whose id is out of range is left to be found by its spelling.
     let infill = INFILL_ROLES.map(|(names, _)| names.iter().find_map(|name| id(name).ok()?));
-    Ok(Parts { library, spellings: tokens, spelling, bos, closing, ends, infill, chat })
+    Ok(Parts { library, spellings: tokens, spelling, frame, ends, infill, chat })
 }
 
 fn strings(metadata: &Metadata, key: &str) -> Result<Vec<String>> {
@@ -163,24 +199,36 @@ fn listed_merges(metadata: &Metadata, vocabulary: &Vocab) -> Result<Merges> {
     strings(metadata, "tokenizer.ggml.merges")?.into_iter().map(pair).collect()
 }
 
-fn byte_level(
-    metadata: &Metadata,
-    tokens: &[String],
-    family: &pre::Family,
-) -> Result<tokenizers::Tokenizer> {
+fn byte_level(metadata: &Metadata, tokens: &[String], family: &pre::Family) -> Result<Library> {
     let vocabulary = vocabulary(tokens);
     let merges = listed_merges(metadata, &vocabulary)?;
     let model =
         BPE::builder().vocab_and_merges(vocabulary, merges).ignore_merges(family.whole_words_first);
-    let mut library = tokenizers::Tokenizer::new(
-        model.cache_capacity(0).build().context("tokenizer.ggml.merges")?,
-    );
+    let mut library = library_of(model.cache_capacity(0).build().context("tokenizer.ggml.merges")?);
     let declared = metadata.values.get(NORMALIZES_TO_NFC).and_then(Value::as_bool);
     library
         .with_normalizer(declared.unwrap_or(family.composes).then_some(NFC))
         .context("the normalizer")?;
     library.with_pre_tokenizer(Some(family.pre_tokenizer()?));
     Ok(library)
+}
+
+fn unigram(
+    metadata: &Metadata,
+    tokens: &[String],
+    kinds: &[i32],
+    unknown: Option<Token>,
+) -> Result<Unigram> {
+    let scores = per_token(metadata, "tokenizer.ggml.scores", tokens.len(), |it| it.as_f64())?;
+    let Some(scores) = scores else { refuse!("tokenizer.ggml.scores is missing") };
+    let piece = |id: usize| {
+        (
+            tokens[id].clone(),
+            if matches!(kinds[id], NORMAL | USER_DEFINED) { scores[id] } else { UNMATCHED },
+        )
+    };
+    let unknown = unknown.or(kinds.iter().position(|&kind| kind == UNKNOWN).map(|id| id as Token));
+    Unigram::new(&Vec::from_iter((0..tokens.len()).map(piece)), unknown, false)
 }
 
 /// SentencePiece joins the neighbours that make the piece with the highest score. As BPE, that is
@@ -190,7 +238,7 @@ fn sentence_piece(
     tokens: &[String],
     kinds: &[i32],
     prefix_space: bool,
-) -> Result<tokenizers::Tokenizer> {
+) -> Result<Library> {
     let scores =
         per_token(metadata, "tokenizer.ggml.scores", tokens.len(), |score| score.as_f64())?;
     let scores = scores.unwrap_or_else(|| vec![0.0; tokens.len()]);
@@ -231,15 +279,13 @@ fn byte_fallback_bpe(
     (tokens, kinds): (&[String], &[i32]),
     (vocabulary, merges): (Vocab, Merges),
     prefix_space: bool,
-) -> Result<tokenizers::Tokenizer> {
+) -> Result<Library> {
     let mut model =
         BPE::builder().vocab_and_merges(vocabulary, merges).byte_fallback(true).fuse_unk(true);
     if let Some(unknown) = kinds.iter().position(|&kind| kind == UNKNOWN) {
         model = model.unk_token(tokens[unknown].clone());
     }
-    let mut library = tokenizers::Tokenizer::new(
-        model.cache_capacity(0).build().context("tokenizer.ggml.tokens")?,
-    );
+    let mut library = library_of(model.cache_capacity(0).build().context("tokenizer.ggml.tokens")?);
     if prefix_space && metadata.values.get(PREPEND_SCHEME).is_some_and(|scheme| scheme == "first") {
         library.with_pre_tokenizer(Some(Metaspace::new('▁', PrependScheme::First, false)));
         return Ok(library);

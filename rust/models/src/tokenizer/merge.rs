@@ -11,11 +11,12 @@ use rushlight_plan::{Error, Result, Token};
 use tokenizers::models::bpe::BPE;
 use tokenizers::{Model, ModelWrapper};
 
+use super::model::WordModel;
 use super::text::{Part, untokenizable};
 
 /// Turns words into tokens.
 pub(super) struct Merger<'a> {
-    pub model: &'a ModelWrapper,
+    pub model: &'a WordModel,
     /// How many bytes each window adds.
     pub step: usize,
     /// The bytes in the vocabulary's longest spelling.
@@ -40,13 +41,20 @@ struct Placed {
 
 impl Merger<'_> {
     pub fn encode(&self, word: Part<'_>, emit: &mut impl FnMut(Token) -> Result<()>) -> Result<()> {
-        if word.text.len() > self.step.max(self.longest_token)
-            && let ModelWrapper::BPE(model) = self.model
-            && can_window(model)
-        {
-            return self.encode_in_windows(model, word, emit);
+        let is_long = word.text.len() > self.step.max(self.longest_token);
+        match self.model {
+            WordModel::Unigram(model) => model.encode(word.text, emit),
+            WordModel::Library(ModelWrapper::BPE(model)) if is_long && can_window(model) => {
+                self.encode_in_windows(model, word, emit)
+            }
+            WordModel::Library(ModelWrapper::WordPiece(model)) if is_long => {
+                // A word beyond the model's limit is one unknown token, however long it is.
+                let mut ends = word.text.char_indices().skip(1);
+                let end = ends.nth(model.max_input_chars_per_word).map(|(end, _)| end);
+                self.encode_whole(word.slice(0, end.unwrap_or(word.text.len())), emit)
+            }
+            WordModel::Library(_) => self.encode_whole(word, emit),
         }
-        self.encode_whole(word, emit)
     }
 
     fn encode_whole(

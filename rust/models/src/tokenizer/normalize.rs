@@ -5,12 +5,15 @@ use std::borrow::Cow;
 use rushlight_plan::{Context, Error, Result};
 use tokenizers::normalizer::Range;
 use tokenizers::normalizers::replace::ReplacePattern;
+use tokenizers::normalizers::{BertNormalizer, Precompiled};
 use tokenizers::utils::SysRegex;
 use tokenizers::{NormalizedString, Normalizer, NormalizerWrapper};
+use unicode_categories::UnicodeCategories;
 use unicode_normalization_alignments::char::is_combining_mark;
 use unicode_normalization_alignments::{self as unicode, IsNormalized, UnicodeNormalization};
 
-use super::text::{Part, collected, occurrences, prefixed, replaced, untokenizable};
+use super::charsmap;
+use super::text::{Part, append, collected, occurrences, prefixed, replaced, untokenizable};
 
 /// Unicode normalization sorts a run of combining marks, and so holds all of it.
 const MOST_COMBINING_MARKS: usize = 1 << 20;
@@ -18,6 +21,8 @@ const MOST_COMBINING_MARKS: usize = 1 << 20;
 enum Step {
     Unicode(Form),
     Lowercase,
+    Bert(BertNormalizer),
+    Charsmap(Precompiled),
     Prepend(String),
     Replace {
         pattern: String,
@@ -58,17 +63,29 @@ impl Normalized<'_> {
     }
 }
 
+/// The steps of a normalizer, in order, with none that is a sequence of others.
+pub(super) fn flattened(normalizer: Option<&NormalizerWrapper>) -> Vec<&NormalizerWrapper> {
+    match normalizer {
+        Some(NormalizerWrapper::Sequence(all)) => {
+            all.as_ref().iter().flat_map(|step| flattened(Some(step))).collect()
+        }
+        other => Vec::from_iter(other),
+    }
+}
+
 impl Normalizers {
     pub fn new(normalizer: Option<&NormalizerWrapper>) -> Result<Self> {
         let mut steps = Self(Vec::new());
-        normalizer.into_iter().try_for_each(|it| steps.add(it))?;
+        flattened(normalizer).into_iter().try_for_each(|it| steps.add(it))?;
         Ok(steps)
     }
 
     fn add(&mut self, normalizer: &NormalizerWrapper) -> Result<()> {
         self.0.push(match normalizer {
-            NormalizerWrapper::Sequence(all) => {
-                return all.as_ref().iter().try_for_each(|it| self.add(it));
+            NormalizerWrapper::BertNormalizer(step) => Step::Bert(*step),
+            NormalizerWrapper::Precompiled(map) => {
+                charsmap::check(&charsmap::to_bytes(map)?)?;
+                Step::Charsmap(map.clone())
             }
             NormalizerWrapper::NFC(_) => Step::Unicode(Form::Nfc),
             NormalizerWrapper::NFD(_) => Step::Unicode(Form::Nfd),
@@ -120,6 +137,11 @@ impl Step {
             Self::Lowercase => {
                 (collected(text.len(), text.chars().flat_map(char::to_lowercase))?, true)
             }
+            Self::Bert(step) => {
+                let first = text.split_inclusive(|_| true).next().unwrap_or_default();
+                (bert(step, text)?, !bert(step, first)?.is_empty())
+            }
+            Self::Charsmap(map) => (charsmap::apply(map, text)?, true),
             Self::Prepend(prefix) => (prefixed(prefix, text)?, true),
             Self::Replace { pattern, .. } if !text.contains(pattern) => return Ok(None),
             Self::Replace { pattern, content } => {
@@ -142,6 +164,62 @@ impl Step {
         };
         Ok(Some(Normalized { text: changed.into(), is_first: part.is_first && keeps_start }))
     }
+}
+
+/// BERT's normalizer. Printable ASCII only changes its case, and no step looks across it.
+fn bert(step: &BertNormalizer, mut text: &str) -> Result<String> {
+    let is_printable = |byte: u8| matches!(byte, b' '..=b'~');
+    let mut result = String::new();
+    result.try_reserve(text.len())?;
+    while !text.is_empty() {
+        let (printable, rest) =
+            text.split_at(text.bytes().take_while(|&it| is_printable(it)).count());
+        let (other, rest) = rest.split_at(rest.bytes().take_while(|&it| !is_printable(it)).count());
+        let start = result.len();
+        append(&mut result, printable)?;
+        if step.lowercase {
+            result[start..].make_ascii_lowercase();
+        }
+        append(&mut result, &bert_in_steps(step, other)?)?;
+        text = rest;
+    }
+    Ok(result)
+}
+
+fn bert_in_steps(step: &BertNormalizer, text: &str) -> Result<String> {
+    let cleaned = text.chars().filter_map(|character| match character {
+        _ if !step.clean_text => Some(character),
+        '\t' | '\n' | '\r' => Some(' '),
+        _ if character == '\u{fffd}' || character.is_other() => None,
+        _ => Some(if character.is_whitespace() { ' ' } else { character }),
+    });
+    let spaced = cleaned.flat_map(|character| {
+        let space = (step.handle_chinese_chars && is_chinese(character)).then_some(' ');
+        [space, Some(character), space].into_iter().flatten()
+    });
+    let mut text = collected(text.len(), spaced)?;
+    if step.strip_accents.unwrap_or(step.lowercase) && !text.is_ascii() {
+        text = Form::Nfd.apply(&text)?;
+        text.retain(|character| !character.is_mark_nonspacing());
+    }
+    if step.lowercase {
+        text = collected(text.len(), text.chars().flat_map(char::to_lowercase))?;
+    }
+    Ok(text)
+}
+
+/// The blocks of CJK ideographs, as the library has them: it leaves out U+2B820 to U+2B91F.
+fn is_chinese(character: char) -> bool {
+    matches!(
+        u32::from(character),
+        0x3400..=0x4dbf
+            | 0x4e00..=0x9fff
+            | 0xf900..=0xfaff
+            | 0x20000..=0x2a6df
+            | 0x2a700..=0x2b81f
+            | 0x2b920..=0x2ceaf
+            | 0x2f800..=0x2fa1f
+    )
 }
 
 /// Also returns whether the result's first character comes from the text's. To the library, a

@@ -4,6 +4,8 @@ use std::collections::BTreeMap;
 
 use rushlight_plan::{Result, Token};
 
+use super::frame::Frame;
+use super::model::Library;
 use super::pieces::Spelling;
 
 /// Control tokens that end a turn or a text in some family, whatever its files call the end token.
@@ -45,14 +47,12 @@ pub struct ChatFormat {
 
 /// What the two kinds of file both come down to.
 pub(super) struct Parts {
-    pub library: tokenizers::Tokenizer,
+    pub library: Library,
     /// Every token, by id.
     pub spellings: Vec<String>,
     pub spelling: Spelling,
-    /// The token that starts every text, if the model wants one.
-    pub bos: Option<Token>,
-    /// Likewise the one that closes a text to be embedded.
-    pub closing: Option<Token>,
+    /// The special tokens around a text. The first is BOS, and the last closes a text to be embedded.
+    pub frame: Frame,
     pub ends: Vec<Token>,
     /// The tokens for filling in the middle that the file declares, in the order of `INFILL_ROLES`.
     pub infill: [Option<Token>; 6],

@@ -10,6 +10,8 @@ pub(super) enum Spelling {
     ByteLevel,
     /// A space is `▁`, and a lone byte is like `<0x0A>`.
     SentencePiece { prefix_space: bool },
+    /// A token follows a space unless it starts with `##`.
+    WordPiece,
 }
 
 pub(super) struct Pieces {
@@ -32,6 +34,14 @@ impl Pieces {
                         Some(bytes) => pieces.bytes.extend(bytes),
                         None => pieces.bytes.extend(text.bytes()),
                     }
+                }
+                Spelling::WordPiece => {
+                    let rest = text.strip_prefix("##");
+                    // As in the library's decoder, these marks follow a word directly.
+                    if rest.is_none() && !text.starts_with(['.', ',', '?', '!']) {
+                        pieces.bytes.push(b' ');
+                    }
+                    pieces.bytes.extend(rest.unwrap_or(text).bytes());
                 }
                 Spelling::SentencePiece { .. } => match lone_byte(text) {
                     Some(byte) => pieces.bytes.push(byte),

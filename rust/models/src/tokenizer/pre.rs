@@ -8,7 +8,9 @@ use tokenizers::SplitDelimiterBehavior::Isolated;
 use tokenizers::pre_tokenizers::byte_level::ByteLevel;
 use tokenizers::pre_tokenizers::sequence::Sequence;
 use tokenizers::pre_tokenizers::split::{Split, SplitPattern};
-use tokenizers::{OffsetReferential, OffsetType, PreTokenizedString, PreTokenizer, Tokenizer};
+use tokenizers::{OffsetReferential, OffsetType, PreTokenizedString, PreTokenizer};
+
+use super::model::Library;
 
 pub(super) struct Family {
     names: &'static [&'static str],
@@ -20,6 +22,8 @@ pub(super) struct Family {
     pub composes: bool,
     /// Whether texts start with BOS when the file doesn't say.
     pub adds_bos: bool,
+    /// Whether a separator goes between the texts of a pair when the file doesn't say.
+    pub adds_separator: bool,
 }
 
 pub(super) const GPT2: &str =
@@ -77,8 +81,10 @@ const DEEPSEEK_WORD: &str = "\\s?[\
 
 const FAMILIES: &[Family] = &[
     Family::new(&["gpt-2", "phi-2", "granite-docling"], &[GPT2]),
+    Family { adds_separator: true, ..Family::new(&["roberta-bpe"], &[GPT2]) },
+    Family { composes: true, ..Family::new(&["modern-bert"], &[GPT2]) },
     Family::new(&["smollm", "starcoder", "refact"], &[r"\p{N}", GPT2]),
-    Family::new(&["llama-bpe", "llama3", "llama-v3", "falcon3"], &[LLAMA3]).like_tiktoken(),
+    Family::new(&["llama-bpe", "llama3", "llama-v3", "falcon3", "lfm2"], &[LLAMA3]).like_tiktoken(),
     Family::new(&["dbrx", "smaug-bpe", "chatglm-bpe"], &[LLAMA3]),
     Family { whole_words_first: true, ..Family::new(&["glm4", "glm5"], &[LLAMA3]) },
     Family::new(&["tekken", "pixtral"], &[TEKKEN]).like_tiktoken(),
@@ -117,7 +123,7 @@ pub(super) const PROBE: &str = "He's HERE'S I'LL camelCaseWord, x1 12345 678.90 
     spaces\t\ttabs \n e\u{301}té naïve Straße ΑΒΓδ привет 你好世界123 こんにちは 한국어 नमस्ते 🦀🦀 “q” a_b-c $5 end  ";
 
 /// The name of the family that cuts text as `library` does.
-pub(super) fn name_of(library: &Tokenizer, whole_words_first: bool) -> Result<&'static str> {
+pub(super) fn name_of(library: &Library, whole_words_first: bool) -> Result<&'static str> {
     fn words(cutter: &impl PreTokenizer) -> Option<Vec<String>> {
         let mut text = PreTokenizedString::from(PROBE);
         cutter.pre_tokenize(&mut text).ok()?;
@@ -145,7 +151,14 @@ pub(super) fn name_of(library: &Tokenizer, whole_words_first: bool) -> Result<&'
 
 impl Family {
     const fn new(names: &'static [&'static str], patterns: &'static [&'static str]) -> Self {
-        Self { names, patterns, whole_words_first: false, composes: false, adds_bos: false }
+        Self {
+            names,
+            patterns,
+            whole_words_first: false,
+            composes: false,
+            adds_bos: false,
+            adds_separator: false,
+        }
     }
 
     const fn like_tiktoken(self) -> Self {

@@ -3,6 +3,7 @@
 use std::iter;
 use std::sync::LazyLock;
 
+use regex::Regex;
 use rushlight_plan::{Error, Result};
 use tokenizers::pre_tokenizers::byte_level::ByteLevel;
 use tokenizers::pre_tokenizers::metaspace::{Metaspace, PrependScheme};
@@ -65,6 +66,9 @@ fn apply_all(steps: &[&PreTokenizerWrapper], part: Part<'_>, visit: Visit<'_>) -
 fn apply(step: &PreTokenizerWrapper, part: Part<'_>, visit: Visit<'_>) -> Result<()> {
     let text = part.text;
     match step {
+        PreTokenizerWrapper::Split(step) if matches!(&step.pattern, SplitPattern::Regex(it) if it == GPT2) => {
+            split(part, gpt2_words(text), step.behavior, step.invert, visit)
+        }
         PreTokenizerWrapper::Split(step) => {
             let has_rule =
                 matches!(&step.pattern, SplitPattern::Regex(it) if it.ends_with(WHITESPACE_RULE));
@@ -77,9 +81,12 @@ fn apply(step: &PreTokenizerWrapper, part: Part<'_>, visit: Visit<'_>) -> Result
             split(part, characters(text, char::is_numeric), behavior, false, visit)
         }
         PreTokenizerWrapper::Punctuation(step) => {
-            let is_punctuation = |it: char| it.is_ascii_punctuation() || it.is_punctuation();
             split(part, characters(text, is_punctuation), step.behavior, false, visit)
         }
+        PreTokenizerWrapper::WhitespaceSplit(_) => split_at_whitespace(part, visit),
+        PreTokenizerWrapper::BertPreTokenizer(_) => split_at_whitespace(part, &mut |word| {
+            split(word, characters(word.text, is_punctuation), Behavior::Isolated, false, visit)
+        }),
         PreTokenizerWrapper::ByteLevel(step) => byte_level(step, part, visit),
         PreTokenizerWrapper::Metaspace(step) => metaspace(step, part, visit),
         // No supported family has the others. The library does them, on a text of limited length.
@@ -94,9 +101,32 @@ fn apply(step: &PreTokenizerWrapper, part: Part<'_>, visit: Visit<'_>) -> Result
     }
 }
 
+fn is_punctuation(character: char) -> bool {
+    character.is_ascii_punctuation() || !character.is_ascii() && character.is_punctuation()
+}
+
+fn split_at_whitespace(part: Part<'_>, visit: Visit<'_>) -> Result<()> {
+    split(part, characters(part.text, char::is_whitespace), Behavior::Removed, false, visit)
+}
+
+/// The range of each match of GPT-2's pattern. With its look-ahead applied here, the rest needs no
+/// backtracking, and is several times as fast.
+fn gpt2_words(text: &str) -> impl Iterator<Item = (usize, usize)> {
+    static WORD: LazyLock<Regex> = LazyLock::new(|| {
+        let pattern = GPT2.replace(WHITESPACE_RULE, r"|\s+");
+        Regex::new(&format!("^(?:{pattern})")).expect("a valid pattern")
+    });
+    let mut done = 0;
+    iter::from_fn(move || {
+        let (start, word) = (done, WORD.find(&text[done..])?.as_str());
+        let (last, character) = word.char_indices().next_back()?;
+        let leaves_last = character.is_whitespace() && last > 0 && start + word.len() < text.len();
+        done += if leaves_last { last } else { word.len() };
+        Some((start, done))
+    })
+}
+
 fn byte_level(step: &ByteLevel, part: Part<'_>, visit: Visit<'_>) -> Result<()> {
-    static WORD: LazyLock<SysRegex> =
-        LazyLock::new(|| SysRegex::new(GPT2).expect("a valid pattern"));
     let needs_space = step.add_prefix_space && !part.text.starts_with(' ');
     let spaced = needs_space.then(|| prefixed(" ", part.text)).transpose()?;
     let part = Part { text: spaced.as_deref().unwrap_or(part.text), ..part };
@@ -107,7 +137,7 @@ fn byte_level(step: &ByteLevel, part: Part<'_>, visit: Visit<'_>) -> Result<()> 
     if !step.use_regex {
         return spell(part);
     }
-    split(part, regex_matches(&WORD, true, part.text), Behavior::Isolated, false, &mut spell)
+    split(part, gpt2_words(part.text), Behavior::Isolated, false, &mut spell)
 }
 
 fn metaspace(step: &Metaspace, part: Part<'_>, visit: Visit<'_>) -> Result<()> {

@@ -44,6 +44,7 @@ macro_rules! encode {
 }
 
 encode! {
+    u8 = 0, |byte| [*byte];
     usize = 4, |size| (*size as u32).to_le_bytes();
     i32 = 5, |number| number.to_le_bytes();
     f32 = 6, |number| number.to_le_bytes();
