@@ -4,6 +4,7 @@ import hashlib
 import json
 import os
 import re
+import socket
 import subprocess
 import sys
 import threading
@@ -100,6 +101,17 @@ def test_a_repository_of_safetensors_gives_what_is_needed_and_works_offline(hub)
     assert "model-00002-of-00002.safetensors" in hub.fetched
     assert "consolidated.safetensors" not in hub.fetched
     assert hub.load("test/plain", HF_HUB_OFFLINE="1") == "F32"
+
+
+@pytest.mark.parametrize("is_silent", [False, True])
+def test_a_cached_model_loads_if_the_hub_refuses_connections_or_never_answers(hub, is_silent):
+    assert hub.load("test/plain") == "F32"
+    with socket.socket() as dead:
+        dead.bind(("127.0.0.1", 0))
+        if is_silent:
+            dead.listen()
+        said = hub.load("test/plain", HF_ENDPOINT=f"http://127.0.0.1:{dead.getsockname()[1]}")
+    assert re.fullmatch("(?s)F32\\s+using the cached copy of test/plain, because .*", said)
 
 
 def test_the_index_names_the_shards(hub):

@@ -5,7 +5,9 @@ import json
 import shutil
 import sys
 import tempfile
+import threading
 from collections.abc import Iterable, Iterator
+from concurrent.futures import Future
 from contextlib import contextmanager
 from pathlib import Path, PurePosixPath
 from typing import Any
@@ -24,6 +26,8 @@ from .headers import write_stand_in
 
 # Windows would fill a stand-in's holes with zeros, as many as the model has bytes.
 _HAS_SPARSE_FILES = sys.platform != "win32"
+# How long a model that is cached waits for the hub to say whether it has a newer one.
+_PATIENCE_SECONDS = 3
 
 
 def download(reference: HubReference, *, part: Part, progress: bool) -> Path:
@@ -65,14 +69,12 @@ class _RemoteModel:
 
     def __init__(self, reference: HubReference, part: Part, progress: bool) -> None:
         self._repo, self._revision, self._progress = reference.repo, reference.revision, progress
-        listing, self._offline_copy = _list_files(self._repo, self._revision)
+        listing, self._offline_copy = _list_files(reference, part)
         self._choice = choice = choose(reference, listing, part)
         self._weights = choice.weights
         self._folder = self._fetch(choice.settings) if choice.settings else None
         if self._folder and INDEX in choice.settings:
-            # Shards may have any names.
-            shards = set(json.loads(read_text(self._folder / INDEX))["weight_map"].values())
-            self._weights = sorted(shards.intersection(listing))
+            self._weights = sorted(_shards(self._folder).intersection(listing))
         for file in self._weights:
             if PurePosixPath(file).is_absolute() or ".." in PurePosixPath(file).parts:
                 raise ModelLoadError(f"{self._repo} lists {file!r}, which is outside of it")
@@ -130,21 +132,65 @@ class _RemoteModel:
         )
 
 
-def _list_files(repo: str, revision: str | None) -> tuple[list[str], Path | None]:
+def _shards(folder: Path) -> set[str]:
+    """Returns the files that a safetensors index names. They may have any names."""
+    return set(json.loads(read_text(folder / INDEX))["weight_map"].values())
+
+
+def _list_files(reference: HubReference, part: Part) -> tuple[list[str], Path | None]:
     """Lists a repository's files. If the hub fails, lists the cached copy and adds its folder."""
+    folder = _cached_copy(reference)
+    cached = [it.relative_to(folder).as_posix() for it in folder.rglob("*")] if folder else []
+    is_whole = folder is not None and _has_model(reference, part, folder, cached)
     try:
-        return hub.list_repo_files(repo, revision=revision), None
+        return _ask_for_files(reference, _PATIENCE_SECONDS if is_whole else None), None
     except (errors.HFValidationError, errors.RevisionNotFoundError):
         raise
     except Exception as error:
-        try:
-            # With no pattern that matches, a copy counts as whole whichever files it has.
-            found = hub.snapshot_download(
-                repo, revision=revision, local_files_only=True, allow_patterns=[]
-            )
-        except errors.LocalEntryNotFoundError:
-            raise error from None
+        if folder is None:
+            raise
         if not isinstance(error, errors.OfflineModeIsEnabled):
-            log("warning", f"using the cached copy of {repo}, because the hub failed: {error}")
-        folder = Path(found)
-        return [path.relative_to(folder).as_posix() for path in folder.rglob("*")], folder
+            cause = f"because the hub failed: {error}"
+            log("warning", f"using the cached copy of {reference.repo}, {cause}")
+        return cached, folder
+
+
+def _ask_for_files(reference: HubReference, seconds: float | None) -> list[str]:
+    """Asks the hub. With `seconds`, it tries only once, and the limit holds for DNS too."""
+    if seconds is None:
+        return hub.list_repo_files(reference.repo, revision=reference.revision)
+    answer: Future[list[str]] = Future()
+
+    def run() -> None:
+        try:
+            info = hub.model_info(reference.repo, revision=reference.revision, timeout=seconds)
+            answer.set_result([file.rfilename for file in info.siblings or ()])
+        except Exception as error:
+            answer.set_exception(error)
+
+    # An executor's thread would keep the process from exiting.
+    (thread := threading.Thread(target=run, daemon=True)).start()
+    thread.join(seconds)
+    if not answer.done():
+        raise TimeoutError(f"it gave no answer in {seconds} seconds")
+    return answer.result()
+
+
+def _cached_copy(reference: HubReference) -> Path | None:
+    try:
+        # With no pattern that matches, a copy counts as whole whichever files it has.
+        found = hub.snapshot_download(
+            reference.repo, revision=reference.revision, local_files_only=True, allow_patterns=[]
+        )
+    except errors.LocalEntryNotFoundError:
+        return None
+    return Path(found)
+
+
+def _has_model(reference: HubReference, part: Part, folder: Path, files: list[str]) -> bool:
+    """Whether a cached copy has all the weights that `reference` means."""
+    try:
+        choice = choose(reference, files, part)
+    except ModelLoadError:
+        return False
+    return INDEX not in choice.settings or _shards(folder) <= set(files)
