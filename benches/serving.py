@@ -13,6 +13,7 @@ import sys
 import time
 from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 from functools import partial
 from statistics import median
 
@@ -41,21 +42,40 @@ async def in_process(
         yield chunk
 
 
-async def over_http(port: int, messages: list[Message], seed: int) -> AsyncIterator[object]:
-    body = json.dumps({"messages": messages, "seed": seed, "stream": True, **OPTIONS})
+@dataclass(frozen=True)
+class Protocol:
+    """One of the chat APIs, as far as a client that only counts events needs it."""
+
+    path: str
+    messages: str
+    """The name of the parameter."""
+    opening_events: int
+    """Those that come before the first token."""
+    at_limit: bytes
+    """What an answer has if it reached `max_tokens`."""
+
+
+CHAT = Protocol("/v1/chat/completions", "messages", 1, b'"length"')
+RESPONSES = Protocol("/v1/responses", "input", 2, b'"reason":"max_output_tokens"')
+MESSAGES = Protocol("/v1/messages", "messages", 1, b'"stop_reason":"max_tokens"')
+
+
+async def over_http(
+    port: int, api: Protocol, messages: list[Message], seed: int
+) -> AsyncIterator[object]:
+    body = json.dumps({api.messages: messages, "seed": seed, "stream": True, **OPTIONS})
     reader, writer = await asyncio.open_connection("127.0.0.1", port)
     writer.write(
-        "POST /v1/chat/completions HTTP/1.1\r\nhost: localhost\r\nconnection: close\r\n"
+        f"POST {api.path} HTTP/1.1\r\nhost: localhost\r\nconnection: close\r\n"
         f"content-type: application/json\r\ncontent-length: {len(body)}\r\n\r\n{body}".encode()
     )
-    seen = b""
+    seen, has_begun = bytearray(), False
     while data := await reader.read(1 << 16):
         seen += data
-        # The first event has only the role.
-        if seen.count(b"data: ") > 1:
+        if has_begun := has_begun or seen.count(b"data: ") > api.opening_events:
             yield data
     writer.close()
-    if b'"length"' not in seen:
+    if api.at_limit not in seen:
         raise RuntimeError(f"the answer ended early: {seen[-300:]!r}")
 
 
@@ -75,7 +95,8 @@ async def crowd(client: Client, size: int, turn: int) -> tuple[float, float]:
 
 
 @contextmanager
-def server(*arguments: str) -> Iterator[Client]:
+def server(*arguments: str) -> Iterator[int]:
+    """Runs a module as a server, and gives its port."""
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
     command = [sys.executable, "-m", *arguments, "--host", "127.0.0.1", "--port", str(port)]
@@ -86,7 +107,7 @@ def server(*arguments: str) -> Iterator[Client]:
                     if probe.connect_ex(("127.0.0.1", port)) == 0:
                         break
                 time.sleep(0.2)
-            yield partial(over_http, port)
+            yield port
         finally:
             process.terminate()
 
@@ -101,7 +122,8 @@ async def compare(name: str, rounds: int, peer_rounds: int) -> None:
         server("llama_cpp.server", *peer) as theirs,
         await AsyncModel.load(path) as model,
     ):
-        clients: list[Client] = [partial(in_process, model), ours, theirs]
+        clients: list[Client] = [partial(in_process, model)]
+        clients += [partial(over_http, port, CHAT) for port in (ours, theirs)]
         for client in clients:
             await crowd(client, 1, 0)
         for size in (1, 8, 32):
@@ -123,6 +145,28 @@ async def compare(name: str, rounds: int, peer_rounds: int) -> None:
             )
 
 
+async def compare_protocols(name: str, rounds: int) -> None:
+    """Prints each protocol's throughput as a share of the in-process one in the same round."""
+    path = str(gguf_file(name))
+    with server("rushlight", "serve", path) as port, await AsyncModel.load(path) as model:
+        clients: list[Client] = [partial(in_process, model)]
+        clients += [partial(over_http, port, api) for api in (CHAT, RESPONSES, MESSAGES)]
+        for client in clients:
+            await crowd(client, 1, 0)
+        for size, count in ((1, 3 * rounds), (8, rounds)):
+            rates: list[list[float]] = [[] for _ in clients]
+            for turn in range(count):
+                for index in ((turn + step) % len(clients) for step in range(len(clients))):
+                    # Each has prompts of its own, or the server's would be in its prefix cache.
+                    rate, _ = await crowd(clients[index], size, 10 + len(clients) * turn + index)
+                    rates[index].append(rate)
+            cells = [f"{size}", f"{median(rates[0]):.0f}"]
+            for own in rates[1:]:
+                shares = [a / b for a, b in zip(own, rates[0], strict=True)]
+                cells.append(f"{median(shares):.1%} ({min(shares):.0%} to {max(shares):.0%})")
+            print("|", " | ".join(cells), "|", flush=True)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model", nargs="?", default="135M-Q8_0")
@@ -130,7 +174,12 @@ def main() -> None:
         "--rounds", type=int, default=9, help="a lone client gets three times these"
     )
     parser.add_argument("--peer-rounds", type=int, default=2, help="the peer's, with many clients")
+    parser.add_argument("--protocols", action="store_true", help="compare those, with no peer")
     args = parser.parse_args()
+    if args.protocols:
+        print("| clients | in-process, tokens/s | Chat Completions | Responses | Messages |")
+        print("| --- " * 5 + "|")
+        return uvloop.run(compare_protocols(args.model, args.rounds))
     print(
         "| clients | tokens/s | of in-process (range) | llama-cpp-python | ratio "
         "| first token, ms | llama-cpp-python |\n| --- | --- | --- | --- | --- | --- | --- |"

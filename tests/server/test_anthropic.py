@@ -76,6 +76,12 @@ def test_thinking_comes_as_a_block_within_its_budget(tmp_path):
     assert (short.content[0].thinking, short.content[1].text) == ("one", "So.")
 
 
+def test_anthropics_client_lists_the_models():
+    with served(fake_model([]), name="mine") as (_, messages):
+        [card] = messages._client.models.list()
+    assert (card.id, card.display_name, card.created_at.tzinfo is None) == ("mine", "mine", False)
+
+
 class Verdict(BaseModel):
     guilty: bool
 

@@ -6,6 +6,7 @@ import shutil
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
+from reciting import cut, reciting
 from rushlight import Model, ToolCall
 from rushlight.server import create_app
 from rushlight.testing import fake_model
@@ -37,9 +38,12 @@ def caller():
 
 
 @pytest.fixture(scope="module")
-def site(model, caller):
+def site(model, caller, tmp_path_factory):
+    marks, path = ["<think>", "</think>"], tmp_path_factory.mktemp("thinker") / "a.gguf"
+    thinker = reciting(path, cut("<think>one two</think>So.", marks), marks)
+    models = {"tiny": model, "caller": caller, "thinker": thinker}
     with (
-        serving(create_app({"tiny": model, "caller": caller}, api_key="key")) as http,
+        serving(create_app(models, api_key="key")) as http,
         sync_playwright() as playwright,
     ):
         yield playwright.chromium.launch(executable_path=CHROMIUM, args=OFFLINE), str(http.base_url)
@@ -145,6 +149,16 @@ def test_another_model_is_picked_and_its_call_is_shown_and_answered(page, caller
     expect(page.locator(".assistant .text").last).to_have_text("Rain.")
     _, turn, result = caller.requests[1].prompt
     assert (result["content"], result["tool_call_id"]) == ("Wet.", turn["tool_calls"][0]["id"])
+
+
+def test_reasoning_is_folded_until_it_is_opened(page):
+    page.get_by_label("Model", exact=True).select_option("thinker")
+    page.get_by_label("Temperature").fill("0")
+    say(page, "Well?")
+    expect(page.locator(".assistant .text")).to_have_text("So.")
+    expect(page.get_by_text("one two")).to_be_hidden()
+    page.get_by_text("Thinking").click()
+    expect(page.get_by_text("one two")).to_be_visible()
 
 
 def test_stop_ends_the_work(page, model, eventually):

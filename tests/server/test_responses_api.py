@@ -127,6 +127,24 @@ def test_the_store_is_bounded_and_each_key_has_its_own():
                 responses.create(model="any", input="b", previous_response_id=gone.id)
 
 
+def test_stored_items_may_be_sent_back_as_references():
+    model = fake_model([["Wait.", OSLO], "Rain.", "Rain."])
+    with served(model, api_key="key\nother") as (http, responses):
+        ask = {"model": "any", "tools": [WEATHER]}
+        first = responses.create(input="Well?", **ask)
+        question = {"role": "user", "content": "Well?"}
+        result = {"type": "function_call_output", "call_id": first.output[1].call_id, "output": "1"}
+        references = [{"type": "item_reference", "id": item.id} for item in first.output]
+        for items in (first.output, references):
+            responses.create(input=[question, *items, result], **ask)
+        with pytest.raises(openai.BadRequestError, match="referenced twice"):
+            responses.create(input=references * 2, **ask)
+        theirs = http.post(
+            "/v1/responses", json={"input": references}, headers={"x-api-key": "other"}
+        )
+    assert (model.requests[1].prompt, theirs.status_code) == (model.requests[2].prompt, 404)
+
+
 def test_a_failure_during_a_stream_is_its_last_event(monkeypatch):
     async def fail(blocks):
         raise TimeoutError("too slow")
@@ -152,7 +170,7 @@ def test_a_failure_during_a_stream_is_its_last_event(monkeypatch):
         ({"conversation": "a"}, "'conversation' is not supported"),
         ({"include": ["message.output_text.logprobs"]}, "logprobs"),
         ({"max_tokens": 1, "max_output_tokens": 2}, "given twice"),
-        ({"input": "a" * 999}, "maximum context length is 256"),
+        ({"input": "a" * 999}, "maximum context length is 256 tokens, so the prompt is too long"),
     ],
 )
 def test_what_cannot_be_honoured_is_refused_by_name(body, cause):

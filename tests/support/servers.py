@@ -2,6 +2,7 @@
 
 import json
 import socket
+import sys
 import threading
 from contextlib import contextmanager
 
@@ -23,6 +24,22 @@ def serving(app):
         finally:
             server.should_exit = True
             thread.join()
+
+
+def keep_to_loopback():
+    """Makes this process refuse to look up or reach any other host, as a client's library might."""
+
+    def check(event, arguments):
+        if event == "socket.getaddrinfo":
+            host = arguments[0]
+        elif event == "socket.connect" and isinstance(arguments[1], tuple):
+            host = arguments[1][0]
+        else:
+            return
+        if host not in ("127.0.0.1", b"127.0.0.1"):
+            raise ConnectionRefusedError(f"{host} is not loopback")
+
+    sys.addaudithook(check)
 
 
 def events(response):

@@ -45,8 +45,9 @@ def to_http_error(error: Exception) -> HttpError:
             counts: dict[str, Any] = {"n_prompt_tokens": prompt, "n_ctx": context}
             if error.is_lower_bound:
                 counts["is_lower_bound"] = True
-            # LiteLLM and others know a full context by OpenAI's words for it.
-            text = f"This model's maximum context length is {context} tokens: {text}"
+            # LiteLLM knows a full context by OpenAI's words for it, and LangChain by Anthropic's.
+            known = f"This model's maximum context length is {context} tokens"
+            text = f"{known}, so the prompt is too long: {text}"
             return HttpError(400, text, code="context_length_exceeded", **counts)
         case GrammarError():
             place: dict[str, Any] = {

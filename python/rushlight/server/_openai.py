@@ -35,7 +35,10 @@ _LOGPROBS_PER_EVENT = 1024
 
 
 async def models(call: Call) -> Response:
-    return as_json({"object": "list", "data": [await _card(it) for it in call.models]})
+    """The list and its cards have Anthropic's fields too, since its client asks the same route."""
+    cards = [await _card(it) for it in call.models]
+    page = {"first_id": cards[0]["id"], "last_id": cards[-1]["id"], "has_more": False}
+    return as_json({"object": "list", "data": cards, **page})
 
 
 async def model(call: Call) -> Response:
@@ -48,6 +51,9 @@ async def _card(service: Service) -> Json:
         "object": "model",
         "created": _STARTED,
         "owned_by": "rushlight",
+        "type": "model",
+        "display_name": service.name,
+        "created_at": time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(_STARTED)),
         "max_model_len": (await service.model()).info.context_length,
     }
 

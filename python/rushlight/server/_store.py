@@ -11,15 +11,17 @@ _ENTRY_BYTES = 512
 
 @dataclass(frozen=True, slots=True)
 class Stored:
-    """Both are JSON in ASCII, which the garbage collector needn't go through."""
+    """All are JSON in ASCII, which the garbage collector needn't go through."""
 
     response: str
     messages: str
     """The whole conversation, up to and with this response, but for its `instructions`."""
+    output: str
+    """The response's own items."""
 
     @property
     def size(self) -> int:
-        return len(self.response) + len(self.messages) + _ENTRY_BYTES
+        return len(self.response) + len(self.messages) + len(self.output) + _ENTRY_BYTES
 
 
 class ResponseStore:
@@ -48,7 +50,7 @@ class ResponseStore:
                 f"no response has the id {name[:80]!r}; only recent ones are kept, and none over "
                 "a restart, so send the whole conversation as input"
             )
-            code = "previous_response_not_found" if param else "not_found"
+            code = "previous_response_not_found" if param == "previous_response_id" else "not_found"
             raise HttpError(404, message, param=param, code=code)
         self._entries.move_to_end((owner, name))
         return self._entries[owner, name]

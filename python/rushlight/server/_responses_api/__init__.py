@@ -17,10 +17,11 @@ from .._responses import Deferred, Emit, Events, Json, as_json, discard, dump
 from .._store import Stored
 from .items import to_messages
 from .output import Output
+from .references import resolved
 from .tools import Tools, translate_choice, translate_tools
 
-# These are about hosted tools, or hint at what happens anyway.
-_IGNORED = ("max_tool_calls", "stream_options")
+# These are about hosted tools, or identify the caller, or hint at what happens anyway.
+_IGNORED = ("max_tool_calls", "stream_options", "client_metadata")
 _ECHOED: Json = {
     "instructions": None,
     "max_output_tokens": None,
@@ -82,7 +83,7 @@ async def create(call: Call) -> Response:
 
 
 async def _take_history(call: Call) -> list[Json]:
-    given, earlier = call.take_any("input"), []
+    given, earlier = await resolved(call, call.take_any("input")), []
     if previous := call.take("previous_response_id", str, ""):
         stored = call.models.store.get(call.owner, previous, "previous_response_id")
         earlier = await parse_stored(stored.messages, call.allowance)
@@ -128,7 +129,7 @@ class _Run:
     _extra_tokens: int = 0
 
     async def produce(self, emit: Emit) -> Json:
-        self._output = output = Output(emit, self.tools.custom, self._custom_input)
+        self._output = output = Output(self.head["id"], emit, self.tools.custom, self._custom_input)
         for stage in ("created", "in_progress"):
             await output.say(stage, response=self._response("in_progress"))
         turn = Blocks(self.stream)
@@ -145,7 +146,7 @@ class _Run:
         if self.head["store"]:
             said = dump(to_messages(output.items))
             parts = filter(None, (self.history[1:-1], said[1:-1]))
-            stored = Stored(dump(response), f"[{','.join(parts)}]")
+            stored = Stored(dump(response), f"[{','.join(parts)}]", dump(output.items))
             self.call.models.store.put(self.call.owner, self.head["id"], stored)
         await output.say(status, response=response)
         return response

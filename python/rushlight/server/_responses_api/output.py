@@ -1,12 +1,12 @@
 """Turns the blocks of a turn into the items and events of the Responses API."""
 
-import secrets
 from collections.abc import Awaitable, Callable, Collection
 from itertools import count
 from typing import Any
 
 from .._chat import Block
 from .._responses import Emit, Json
+from .references import item_id
 
 CustomInput = Callable[[Block], Awaitable[str]]
 """Gives a custom tool's input, from the whole call that the model made."""
@@ -18,7 +18,10 @@ _EVENTS = {"reasoning": "reasoning_text", "text": "output_text", "call": "functi
 class Output:
     """The items of one response, which it announces as they begin, grow and end."""
 
-    def __init__(self, emit: Emit, custom: Collection[str], custom_input: CustomInput) -> None:
+    def __init__(
+        self, response_id: str, emit: Emit, custom: Collection[str], custom_input: CustomInput
+    ) -> None:
+        self._response_id = response_id
         self._emit, self._custom, self._custom_input = emit, custom, custom_input
         self._numbers = count()
         self._open: Block | None = None
@@ -34,7 +37,7 @@ class Output:
 
     async def begin(self, block: Block) -> None:
         await self.end()
-        self._open, self._id = block, f"{_PREFIXES[block.kind]}_{secrets.token_hex(12)}"
+        self._open, self._id = block, item_id(_PREFIXES[block.kind], self._response_id, block.index)
         item = self._item(block, "", "in_progress")
         item |= {"content": []} if "content" in item else {}
         await self.say("output_item.added", output_index=block.index, item=item)
