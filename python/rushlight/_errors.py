@@ -26,21 +26,22 @@ class GrammarError(RushlightError):
     ) -> None:
         super().__init__(message)
         self.line = line
-        """With `column`, the place in a grammar's text, counted in characters from 1."""
+        """The line of the mistake in the grammar's source, counted from 1."""
         self.column = column
+        """The column of the mistake in its line, counted in characters from 1."""
         self.pointer = pointer
-        """The place in a schema, as a JSON pointer."""
+        """The place of the mistake in a JSON Schema, as a JSON pointer."""
 
 
 class MismatchError(ValueError):
-    """A text is not a sentence of a grammar."""
+    """A text doesn't match a grammar."""
 
     def __init__(self, message: str, offset: int = 0, expected: str = "") -> None:
         super().__init__(message)
         self.offset = offset
-        """The index in the `str` or `bytes` at which it goes wrong."""
+        """The index in the `str` or `bytes` at which the text stops matching."""
         self.expected = expected
-        """The terminals and characters that could stand there, in words."""
+        """A description of what the grammar allows at `offset`."""
 
 
 class OutputError(RushlightError):
@@ -53,7 +54,7 @@ class OutputError(RushlightError):
 
 
 class ContextLengthError(RushlightError):
-    """A prompt doesn't fit in the context."""
+    """A prompt doesn't fit in the model's context, or leaves no room for a reply."""
 
     def __init__(
         self,
@@ -64,17 +65,19 @@ class ContextLengthError(RushlightError):
     ) -> None:
         super().__init__(message)
         self.prompt_tokens = prompt_tokens
+        """The number of tokens in the prompt."""
         self.context_length = context_length
+        """The number of tokens that the model's context holds."""
         self.is_lower_bound = is_lower_bound
         """Whether the prompt was too long to count, and has at least `prompt_tokens` tokens."""
 
 
 class SnapshotError(RushlightError):
-    """A snapshot is missing, damaged or another model's, or can't be written."""
+    """A snapshot is missing, damaged or from another model, or can't be written."""
 
 
 class OverloadedError(RushlightError):
-    """As many requests as `max_concurrency` and `max_queue` allow are already in the engine."""
+    """The model's queue is full: `max_concurrency` requests are running and `max_queue` waiting."""
 
 
 class DeviceError(RushlightError):

@@ -25,11 +25,13 @@ class Logprob:
     """A token's log-probability under the model itself, before any sampling option."""
 
     id: int
+    """The token's id."""
     token: str
     """The token's text, with U+FFFD for part of a character."""
     bytes: builtins.bytes
     """The token's exact bytes."""
     logprob: float
+    """The natural logarithm of the token's probability."""
     top_logprobs: list[Logprob] = field(default_factory=list)
     """The likeliest tokens at this position, likeliest first."""
 
@@ -49,19 +51,25 @@ class ToolCall:
     """A call that the model asks its caller to make."""
 
     id: str
+    """The call's id. Put it in the `tool_call_id` of the message with the call's result."""
     name: str
+    """The name of the tool to call."""
     arguments: str
-    """JSON text that is valid under the tool's schema, unless the reply was cut short."""
+    """The call's arguments, as JSON that fits the tool's schema unless the reply was cut short."""
 
 
 @dataclass(frozen=True, slots=True)
 class ToolCallDelta:
-    """A part of the call at `index`. Only the first part has the `id` and the `name`."""
+    """A part of a tool call, as a stream yields it."""
 
     index: int
+    """The position of the call among the reply's calls."""
     id: str | None
+    """The call's id. Only the call's first part has it."""
     name: str | None
+    """The tool's name. Only the call's first part has it."""
     arguments: str
+    """The next piece of the JSON text of the call's arguments."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -69,12 +77,16 @@ class Chunk:
     """A piece of a reply, as a stream yields it."""
 
     text: str
-    """New text, in whole characters. Empty while a character or a stop string may be underway."""
+    """The new text of the answer, in whole characters. It is empty while the stream holds back part
+    of a character, or what may be the start of a stop string."""
     tokens: list[int]
+    """The ids of the new tokens."""
     logprobs: list[Logprob] | None
+    """The log-probabilities of the new tokens, if the request asked for `logprobs`."""
     reasoning: str = ""
     """New text of a reasoning model's thinking, which comes before its answer."""
     tool_calls: list[ToolCallDelta] = field(default_factory=list)
+    """The new parts of the model's tool calls."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -82,9 +94,11 @@ class Usage:
     """A request's token counts."""
 
     prompt_tokens: int
+    """Tokens in the prompt, including those that were cached."""
     cached_tokens: int
     """Tokens of the prompt that didn't have to be computed."""
     completion_tokens: int
+    """Tokens that the model generated, including its reasoning."""
     shifted_tokens: int = 0
     """Tokens that `overflow="shift"` has taken out of the context."""
     dropped_messages: int = 0
@@ -115,31 +129,42 @@ class Timings:
 
 @dataclass(frozen=True, slots=True)
 class Reply(Generic[Parsed]):
-    """A finished generation. Replies are equal if they say the same, however they were computed."""
+    """The result of a generation: its text, why it ended, and what it cost.
+
+    Two replies are equal if they say the same thing, whatever their `usage` and `timings`.
+    """
 
     text: str
+    """The model's answer, without any reasoning or markup of tool calls."""
     tokens: list[int]
     """The generated ids, without the end token but with those that made up a stop string."""
     finish_reason: Literal["stop", "length", "tool_calls"]
+    """Why the reply ended: `"stop"` at its natural end or a stop string, `"length"` at `max_tokens`
+    or the end of the context, or `"tool_calls"` if the model called tools."""
     usage: Usage = field(compare=False)
+    """The token counts of the prompt and the reply."""
     timings: Timings = field(compare=False)
+    """How long the request waited, read its prompt and generated."""
     seed: int
-    """Passing this seed with the same prompt and options gives the same reply."""
+    """The sampler's seed. Passing it with the same prompt and options gives the same reply."""
     logprobs: list[Logprob] | None
+    """The log-probability of each generated token, if the request asked for `logprobs`."""
     reasoning: str | None = None
     """A reasoning model's thinking before its answer, without the special tokens around it."""
     _parse: Callable[[str], Parsed] = field(default=json.loads, repr=False, compare=False)
     _cut_by: str | None = field(default=None, repr=False, compare=False)
     tool_calls: list[ToolCall] = field(default_factory=list, kw_only=True)
+    """The calls that the model asks its caller to make."""
     _complete: bool | None = field(default=None, repr=False, compare=False, kw_only=True)
     prompt_logprobs: list[Logprob | None] | None = field(default=None, repr=False, kw_only=True)
-    """With the option of this name, one for each of the prompt's tokens. The first is `None`."""
+    """The log-probability of each of the prompt's tokens, if the request asked for
+    `prompt_logprobs`. The first token's is `None`."""
     request_id: str = field(default="", compare=False, kw_only=True)
-    """The option of this name, or the id that was drawn. The log record and the span have it."""
+    """The request's id, as in its log record and its span: the option's value, or a random one."""
 
     @property
     def complete(self) -> bool:
-        """Whether the text is a whole sentence of its grammar, and no stop string cut it.
+        """Whether the text matches its grammar in full, and no stop string cut it short.
 
         Without a grammar, it is whether the reply ended before any limit.
         """
@@ -205,7 +230,7 @@ class GenerationTimeoutError(TimeoutError):
     """The `TimeoutError` of a generation that ran past its `timeout`."""
 
     reply: Reply
-    """The text, tokens and usage so far. Its `finish_reason` is `"length"`."""
+    """The reply so far, with its text, tokens and usage. Its `finish_reason` is `"length"`."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -215,30 +240,33 @@ class Divergence:
     tokens: int
     """The number of tokens that were scored."""
     perplexity: float
+    """The model's perplexity on the text."""
     reference_perplexity: float
+    """The reference model's perplexity on the text."""
     kl: float
     """The mean KL divergence from the reference's distribution, in nats."""
     kl_p99: float
     """The 99th percentile of the tokens' KL divergences."""
     same_top: float
-    """The share of positions at which the two have the same likeliest token."""
+    """The share of positions at which both models have the same likeliest token."""
 
 
 @dataclass(frozen=True, slots=True)
 class CacheGroup:
-    """Layers of a model that keep the same kind of cache."""
+    """The layers of a model that keep the same kind of KV cache."""
 
     kind: Literal["full", "window", "recurrent", "shared"]
-    """Keys and values of every position, or of a sliding window; a state of fixed size; or nothing,
-    as the layers read an earlier layer's keys and values."""
+    """What the group's layers keep. `"full"` is the keys and values of every position, `"window"`
+    those of a sliding window, and `"recurrent"` a state of fixed size. `"shared"` layers keep
+    nothing, and read an earlier layer's keys and values."""
     layers: tuple[int, ...]
-    """Their indexes in the model."""
+    """The indexes of the group's layers in the model."""
     bytes: int
     """The least `kv_memory` that the group needs for one request that fills the context."""
     bytes_per_token: int
-    """What each position takes while it is kept. It is 0 for a recurrent or shared group."""
+    """The bytes that each kept position takes. It is 0 for a recurrent or shared group."""
     window: int | None
-    """The positions that a token attends to, in a window group."""
+    """How many positions a token attends to, in a window group."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -246,33 +274,48 @@ class ModelInfo:
     """A loaded model's sizes and settings."""
 
     architecture: str
+    """The name of the model's architecture, such as `"llama"`."""
     parameters: int
+    """The number of the model's parameters."""
     layers: int
+    """The number of the model's layers."""
     hidden_size: int
+    """The width of the model's hidden states."""
     heads: int
+    """The number of query heads in attention."""
     kv_heads: int
+    """The number of key and value heads in attention."""
     head_size: int
+    """The number of values in one attention head."""
     vocab_size: int
+    """The number of tokens that the model has logits for."""
     formats: dict[str, int] = field(hash=False)
     """The bytes of weights in each format."""
     active_bytes: int
     """The bytes of weights that one token is multiplied by."""
     context_length: int
+    """The most tokens in one request, prompt and reply together, as the model was loaded."""
     trained_context_length: int
+    """The longest context that the model was trained for."""
     max_concurrency: int
+    """How many requests may run together."""
     threads: int
+    """The number of CPU threads that run the model."""
     device: str
+    """The device that runs the model, such as `"cpu"`."""
     kernels: str
+    """The name of the kernels in use, such as `"avx2"`."""
     mmap: bool
     """Whether the weights are used from the mapped file, rather than from a private copy."""
     kv_bytes_per_token: int
-    """What a position takes in all layers together, until it falls behind a sliding window."""
+    """The bytes of KV cache that one token takes in all layers, until it leaves a sliding
+    window."""
     kv_memory: int
     """The budget in bytes for the KV cache of requests and for the prefix cache."""
     pooling: str = "mean"
     """The default of `embed`: `"mean"`, `"last"`, `"cls"`, or a mode that it refuses by name."""
     cache_groups: tuple[CacheGroup, ...] = ()
-    """What the layers keep from one token to the next."""
+    """The model's layers, grouped by the kind of KV cache that they keep."""
     chat_format: str | None = None
     """The format in which the model is made to write tool calls, if it has a chat template."""
 
@@ -305,7 +348,7 @@ setattr(Usage, "__setstate__", restore_fields)  # noqa: B010
 
 @dataclass(frozen=True, slots=True)
 class Stats:
-    """The engine's load after its latest step, and its totals since the model was loaded."""
+    """A model's load after its latest forward pass, and its totals since it was loaded."""
 
     running: int
     """Requests in the batch."""
@@ -316,20 +359,25 @@ class Stats:
     kv_bytes: int
     """Bytes of KV cache that requests hold."""
     cache_bytes: int
-    """Bytes that only the prefix cache holds. Added to `kv_bytes`, at most `kv_memory`."""
+    """Bytes of KV cache that only the prefix cache holds. With `kv_bytes`, at most `kv_memory`."""
     prompts: int
+    """The total number of prompts that the model has started to read."""
     cache_hits: int
-    """Prompts of which a part didn't have to be computed."""
+    """The number of prompts of which some part was reused from a cache."""
     prompt_tokens: int
+    """The total tokens in all prompts."""
     cached_tokens: int
+    """The total tokens of prompts that were reused, and so weren't computed."""
     prefill_tokens: int
     """Tokens computed for prompts, and computed again after a request was preempted."""
     decode_tokens: int
+    """The total tokens computed in decoding, after the prompts."""
     drafted_tokens: int
     """Draft tokens that speculative decoding verified."""
     accepted_tokens: int
     """Draft tokens that were accepted, each of which saved a forward pass."""
     generated_tokens: int
+    """The total tokens in all replies."""
     prefill_seconds: float
     """Prefill's share of the time in forward passes. A mixed pass is split by token counts."""
     decode_seconds: float
@@ -339,7 +387,7 @@ class Stats:
     waiting_for_mask: int = 0
     """The `waiting` requests that wait for a slow token mask. They take no place in `max_queue`."""
     finished: int = 0
-    """Requests that gave their whole result. Any other end counts in a field below."""
+    """Requests that gave their whole result."""
     cancelled: int = 0
     """Requests that their caller cancelled, closed or dropped."""
     timed_out: int = 0

@@ -31,7 +31,11 @@ class Snapshot:
 
     @classmethod
     def load(cls, path: str | os.PathLike[str], *, verify: bool = True) -> Self:
-        """Maps a snapshot's file, and uses it in place. `verify=False` skips the KV checksums."""
+        """Opens a snapshot's file, which is mapped and used in place.
+
+        The file must not be changed in place while the snapshot is in use. `verify=False` skips the
+        checksums of its KV cache.
+        """
         return cls._of(_Core.load(Path(path), _checks.instance("verify", verify, bool)))
 
     @classmethod
@@ -55,7 +59,7 @@ class Snapshot:
 
     @property
     def nbytes(self) -> int:
-        """The snapshot's size as a file."""
+        """The snapshot's size as a file, in bytes."""
         return self._core.size()
 
     def save(self, path: str | os.PathLike[str]) -> None:

@@ -72,7 +72,7 @@ if TYPE_CHECKING:
     """An OpenAI-style message: a `role`, and a `content` that is a string or a list of parts."""
 
     Tool: TypeAlias = _FunctionTool | Mapping[str, Never] | PlainDict | Callable[..., Any]
-    """A definition in OpenAI's shape, or a function or a Pydantic model from which one is made."""
+    """A tool for a model: a definition in OpenAI's shape, a function, or a Pydantic model."""
 
     TypeExpression: TypeAlias = type[T] | TypeForm[T]
     """A class, or any other type, such as a union or a `Literal`."""

@@ -31,6 +31,7 @@ class CancelOnDisconnect:
 
     def __init__(self, app: _App) -> None:
         self.app = app
+        """The ASGI app that the middleware wraps."""
 
     async def __call__(self, scope: _Message, receive: _Receive, send: _Send) -> None:
         if scope["type"] != "http":

@@ -12,7 +12,8 @@ Definition: TypeAlias = Mapping[str, Any]
 """`{"type": "function", "function": {"name": ..., "description": ..., "parameters": schema}}`"""
 
 ToolChoice: TypeAlias = Literal["auto", "none", "required"] | Mapping[str, Any]
-"""`"auto"`, `"none"`, `"required"`, one named function, or OpenAI's `allowed_tools` object."""
+"""Which tools a model may call: `"auto"`, `"none"`, `"required"`, one named function, or OpenAI's
+`allowed_tools` object."""
 
 MAX_TOOLS = 128
 NAME_PATTERN = r"[A-Za-z0-9_./-]{1,128}"

@@ -32,17 +32,17 @@ _TOKENIZER: dict[str, Setting] = {
 
 
 class FakeModel(Model):
-    """What `fake_model` returns."""
+    """A `Model` with scripted or random replies, for tests. Get one from `fake_model`."""
 
     requests: list[FakeRequest]
-    """The generations that it was asked for, oldest first."""
+    """The generations that the model was asked for, oldest first."""
 
 
 class FakeAsyncModel(AsyncModel):
-    """What `fake_async_model` returns."""
+    """An `AsyncModel` with scripted or random replies. Get one from `fake_async_model`."""
 
     requests: list[FakeRequest]
-    """The generations that it was asked for, oldest first."""
+    """The generations that the model was asked for, oldest first."""
 
 
 def fake_model(
@@ -71,7 +71,10 @@ def fake_async_model(
     delay: float = 0,
     **options: Unpack[LoadOptions],
 ) -> FakeAsyncModel:
-    """Like `fake_model`, but returns an `AsyncModel`."""
+    """Returns a real `AsyncModel` that gives `replies` in turn. It needs no file and no network.
+
+    Don't await it. The arguments are those of `fake_model`.
+    """
     script = _script(replies, seed)
     model = FakeAsyncModel(_loaded(script, delay, options))
     model.requests = script.requests

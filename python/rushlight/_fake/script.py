@@ -22,9 +22,9 @@ class FakeRequest:
     """A generation that a fake model was asked for."""
 
     prompt: str | list[Any]
-    """The messages, text or token ids."""
+    """The request's messages, text or token ids."""
     options: dict[str, Any]
-    """The options that the caller gave, but for those that were `None`."""
+    """The options that the caller gave, leaving out those that were `None`."""
 
 
 class Script:

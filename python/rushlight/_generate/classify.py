@@ -34,27 +34,27 @@ _ROWS, _REQUESTS = 16, 8
 
 @dataclass(frozen=True, slots=True)
 class Classification(Generic[Label]):
-    """How likely a model is to answer with each of some labels."""
+    """The result of `Model.classify`: how likely the model is to answer with each label."""
 
     label: Label
-    """The likeliest, or the first of those."""
+    """The likeliest label. In a tie, it is the one that was listed first."""
     probabilities: dict[Label, float]
-    """Each label's share of the labels' total probability. They add up to 1."""
+    """Each label's probability, scaled so that they add up to 1."""
     logprobs: dict[Label, float]
     """The log-probability of each label as the whole reply, among all possible replies."""
 
 
 class ClassifyOptions(TypedDict, total=False):
-    """The options of `classify`."""
+    """The keyword arguments of `Model.classify`."""
 
     template_args: Mapping[str, Any] | None
     """Variables for the chat template."""
     cache_salt: str | None
-    """Only calls with equal salts share cached prefixes."""
+    """A key for the prefix cache, which only calls with the same salt share."""
     timeout: float | None
     """The limit in seconds for the whole call, queueing included."""
     request_id: str | None
-    """Names the call in its log record and its span. By default a random one."""
+    """The call's id in its log record and its span. By default, a random one."""
 
 
 def classify(

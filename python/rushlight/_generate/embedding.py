@@ -26,7 +26,7 @@ _MOST_ITERATED_TEXTS = 2**20
 
 
 class EmbedOptions(TypedDict, total=False):
-    """The options of `embed`."""
+    """The keyword arguments of `Model.embed`."""
 
     pooling: Literal["mean", "last", "cls"] | None
     """How hidden states are pooled: by default as the model was trained, or else the mean."""
@@ -37,7 +37,7 @@ class EmbedOptions(TypedDict, total=False):
     timeout: float | None
     """The limit in seconds for all the texts, queueing included."""
     request_id: str | None
-    """Names the call in its log record and its span. By default a random one."""
+    """The call's id in its log record and its span. By default, a random one."""
 
 
 def tokenize(model: LoadedModel, texts: Texts) -> list[list[int]]:

@@ -24,14 +24,15 @@ _ROWS = 128
 
 
 class PerplexityOptions(TypedDict, total=False):
-    """The options of `perplexity` and `divergence`."""
+    """The keyword arguments of `Model.perplexity` and `Model.divergence`."""
 
     window: int | None
-    """The tokens that the model sees at once: by default, its context."""
+    """How many tokens the model sees at once: by default, its whole context."""
     stride: int | None
-    """Tokens between the starts of two windows: by default `window`. Fewer give more context."""
+    """How many tokens lie between the starts of two windows: by default, `window`. With fewer,
+    windows overlap, and each token is scored with more context."""
     progress: bool | None
-    """Whether to show a bar: by default, only on a terminal."""
+    """Whether to show a progress bar: by default, only on a terminal."""
 
 
 def perplexity(model: LoadedModel, text: Prompt, options: PerplexityOptions) -> Procedure[float]:

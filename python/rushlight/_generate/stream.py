@@ -45,12 +45,12 @@ class _BaseStream:
 
     @property
     def request_id(self) -> str:
-        """The option of this name, or the id that was drawn for the request."""
+        """The request's id: the `request_id` option if it was given, and otherwise a random one."""
         return self._generation.record.request_id
 
     @property
     def usage(self) -> Usage:
-        """The tokens so far, with those that haven't been read. It still works after a close."""
+        """The request's token counts so far, including unread chunks, even after a close."""
         return self._generation.record.measure()[0]
 
     def _finished(self, reply: Reply[Parsed]) -> Reply[Parsed]:
@@ -115,7 +115,10 @@ class _BaseStream:
 
 
 class Stream(_BaseStream, Generator[Chunk, None, None], Generic[Parsed]):
-    """A generation, chunk by chunk. Closing or dropping it stops the work."""
+    """A reply that is being generated. Iterate over it to get each `Chunk`.
+
+    `Model.stream` returns one. Closing it, dropping it or leaving its `with` block stops the work.
+    """
 
     def start(self) -> Self:
         """Validates and queues the request. Entering or iterating the stream does that too."""
@@ -123,7 +126,7 @@ class Stream(_BaseStream, Generator[Chunk, None, None], Generic[Parsed]):
         return self
 
     def result(self) -> Reply[Parsed]:
-        """Runs to the end, and returns the whole reply, with the chunks already read."""
+        """Generates the rest of the reply, and returns all of it, with the chunks already read."""
         self._generation.max_logprobs = MAX_IN_REPLY
         request = self._generation.start()
         with self._generation.recording_errors():
@@ -134,9 +137,9 @@ class Stream(_BaseStream, Generator[Chunk, None, None], Generic[Parsed]):
         return self._finished(_with_prompt_logprobs(reply, rows))
 
     def snapshot(self, *, timeout: float | None = None) -> Snapshot:
-        """Returns a snapshot from which `resume` continues after the last chunk read.
+        """Returns a snapshot from which `Model.resume` continues after the last chunk read.
 
-        The stream itself goes on too.
+        Taking it doesn't stop this stream.
         """
         request = self._generation.submit_snapshot(self._generation.start(), timeout)
         return Snapshot._of(block(request, request.poll_snapshot), self._generation.borrows)
@@ -155,7 +158,10 @@ class Stream(_BaseStream, Generator[Chunk, None, None], Generic[Parsed]):
                 yield from parser.end(block(request, request.poll_end)["reason"] == "end")
 
     def close(self) -> None:
-        """Cancels the request, and waits until the engine has let go of any borrowed buffer."""
+        """Stops the generation.
+
+        If the request uses a snapshot from a buffer or a file, this waits until that is released.
+        """
         self._generation.close()
         if self._generation.borrows and (request := self._generation.request):
             block(request, request.poll_retired)
@@ -190,7 +196,11 @@ class Stream(_BaseStream, Generator[Chunk, None, None], Generic[Parsed]):
 
 
 class AsyncStream(_BaseStream, AsyncGenerator[Chunk, None], Generic[Parsed]):
-    """A generation, chunk by chunk. Closing, cancelling or dropping it stops the work."""
+    """A reply that is being generated. Iterate over it with `async for` to get each `Chunk`.
+
+    `AsyncModel.stream` returns one. Closing it, dropping it, leaving its `async with` block or
+    cancelling the task that reads it stops the work.
+    """
 
     async def start(self) -> Self:
         """Validates and queues the request, so that a handler can answer 4xx before it streams.
@@ -210,7 +220,7 @@ class AsyncStream(_BaseStream, AsyncGenerator[Chunk, None], Generic[Parsed]):
         return len(self._generation._engine_prompt["tokens"])
 
     async def result(self) -> Reply[Parsed]:
-        """Runs to the end, and returns the whole reply, with the chunks already read."""
+        """Generates the rest of the reply, and returns all of it, with the chunks already read."""
         self._generation.max_logprobs = MAX_IN_REPLY
         request = await self._generation.astart()
         with self._generation.recording_errors():
@@ -235,9 +245,9 @@ class AsyncStream(_BaseStream, AsyncGenerator[Chunk, None], Generic[Parsed]):
             return self._finished(self._generation.reply(end, None)), table
 
     async def snapshot(self, *, timeout: float | None = None) -> Snapshot:  # noqa: ASYNC109
-        """Returns a snapshot from which `resume` continues after the last chunk read.
+        """Returns a snapshot from which `Model.resume` continues after the last chunk read.
 
-        The stream itself goes on too.
+        Taking it doesn't stop this stream.
         """
         request = self._generation.submit_snapshot(await self._generation.astart(), timeout)
         return Snapshot._of(await suspend(request, request.poll_snapshot), self._generation.borrows)
@@ -259,7 +269,10 @@ class AsyncStream(_BaseStream, AsyncGenerator[Chunk, None], Generic[Parsed]):
                     yield value
 
     async def aclose(self) -> None:
-        """Cancels the request, and waits until the engine has let go of any borrowed buffer."""
+        """Stops the generation.
+
+        If the request uses a snapshot from a buffer or a file, this waits until that is released.
+        """
         self._generation.close()
         if self._generation.borrows and (request := self._generation.request):
             await suspend(request, request.poll_retired)

@@ -22,7 +22,11 @@ _USUAL_SIZE = 200
 
 
 class Grammar:
-    """A compiled grammar. It is immutable, needs no model, and is safe to share between threads."""
+    """A set of texts that a reply can be made to match. Pass it to `Model.generate` as `grammar`.
+
+    Make one with a class method such as `Grammar.regex` or `Grammar.json_schema`. A grammar is
+    immutable, needs no model, and is safe to share between threads.
+    """
 
     __slots__ = ("_core", "_parse", "_recipe")
 
@@ -97,10 +101,10 @@ class Grammar:
 
     @classmethod
     def from_file(cls, path: str | os.PathLike[str], *, start: str | None = None) -> Self:
-        """Compiles a file that is named `.lark`, `.abnf` or `.json` as that format.
+        """Compiles the grammar in a file, whose format follows from `.lark`, `.abnf` or `.json`.
 
-        Any other is a JSON Schema if it starts with `{`, and else GBNF. `start` is the rule at
-        which Lark or ABNF starts.
+        A file with any other name is a JSON Schema if it starts with `{`, and otherwise GBNF.
+        `start` is the rule at which a Lark or ABNF grammar starts.
         """
         name = os.fspath(path)
         suffix = name[-5:].lower()
@@ -165,10 +169,11 @@ class Grammar:
         )
 
     def coverage(self, texts: Iterable[str | bytes]) -> Coverage:
-        """Returns the `fraction` of alternatives that `texts` take, and those that are `missed`.
+        """Measures which of the grammar's alternatives `texts` use.
 
-        A text with several parses takes the alternatives of all of them. One that doesn't match
-        raises `MismatchError`.
+        The result has the `fraction` that they use, and the alternatives that they `missed`. A text
+        with several parses uses the alternatives of all of them. A text that doesn't match raises
+        `MismatchError`.
         """
         if isinstance(texts, str | bytes):
             raise TypeError("texts must be a list of texts, not one text")
@@ -185,16 +190,17 @@ class Grammar:
     def sample(self, *, seed: int | None = None, max_size: int | None = None) -> str:
         """Returns a random text that the grammar matches, of at most `max_size` characters.
 
-        The default size is 200, or 200 more than the shortest such text if that is over 100.
+        `max_size` is 200 by default. If the shortest matching text has over 100 characters, the
+        default is its length plus 200.
         """
         draw = partial(self._core.sample, self._max_size(max_size), random.Random(seed).randrange)
         # Sampling holds the GIL for its choices. A checkpoint also lets other threads have it.
         return _core.with_checkpoints(checkpoint, draw)
 
     def matcher(self, vocabulary: Vocabulary, *, cache: bool = True) -> Matcher:
-        """Returns a `Matcher` at the start of a text, which computes token masks for any engine.
+        """Returns a new `Matcher`, which tells any inference engine which tokens may come next.
 
-        With `cache=False` the masks are the same, and far slower.
+        With `cache=False` it gives the same masks, far more slowly.
         """
         _checks.instance("vocabulary", vocabulary, Vocabulary)
         return Matcher(_core.Matcher(self._core, vocabulary._core, cache), len(vocabulary))

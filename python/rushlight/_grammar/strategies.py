@@ -33,9 +33,10 @@ _RANK_OF_ONE_RUN = 70
 
 
 def from_grammar(grammar: Grammar, *, max_size: int | None = None) -> st.SearchStrategy[str]:
-    """Sentences of at most `max_size` characters, which shrink toward the shortest.
+    """Returns a Hypothesis strategy for texts that `grammar` matches. They shrink to the shortest.
 
-    The default is 200, or 200 more than the shortest sentence if that is over 100.
+    A text has at most `max_size` characters, which is 200 by default. If the shortest matching text
+    has over 100, the default is its length plus 200.
     """
     size = _size(grammar, max_size)
 
@@ -53,11 +54,12 @@ def from_grammar(grammar: Grammar, *, max_size: int | None = None) -> st.SearchS
 
 
 def near_misses(grammar: Grammar, *, max_size: int | None = None) -> st.SearchStrategy[str]:
-    """Texts that don't match, each one edit away from a sentence of at most `max_size` characters.
+    """Returns a Hypothesis strategy for texts that are one edit away from matching `grammar`.
 
-    The edits come from the grammar: a part that is dropped, doubled or swapped, a bound passed by
-    one, a neighbour of a class, another case. Each is made in the shortest sentence that has the
-    part. Those that parsers accept most often come first, and then edits of random sentences.
+    The edits come from the grammar: a part that is dropped, doubled or swapped, a count that is one
+    past its limit, a character next to a class, or another case. Each is made in the shortest
+    matching text that has the part. The edits that faulty parsers accept most often come first, and
+    then edits of random matching texts of at most `max_size` characters.
     """
     _size(grammar, max_size)
     misses = NearMisses(grammar, max_size)
@@ -77,7 +79,10 @@ def near_misses(grammar: Grammar, *, max_size: int | None = None) -> st.SearchSt
 
 
 def tokenizations(text: str | bytes) -> st.SearchStrategy[list[bytes]]:
-    """The UTF-8 of `text`, cut anywhere into pieces that aren't empty. It shrinks to one piece."""
+    """Returns a Hypothesis strategy that cuts the UTF-8 of `text` into pieces, at any bytes.
+
+    No piece is empty, and the list shrinks to one piece.
+    """
     data = _encode(text)
 
     def cut(places: set[int]) -> list[bytes]:

@@ -16,10 +16,10 @@ if TYPE_CHECKING:
 
 
 class Vocabulary:
-    """A model's tokens as bytes.
+    """The bytes of each of a model's tokens, which `Grammar.matcher` needs.
 
-    Make one for each model and keep it: it remembers the mask work that grammars have in common.
-    It is safe to share between threads.
+    Make one for each model and keep it, because it caches work that grammars have in common. It is
+    safe to share between threads.
     """
 
     __slots__ = ("_core",)
@@ -70,7 +70,7 @@ class Vocabulary:
 
     @property
     def eos(self) -> list[int]:
-        """The tokens that end a text."""
+        """The ids of the tokens that end a text."""
         return self._core.ends()
 
     def new_mask(self) -> NDArray[np.int32]:
@@ -114,13 +114,14 @@ class Matcher:
 
     @property
     def is_complete(self) -> bool:
-        """Whether the text may end here."""
+        """Whether the text so far matches the grammar, so that the generation may end here."""
         return self._core.is_complete()
 
     def fill_mask(self, words: NDArray[np.int32]) -> None:
-        """Sets bit `t % 32` of word `t // 32` for each token `t` that may come next.
+        """Fills an int32 array with the tokens that may come next.
 
-        It clears all other bits, so the array may be longer than the vocabulary needs.
+        Token `t` is bit `t % 32` of element `t // 32`. All other bits are cleared, so the array may
+        be longer than the vocabulary needs.
         """
         try:
             self._core.fill_mask(words)
@@ -128,7 +129,7 @@ class Matcher:
             self._core.fill_mask(_as_words(words))
 
     def accept(self, token: int) -> bool:
-        """Appends `token` if it is allowed. A refused token changes nothing."""
+        """Appends `token` to the text if the grammar allows it, and returns whether it did."""
         if type(token) is not int or not 0 <= token < self._size:
             (token,) = _checks.token_ids([token], self._size)
         return self._core.accept(token)

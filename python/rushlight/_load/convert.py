@@ -23,13 +23,14 @@ class ConvertOptions(TypedDict, total=False):
     threads: int | None
     """Threads that quantize: by default, as many as this process may use."""
     progress: bool | None
-    """Whether to show bars: by default, only on a terminal."""
+    """Whether to show progress bars: by default, only on a terminal."""
 
 
 def convert(source: Source, target: Source, **options: Unpack[ConvertOptions]) -> dict[str, int]:
-    """Writes anything that `Model.load` takes as GGUF, and returns the bytes in each format.
+    """Writes a model as one GGUF file, and returns the number of bytes in each weight format.
 
-    The write is atomic: `target` ends up as it was, or as the whole new file.
+    `source` is anything that `Model.load` takes. The write is atomic: `target` ends up either as it
+    was, or as the whole new file.
     """
     return _convert(source, target, options, Progress(options.get("progress")))
 
@@ -37,7 +38,10 @@ def convert(source: Source, target: Source, **options: Unpack[ConvertOptions]) -
 async def aconvert(
     source: Source, target: Source, **options: Unpack[ConvertOptions]
 ) -> dict[str, int]:
-    """Like `convert`, without blocking the event loop. Cancelling it leaves no file."""
+    """Writes a model as one GGUF file, as `convert` does, without blocking the event loop.
+
+    If it is cancelled, `target` stays as it was.
+    """
     progress = Progress(options.get("progress"))
     return await progress.in_thread(lambda: _convert(source, target, options, progress))
 

@@ -29,56 +29,64 @@ Adapter: TypeAlias = Source | tuple[Source, float]
 
 
 class LoadOptions(TypedDict, total=False):
-    """The keyword arguments of `load`."""
+    """The keyword arguments of `Model.load` and `AsyncModel.load`."""
 
     revision: str | None
     """A branch, tag or commit of a hub repository."""
     quantize: Quantization | None
-    """Quantizes the weights, to `"q8_0"`, `"q4_k_m"` and so on. The result is cached on disk."""
+    """The format to convert the weights to, such as `"q8_0"` or `"q4_k_m"`. The result is cached on
+    disk. By default, the weights keep the format of their files."""
     lora: Adapter | Sequence[Adapter] | None
     """LoRA adapters: a PEFT folder, GGUF file or hub id, alone or with its scale; or a list."""
     lora_scale: float | None
-    """Multiplies every adapter's scale."""
+    """A factor on the scale of every LoRA adapter."""
     tokenizer: Source | None
     """A `tokenizer.bin`, a `tokenizer.json` or another model, to use instead of the model's own."""
     rope_freq_base: float | None
-    """Replaces the base of RoPE's frequencies."""
+    """The base of RoPE's frequencies, to use instead of the model's own."""
     rope_freq_scale: float | None
-    """Multiplies positions, in place of the model's own factor: 0.5 doubles the context."""
+    """A factor on positions, to use instead of the model's own. 0.5 doubles the context."""
     context_length: int | None
-    """Tokens per request: by default the model's, up to 32,768."""
+    """The most tokens in a prompt and its reply together: by default the model's, up to 32,768."""
     device: Device
     """The device: `"cpu"` by default, `"cuda[:N]"`, `"metal"`, `"auto"` or `"candle-cpu"`."""
     threads: int | None
-    """CPU threads: by default, one for each physical core that affinity and quota allow."""
+    """The number of CPU threads: by default, one for each physical core that the process may
+    use."""
     numa: Numa | None
-    """Keeps threads, and the weights that they read, on NUMA nodes: `"distribute"` or `"numactl"`
-    on all that the process may use, or `"isolate"` on the one that it is running on."""
+    """How to keep threads near their weights on a NUMA machine. `"distribute"` and `"numactl"` use
+    all the nodes that the process may, and `"isolate"` only the one that it is running on."""
     kernels: str | None
-    """An instruction set, such as `"avx2"`: by default the fastest. All give the same bits."""
+    """The instruction set to use, such as `"avx2"`: by default the fastest. No answer depends on
+    it."""
     mmap: bool | None
-    """Runs from mapped files, which processes share: by default, only if memory is short."""
+    """Whether to run from memory-mapped files, which worker processes share. By default, that
+    happens only if the weights would take over half of the memory."""
     mlock: bool
-    """Locks the weights in memory, so that they are never paged out."""
+    """Whether to lock the weights in memory, so that they are never paged out."""
     kv_type: str | None
     """The KV cache's format: `"f16"` by default, or `"q8_0"` for half the size."""
     kv_memory: int | None
-    """Bytes for requests and the prefix cache: by default an eighth of what the weights leave, or
-    up to half if one context needs that."""
+    """The most bytes of KV cache, for all requests and the prefix cache together.
+
+    On the CPU, the default is an eighth of the memory that remains after the weights. If one full
+    context needs more, the default grows to fit it, up to half of what remains.
+    """
     max_concurrency: int
-    """Requests that run together: 16 by default."""
+    """How many requests run together: 16 by default."""
     max_queue: int | None
-    """Requests that may wait beyond `max_concurrency`: 256 by default, any number for `None`."""
+    """How many requests may wait for their turn: 256 by default, and any number for `None`."""
     batch_tokens: int
-    """Tokens in one forward pass: 256 by default. Fewer keep streams smoother during prefill."""
+    """The most tokens in one forward pass: 256 by default. With fewer, streams stay smoother while
+    a long prompt is read."""
     drafting: bool
-    """Speculative decoding: verifies draft tokens in one pass. On by default; changes no answer."""
+    """Whether to use speculative decoding, which is faster and changes no answer. On by default."""
     draft_model: Source | None
-    """A smaller model with the same vocabulary, which proposes draft tokens while that pays."""
+    """A smaller model with the same vocabulary, which proposes tokens for speculative decoding."""
     chat_template: str | None
-    """Jinja source to use instead of the model's."""
+    """The Jinja source of a chat template, to use instead of the model's own."""
     progress: bool | None
-    """Whether to show bars: by default, only on a terminal."""
+    """Whether to show progress bars: by default, only on a terminal."""
 
 
 ScriptedReply: TypeAlias = Callable[[Grammar | None, Syntax | None, str], str | None]

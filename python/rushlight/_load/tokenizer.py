@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 
 # With two kinds of `Sequence`, mypy would check a list literal against neither.
 Prompt: TypeAlias = "str | Sequence[Message | PlainDict | int] | NDArray[np.integer[Any]]"
-"""Messages for the chat template, text to continue as it is, or token ids."""
+"""What a model is given: a list of messages to answer, or a string or token ids to continue."""
 
 
 class Tokenizer:
@@ -37,17 +37,17 @@ class Tokenizer:
 
     @property
     def vocab_size(self) -> int:
-        """The number of tokens."""
+        """The number of tokens in the vocabulary."""
         return self._core.size()
 
     @property
     def bos(self) -> int | None:
-        """The token that starts every text, if the model wants one."""
+        """The id of the token that starts every text, or `None` if the model has none."""
         return self._core.bos()
 
     @property
     def eos(self) -> list[int]:
-        """The tokens that end a generation."""
+        """The ids of the tokens that end a generation."""
         return self._core.ends()
 
     def encode(self, text: str, *, special: bool = False, add_bos: bool = False) -> list[int]:

@@ -25,10 +25,10 @@ Source = Model | AsyncModel | str | os.PathLike[str]
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Limits:
-    """What one request, and all of them together, may ask of the server."""
+    """The server's limits on one request, and on all requests together. Pass it to `create_app`."""
 
     body_bytes: int = 4 << 20
-    """The largest body of a request."""
+    """The most bytes in a request's body."""
     grammar_bytes: int = 256 << 10
     """The most bytes in a request's grammar, schema and tools together."""
     choices: int = 16
@@ -36,7 +36,7 @@ class Limits:
     requests: int = 512
     """The most requests in progress, those that are still being read or tokenized included."""
     seconds: float = 3600
-    """The timeout of a generation, queueing included."""
+    """The most seconds that a generation may take, queueing included."""
     body_memory: int = 128 << 20
     """The most bytes for the large bodies of all requests in progress, as Python holds them."""
     store_bytes: int = 64 << 20

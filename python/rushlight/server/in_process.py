@@ -22,13 +22,16 @@ _BUFFERED = 16
 
 
 def async_client(app: ASGIApp) -> httpx2.AsyncClient:
-    """Returns a client whose requests run `app` on the caller's event loop."""
+    """Returns an HTTP client for an async SDK, which runs `app` on the caller's event loop."""
     transport = _AsyncTransport(app)
     return httpx2.AsyncClient(transport=transport, base_url=BASE_URL, trust_env=False, timeout=None)
 
 
 def client(app: ASGIApp) -> httpx2.Client:
-    """Returns a blocking client, which runs `app` on a thread of its own until it is closed."""
+    """Returns an HTTP client for a blocking SDK, whose requests run `app` in this process.
+
+    The app runs on a thread of its own until the client is closed.
+    """
     transport = _Transport(app)
     return httpx2.Client(transport=transport, base_url=BASE_URL, trust_env=False, timeout=None)
 
