@@ -13,6 +13,8 @@ import tiny
 from encoder_vocabularies import FOLDERS, INEXPRESSIBLE, encode_input
 from families import EXPECTED
 from rushlight import ContextLengthError, ModelLoadError, Tokenizer
+from rushlight._load import references
+from rushlight._load.hub.files import choose
 
 RECORDS = json.loads((EXPECTED / "encoder_tokenizers.json").read_text())
 ONE_OF_EACH = ["bert", "xlm-roberta", "roberta"]
@@ -127,6 +129,14 @@ def test_vocab_txt_may_have_a_bom_and_crlf(tmp_path: Path) -> None:
     tokenizer = load(tmp_path, saved | {"added_tokens.json": {"zebra": len(cases.WORD_PIECES)}})
     check(tokenizer, "bert-old")
     assert tokenizer.encode("[PAD] zebra", special=True) == [0, len(cases.WORD_PIECES)]
+
+
+@pytest.mark.parametrize("part", ["model", "tokenizer"])
+@pytest.mark.parametrize("old", [["vocab.txt"], ["added_tokens.json", "merges.txt", "vocab.json"]])
+def test_old_files_are_downloaded_only_without_a_tokenizer_json(old: list[str], part: Any) -> None:
+    reference, listing = references.parse("owner/name", None), [*old, "model.safetensors"]
+    assert choose(reference, listing, part).settings == old
+    assert choose(reference, [*listing, "tokenizer.json"], part).settings == ["tokenizer.json"]
 
 
 def test_a_tokenizer_that_gives_no_token_types_has_no_second_part(tmp_path: Path) -> None:

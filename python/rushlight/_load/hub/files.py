@@ -56,7 +56,9 @@ class _GgufModel:
 def choose(reference: HubReference, listing: Collection[str], part: Part) -> Choice:
     """Returns the files that `reference` means, or raises an error that lists the choices."""
     safetensors = [file for file in (WHOLE, INDEX) if file in listing][:1]
-    needed = {"model": safetensors, "tokenizer": ["tokenizer.json"], "adapter": _ADAPTER}[part]
+    old = _old_tokenizer(listing)
+    model, tokenizer = safetensors and safetensors + old, old or ["tokenizer.json"]
+    needed = {"model": model, "tokenizer": tokenizer, "adapter": _ADAPTER}[part]
     names_gguf = reference.tag or reference.file.lower().endswith(".gguf")
     if not names_gguf and "/" not in reference.file and needed and set(needed) <= set(listing):
         files = {*needed, *(_SETTINGS.intersection(listing) if part != "adapter" else ())}
@@ -67,6 +69,15 @@ def choose(reference: HubReference, listing: Collection[str], part: Part) -> Cho
         raise ModelLoadError(f"{reference.repo} has no GGUF files{fix}")
     parts = _one_of(models, reference).files
     return Choice([], parts, parts[0])
+
+
+def _old_tokenizer(listing: Collection[str]) -> list[str]:
+    """Returns the files that stand in for `tokenizer.json`, if the repository lacks that one."""
+    if "tokenizer.json" not in listing:
+        for files in (["vocab.txt"], ["vocab.json", "merges.txt"]):
+            if all(file in listing for file in files):
+                return files + ["added_tokens.json"] * ("added_tokens.json" in listing)
+    return []
 
 
 def _gguf_models(listing: Collection[str]) -> list[_GgufModel]:

@@ -141,6 +141,9 @@ fn describe_bpe(
     let Merges { merges } = json.context("the merges")?;
 
     let listed = || Vec::from_iter(merges.iter().map(|(left, right)| format!("{left} {right}")));
+    let is_mmbert = architecture.contains("bert")
+        && matches!(library.get_pre_tokenizer(), Some(PreTokenizerWrapper::Metaspace(step))
+            if step.split && step.get_prepend_scheme() == PrependScheme::Always);
     let is_gemma4 = architecture == "gemma4"
         && tokenizer.spelling == Spelling::SentencePiece { prefix_space: false };
     let mut scores = vec![NEVER_MERGED; rows];
@@ -152,11 +155,15 @@ fn describe_bpe(
                 .for_each(|score| *score = -(rank as f32));
         }
         metadata.set("tokenizer.ggml.model", if is_gemma4 { "gemma4" } else { "llama" });
-        if is_gemma4 {
+        if is_mmbert {
+            metadata.set("tokenizer.ggml.model", "gpt2");
+            metadata.set("tokenizer.ggml.pre", pre::MMBERT);
+        }
+        if is_gemma4 || is_mmbert {
             metadata
                 .set("tokenizer.ggml.merges", Vec::from_iter(listed().iter().map(String::as_str)));
         }
-        metadata.set("tokenizer.ggml.add_space_prefix", prefix_space);
+        metadata.set("tokenizer.ggml.add_space_prefix", prefix_space && !is_mmbert);
         metadata.set("tokenizer.ggml.scores", scores.clone());
         if let Some(PreTokenizerWrapper::Metaspace(step)) = library.get_pre_tokenizer()
             && step.get_prepend_scheme() == PrependScheme::First
@@ -165,7 +172,8 @@ fn describe_bpe(
         }
     } else {
         metadata.set("tokenizer.ggml.model", "gpt2");
-        metadata.set("tokenizer.ggml.pre", pre::name_of(library, model.ignore_merges)?);
+        let name = pre::name_of(library, model.ignore_merges, is_encoder(tokenizer, architecture))?;
+        metadata.set("tokenizer.ggml.pre", name);
         if flattened(library.get_normalizer())
             .iter()
             .any(|it| matches!(it, NormalizerWrapper::NFC(_)))

@@ -81,6 +81,7 @@ pub(super) fn read(metadata: &Metadata) -> Result<Parts> {
     let flag = |name: &str| value(name).and_then(Value::as_bool);
     // GGUF's key is spelled so.
     let separator = || id("seperator");
+    let pre = value("pre").and_then(Value::as_str);
     let mut wants_separator = false;
 
     let (mut library, spelling, wants_bos) = match model {
@@ -92,8 +93,8 @@ pub(super) fn read(metadata: &Metadata) -> Result<Parts> {
             wants_separator = true;
             (library, Spelling::SentencePiece { prefix_space }, false)
         }
-        "gpt2" => {
-            let family = pre::family(value("pre").and_then(Value::as_str))?;
+        "gpt2" if !pre.is_some_and(|name| pre::OVER_CHARACTERS.contains(&name)) => {
+            let family = pre::family(pre)?;
             wants_separator = family.adds_separator;
             (byte_level(metadata, &tokens, family)?, Spelling::ByteLevel, family.adds_bos)
         }
@@ -105,12 +106,16 @@ pub(super) fn read(metadata: &Metadata) -> Result<Parts> {
                 true,
             )
         }
-        "gemma4" => {
+        "gemma4" | "gpt2" => {
             let vocabulary = vocabulary(&tokens);
             let merges = listed_merges(metadata, &vocabulary)?;
-            let library =
+            let mut library =
                 byte_fallback_bpe(metadata, (&tokens, &kinds), (vocabulary, merges), false)?;
-            (library, Spelling::SentencePiece { prefix_space: false }, true)
+            let prefix_space = pre == Some(pre::MMBERT);
+            if prefix_space {
+                library.with_pre_tokenizer(Some(Metaspace::new('▁', PrependScheme::Always, true)));
+            }
+            (library, Spelling::SentencePiece { prefix_space }, true)
         }
         other => refuse!(
             "tokenizer.ggml.model is {other:?}, but only \"gpt2\" (byte-level BPE), \"llama\" (SentencePiece), \"gemma4\", \"bert\" (WordPiece) and \"t5\" (Unigram) are supported"

@@ -78,18 +78,70 @@ const DEEPSEEK_WORD: &str = "\\s?[\
     \u{ab70}-\u{abbf}\u{fb00}-\u{fb06}\u{fb13}-\u{fb17}\u{ff21}-\u{ff3a}\u{ff41}-\u{ff5a}\
     \u{10400}-\u{1044f}\u{104b0}-\u{104d3}\u{104d8}-\u{104fb}\u{10c80}-\u{10cb2}\
     \u{10cc0}-\u{10cf2}\u{118a0}-\u{118df}\u{1e900}-\u{1e943}]+";
+/// Qwen2's without the English contractions, so that Turkish suffixes stay on their apostrophe.
+const UFAKZEKA: &str =
+    r"[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+";
+/// Qwen2's, but that no line break joins the punctuation before it.
+const SEED_CODER: &str = concat!(
+    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}",
+    r"| ?[^\s\p{L}\p{N}]+|\s*[\r\n]+|\s+(?!\S)|\s+",
+);
+/// Tekken's, with digits in threes that are counted from a number's end.
+const TEKKEN_THOUSANDS: &str = concat!(
+    r"[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]*[\p{Ll}\p{Lm}\p{Lo}\p{M}]+",
+    r"|[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]+[\p{Ll}\p{Lm}\p{Lo}\p{M}]*",
+    r"|\p{N}{1,3}(?=(?:\p{N}{3})*(?!\p{N}))|\p{N}{1,2}",
+    r"| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+",
+);
+/// o200k's, with runs of Chinese characters as words of their own.
+const KIMI: &str = concat!(
+    r"\p{Han}+|[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}&&[^\p{Han}]]*",
+    r"[\p{Ll}\p{Lm}\p{Lo}\p{M}&&[^\p{Han}]]+(?i:'s|'t|'re|'ve|'m|'ll|'d)?",
+    r"|[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}&&[^\p{Han}]]+",
+    r"[\p{Ll}\p{Lm}\p{Lo}\p{M}&&[^\p{Han}]]*(?i:'s|'t|'re|'ve|'m|'ll|'d)?",
+    r"|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+",
+);
+/// Runs of Hangul, of CJK punctuation, of Bopomofo, and of Chinese and Japanese.
+const YOUTU_CJK: &str = "[\u{ac00}-\u{d7a3}\u{3131}-\u{318e}]+\
+    |[\u{ff01}\u{2026}\u{201c}\u{201d}\u{2018}\u{2019}\u{2014}\u{ff1a}\u{ff1b}\u{ff0c}\
+    \u{3001}-\u{303f}\u{fe30}-\u{fe4f}]+|[\u{3105}-\u{312f}]+|[\u{4e00}-\u{9fa5}\u{3040}-\u{30ff}]+";
+/// o200k's, with single digits.
+const YOUTU: &str = concat!(
+    r"[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]*[\p{Ll}\p{Lm}\p{Lo}\p{M}]+",
+    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)?",
+    r"|[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]+[\p{Ll}\p{Lm}\p{Lo}\p{M}]*",
+    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)?",
+    r"|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+",
+);
+/// Anything up to whitespace, a parenthesis, a bar or the end of a clause.
+const BLOOM: &str = " ?[^\\s()|.,!?\u{2026}\u{3002}\u{ff0c}\u{3001}\u{964}\u{6d4}\u{60c}]+";
 
+const GRANITE_EMBEDDING: &str = "granite-embed-multi-97m";
+
+/// `convert` writes the first name of the first family that fits.
 const FAMILIES: &[Family] = &[
-    Family::new(&["gpt-2", "phi-2", "granite-docling"], &[GPT2]),
-    Family { adds_separator: true, ..Family::new(&["roberta-bpe"], &[GPT2]) },
-    Family { composes: true, ..Family::new(&["modern-bert"], &[GPT2]) },
-    Family::new(&["smollm", "starcoder", "refact"], &[r"\p{N}", GPT2]),
-    Family::new(&["llama-bpe", "llama3", "llama-v3", "falcon3", "lfm2"], &[LLAMA3]).like_tiktoken(),
+    Family::new(
+        &["gpt-2", "phi-2", "granite-docling", "gigachat", "mellum", "trillion", "a.x-4.0"],
+        &[GPT2],
+    ),
+    Family::new(&["jais", "exaone4", "jina-es", "jina-de", "jina-v2-es", "jina-v2-de"], &[GPT2]),
+    Family {
+        adds_separator: true,
+        ..Family::new(&["roberta-bpe", "jina-v1-en", "jina-v2-code"], &[GPT2])
+    },
+    // These three have GPT-NeoX's tokenizer.
+    Family { composes: true, ..Family::new(&["modern-bert", "mpt", "olmo"], &[GPT2]) },
+    Family::new(&["smollm", "starcoder", "refact", "command-r"], &[r"\p{N}", GPT2]),
+    Family::new(&["codeshell", "exaone", "minerva-7b", "mellum2"], &[r"\p{N}", GPT2]),
+    Family::new(&["llama-bpe", "llama3", "llama-v3", "falcon3"], &[LLAMA3]).like_tiktoken(),
+    Family::new(&["lfm2", "midm-2.0", "falcon-h1", "jina-v5-nano"], &[LLAMA3]).like_tiktoken(),
     Family::new(&["dbrx", "smaug-bpe", "chatglm-bpe"], &[LLAMA3]),
     Family { whole_words_first: true, ..Family::new(&["glm4", "glm5"], &[LLAMA3]) },
-    Family::new(&["tekken", "pixtral"], &[TEKKEN]).like_tiktoken(),
-    Family::new(&["gpt-4o", "kanana2"], &[O200K]),
-    Family { composes: true, ..Family::new(&["qwen2", "deepseek-r1-qwen"], &[QWEN2]) },
+    Family::new(&["tekken", "pixtral", "nemotron-3.5-embed"], &[TEKKEN]).like_tiktoken(),
+    Family::new(&["tekken-num3"], &[TEKKEN_THOUSANDS]).like_tiktoken(),
+    Family::new(&["gpt-4o", "kanana2", "llama4", "talkie", "minimax-m2"], &[O200K]),
+    Family { composes: true, ..Family::new(&["qwen2", "deepseek-r1-qwen", "f2llmv2"], &[QWEN2]) },
+    Family::new(&["megrez", "kormo", "domyn-edge", "stablelm2", "hunyuan", "solar-open"], &[QWEN2]),
     Family::new(&["qwen35"], &[QWEN35]),
     Family::new(
         &["deepseek-llm"],
@@ -99,8 +151,25 @@ const FAMILIES: &[Family] = &[
         &["deepseek-coder"],
         &[r"[\r\n]", r"\s?\p{L}+", r"\s?\p{P}+", DEEPSEEK_CJK, r"\p{N}"],
     ),
-    Family::new(&["deepseek-v3"], &[r"\p{N}{1,3}", DEEPSEEK_V3_CJK, DEEPSEEK_V3]),
+    Family::new(
+        &["deepseek-v3", "joyai-llm", "hunyuan-dense"],
+        &[r"\p{N}{1,3}", DEEPSEEK_V3_CJK, DEEPSEEK_V3],
+    ),
+    Family { whole_words_first: true, ..Family::new(&[GRANITE_EMBEDDING], &[O200K]) },
+    Family { whole_words_first: true, ..Family::new(&["minicpm5"], &[r"\p{N}{1,3}", LLAMA3]) },
+    Family { whole_words_first: true, ..Family::new(&["youtu"], &[YOUTU_CJK, YOUTU]) },
+    Family::new(&["kimi-k2"], &[KIMI]),
+    Family::new(&["seed-coder"], &[SEED_CODER]),
+    Family::new(&["ufakzeka"], &[UFAKZEKA]),
+    Family::new(&["bloom", "poro-chat", "gpt3-finnish"], &[BLOOM]),
+    Family::new(&["viking"], &[BLOOM, r"\p{N}"]),
+    Family::new(&["falcon"], &[r"[\p{P}$+<=>^~|`]+", GPT2, "[0-9][0-9][0-9]"]),
 ];
+
+/// The name for mmBERT's vocabulary, which is like Gemma's but for a `▁` before each word.
+pub(super) const MMBERT: &str = "mmbert";
+/// The names under which a `gpt2` model is BPE over characters, like Gemma's, and not over bytes.
+pub(super) const OVER_CHARACTERS: [&str; 3] = ["gemma4", "granite-embed-multi-311m", MMBERT];
 
 pub(super) fn family(name: Option<&str>) -> Result<&'static Family> {
     let Some(name) = name else {
@@ -109,7 +178,12 @@ pub(super) fn family(name: Option<&str>) -> Result<&'static Family> {
         );
     };
     let Some(family) = FAMILIES.iter().find(|family| family.names.contains(&name)) else {
-        let names: Vec<_> = FAMILIES.iter().flat_map(|family| family.names).copied().collect();
+        let names: Vec<_> = FAMILIES
+            .iter()
+            .flat_map(|family| family.names)
+            .copied()
+            .chain(OVER_CHARACTERS)
+            .collect();
         refuse!(
             "the pre-tokenizer {name:?} (tokenizer.ggml.pre) is not supported; these are: {}",
             names.join(", ")
@@ -123,7 +197,11 @@ pub(super) const PROBE: &str = "He's HERE'S I'LL camelCaseWord, x1 12345 678.90 
     spaces\t\ttabs \n e\u{301}té naïve Straße ΑΒΓδ привет 你好世界123 こんにちは 한국어 नमस्ते 🦀🦀 “q” a_b-c $5 end  ";
 
 /// The name of the family that cuts text as `library` does.
-pub(super) fn name_of(library: &Library, whole_words_first: bool) -> Result<&'static str> {
+pub(super) fn name_of(
+    library: &Library,
+    whole_words_first: bool,
+    is_encoder: bool,
+) -> Result<&'static str> {
     fn words(cutter: &impl PreTokenizer) -> Option<Vec<String>> {
         let mut text = PreTokenizedString::from(PROBE);
         cutter.pre_tokenize(&mut text).ok()?;
@@ -142,7 +220,9 @@ pub(super) fn name_of(library: &Library, whole_words_first: bool) -> Result<&'st
         let distance = (ours != theirs, family.whole_words_first != whole_words_first);
         (digits_apart(&ours) == digits_apart(&theirs)).then_some((family, distance))
     };
-    let best = FAMILIES.iter().filter_map(distance).min_by_key(|&(_, distance)| distance);
+    // A decoder with o200k's vocabulary gets the older name, which more readers know.
+    let candidates = FAMILIES.iter().filter(|it| is_encoder || it.names != [GRANITE_EMBEDDING]);
+    let best = candidates.filter_map(distance).min_by_key(|&(_, distance)| distance);
     let Some((family, _)) = best else {
         refuse!("GGUF names a tokenizer's way of cutting words, and this one's has no name here");
     };
