@@ -87,6 +87,8 @@ template <u32 BLOCK_WEIGHTS, u32 BLOCK_BYTES, bool HAS_OFFSET = false, bool IS_S
 struct Layout {
     static constexpr u32 WEIGHTS = BLOCK_WEIGHTS, BYTES = BLOCK_BYTES;
     static constexpr bool OFFSET = HAS_OFFSET, SPLIT = IS_SPLIT;
+    // The runs of a block that a matmul unrolls at a time, if not all.
+    static constexpr u32 UNROLLED_RUNS = 0;
     static DEVICE Floats scale(Block b, u32, u32) { return b.half(0); }
     static DEVICE Floats offset(Block b, u32, u32) { return b.half(2); }
 };

@@ -32,6 +32,9 @@ DEVICE Words packed(Block b, u32 offset, u32 index, u32 bits) {
 // A magnitude of 1 is worth `(2 * sub_scale + 1) / DIVISOR` of the block's scale.
 template <class Fields, u32 BYTES, u32 VECTOR, u32 DIVISOR, bool SPLIT = false>
 struct GridLayout : Layout<256, BYTES, false, SPLIT> {
+    // The compiler starts the lookups of all unrolled runs early, and those of eight would spill registers.
+    static constexpr u32 UNROLLED_RUNS = 2;
+
     static DEVICE Words codes(Block b, u32 run, u32 half) {
         constexpr u32 ENTRY_WORDS = VECTOR / 4;
         // Which four of the run's weights are this thread's.

@@ -96,7 +96,12 @@ struct QuantizedMath {
             const WeightRun weights(blocks, run, 4 * quad(), quad_lane());
             UNROLL for (u32 group = 0; group < GROUPS; ++group) accumulate(weights, input(run, group), sums.at[group]);
         };
-        if (BLOCK_RUNS == STAGE_RUNS || end - start == STAGE_COLUMNS) {
+        if constexpr (Format::UNROLLED_RUNS != 0) {
+            static_assert(Format::UNROLLED_RUNS == 0 || BLOCK_RUNS == STAGE_RUNS);
+            NO_UNROLL for (u32 first = 0; first < STAGE_RUNS; first += Format::UNROLLED_RUNS) {
+                UNROLL for (u32 run = 0; run != Format::UNROLLED_RUNS; ++run) add_run(first + run);
+            }
+        } else if (BLOCK_RUNS == STAGE_RUNS || end - start == STAGE_COLUMNS) {
             UNROLL for (u32 run = 0; run < STAGE_RUNS; ++run) add_run(run);
         } else {
             NO_UNROLL for (u32 run = 0; run < (end - start) / RUN; ++run) add_run(run);
