@@ -156,7 +156,7 @@ def test_context_shifts_in_either_type_of_cache(name, kv_type, tmp_path):
     assert shifted > 0
 
 
-@pytest.mark.parametrize("name", ["qwen3", "qwen35-moe"])
+@pytest.mark.parametrize("name", ["qwen3", "qwen35-moe", "lfm3"])
 def test_drafts_that_are_accepted_and_rejected(name, tmp_path):
     schema = {"type": "array", "items": {"enum": ["a long text", "a long word"]}, "minItems": 4}
 
@@ -184,7 +184,7 @@ def test_streams_that_wait_or_are_preempted_equal_their_solo_runs(model_file, li
 
 
 @pytest.mark.parametrize("devices", [("cpu", "cuda"), ("cuda", "cpu")], ids=" to ".join)
-@pytest.mark.parametrize("name", ["gemma3", "qwen35"])
+@pytest.mark.parametrize("name", ["gemma3", "qwen35", "lfm3"])
 def test_a_stream_goes_on_from_its_snapshot_on_the_other_executor(name, devices, tmp_path):
     source = family(name).write_folder(tmp_path / "model")
     maker, taker = (Model.load(source, device=device) for device in devices)

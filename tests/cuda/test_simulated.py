@@ -41,6 +41,7 @@ def load(path, device="cuda", options=None, **settings):
 
 # Simulating is slow, and these families have no operation that the others lack.
 FAMILIES = "every_family and not (smollm3 or granite or ministral3 or glm4)"
+FAMILIES += " and not (oss-odd or lfm2-moe or lfm3-odd)"
 
 
 @pytest.mark.parametrize("selection", [FAMILIES, "doctor", "not every_family and not doctor"])

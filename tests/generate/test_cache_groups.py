@@ -21,7 +21,7 @@ DROPS_REASONING = (
     "{% if add_generation_prompt %}" + OPENING + "<think>\n{% endif %}"
 )
 WINDOWED = ["mistral-window", "gemma3", "gemma4-e"]
-each_family = pytest.mark.parametrize("name", [*WINDOWED, "qwen35"])
+each_family = pytest.mark.parametrize("name", [*WINDOWED, "qwen35", "lfm3"])
 each_device = pytest.mark.parametrize("device", ["cpu", "candle-cpu"])
 
 
@@ -68,6 +68,8 @@ def test_each_group_is_listed_with_its_layers(load):
     assert groups("qwen3") == [("full", None)]
     assert groups("mistral-window") == [("window", WINDOW)]
     assert groups("qwen35") == [("recurrent", None), ("full", None)]
+    assert groups("lfm3") == [("recurrent", None), ("full", None), ("window", WINDOW)]
+    assert groups("gpt-oss-moe") == [("window", WINDOW), ("full", None)]
     assert groups("gemma4-e") == [("window", WINDOW), ("full", None), ("shared", None)]
     assert load("gemma3").info.cache_groups[1].layers == (5,)
 
@@ -128,7 +130,7 @@ def test_a_prompt_that_goes_on_from_a_reply_reuses_it(load, name):
 
 
 @each_device
-@pytest.mark.parametrize("name", ["qwen35", "gemma4-e"])
+@pytest.mark.parametrize("name", ["qwen35", "gemma4-e", "lfm3"])
 def test_drafts_that_are_rejected_after_any_number_of_tokens_change_nothing(load, name, device):
     # How many tokens are worth drafting depends on the kernels, and is the same for these two.
     kernels = "avx2" if "avx2" in _core.available_kernels() else "scalar"

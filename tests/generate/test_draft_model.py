@@ -34,7 +34,7 @@ def pair(tmp_path):
         yield load
 
 
-@pytest.mark.parametrize("name", ["qwen3", "gemma3", "qwen35", "gemma4-e"])
+@pytest.mark.parametrize("name", ["qwen3", "gemma3", "qwen35", "gemma4-e", "lfm2"])
 @pytest.mark.parametrize("temperature", [0, 1])
 def test_a_good_draft_model_saves_steps_and_changes_nothing(pair, name, temperature):
     plain, drafted = pair(name)

@@ -46,6 +46,10 @@ VARIANT_OF = {
     "deepseek_v2": "deepseek-v2",
     "deepseek_v3": "deepseek-v3",
     "glm4_moe_lite": "glm4-moe-lite",
+    "gpt_oss": "gpt-oss-moe",
+    "lfm2": "lfm2 lfm2-odd",
+    "lfm2_moe": "lfm2-moe",
+    "lfm3": "lfm3",
 }
 # Settings without which others aren't looked at.
 SWITCHES: dict[str, dict[str, Any]] = {
@@ -57,7 +61,7 @@ FOR_TRAINING = {"initializer_range", "attention_dropout", "resid_pdrop", "embd_p
 FOR_TRAINING |= {"pretraining_tp", "output_router_logits", "router_aux_loss_coef", "use_cache"}
 FOR_THE_TOKENIZER = {"bos_token_id", "eos_token_id", "pad_token_id"}
 # These only say which tensors there are, and of what shape. Every tensor is used or refused.
-SHOWN_BY_TENSORS = {"vocab_size", "attention_bias", "mlp_bias"}
+SHOWN_BY_TENSORS = {"vocab_size", "attention_bias", "mlp_bias", "conv_bias"}
 NO_EFFECT_IN = {
     "qwen3_moe": {"decoder_sparse_step", "mlp_only_layers"},  # Shown by tensors too.
     "gemma4_text": {"vocab_size_per_layer_input"},  # Likewise.

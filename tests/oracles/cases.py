@@ -1,8 +1,8 @@
 """Checks the cases that the families' tests run. Run it with `benches/run`.
 
 Under transformers each ablation must miss the bound tenfold. Each form must keep the logits, under
-transformers if it is a folder and under llama.cpp if it is a file. It records nothing. With the
-argument `relatives`, it checks only the cases of test_relatives.py.
+transformers if it is a folder and under llama.cpp if it is a file. It records nothing. With
+arguments such as `relatives` or `lfm`, it checks only the cases of those families.
 """
 
 import sys
@@ -14,6 +14,8 @@ import torch
 from transformers import AutoModelForImageTextToText
 
 import gemma4_cases
+import gpt_oss_cases
+import lfm_cases
 import qwen35_cases
 import relatives_cases
 from changes import as_folder, enlarge_residual
@@ -76,11 +78,12 @@ def check_large_residual(name, scratch):
 
 def main():
     print("| variant | case | KL from the recorded logits |\n| --- | --- | --- |")
-    others = [] if sys.argv[1:] == ["relatives"] else [qwen35_cases, gemma4_cases]
-    for cases in (relatives_cases, *others):
+    for cases in (relatives_cases, qwen35_cases, gemma4_cases, gpt_oss_cases, lfm_cases):
+        if sys.argv[1:] and cases.__name__.removesuffix("_cases") not in sys.argv[1:]:
+            continue
         with tempfile.TemporaryDirectory() as folder:
             check_family(cases, Path(folder))
-    if not others:
+    if sys.argv[1:]:
         return
     with tempfile.TemporaryDirectory() as folder:
         for name in ("qwen35", "qwen35-moe"):

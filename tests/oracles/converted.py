@@ -12,6 +12,7 @@ import peers
 from llama_cpp import Llama
 
 import gemma4_cases
+import gpt_oss
 import qwen35_cases
 import tiny
 from changes import as_folder
@@ -21,8 +22,10 @@ from rushlight import Model, convert
 from vocabularies import KINDS
 
 # What llama.cpp computes otherwise than transformers, from its own converter's files too: Phi-3's
-# window, V2's ranking of groups, and DeepSeek's YaRN without an `mscale_all_dim`.
+# window, V2's ranking of groups, DeepSeek's YaRN without an `mscale_all_dim`, and YaRN that isn't
+# truncated.
 CHANGES = {
+    "gpt-oss-moe": gpt_oss.yarn(truncate=True),
     "phi3-long": {"sliding_window": None},
     "deepseek-v2": {"n_group": 1, "topk_group": 1},
     "deepseek-v3-odd": {"rope_scaling": None},

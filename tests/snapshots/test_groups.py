@@ -20,7 +20,7 @@ STORED_GEMMA = {"num_hidden_layers": 3, "sliding_window_pattern": 2, "num_key_va
 STORED_QWEN = {"num_hidden_layers": 2, "full_attention_interval": 2, "num_key_value_heads": 1}
 STORED_QWEN |= {"linear_num_key_heads": 1, "linear_num_value_heads": 2, "linear_key_head_dim": 8}
 SHIFTING = {"ignore_eos": True, "seed": 1, "overflow": "shift", "keep_tokens": 3, "max_tokens": 130}
-each_family = pytest.mark.parametrize("name", ["mistral-window", "gemma4-e", "qwen35"])
+each_family = pytest.mark.parametrize("name", ["mistral-window", "gemma4-e", "qwen35", "lfm3"])
 
 
 def groups_of(data):

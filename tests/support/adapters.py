@@ -45,7 +45,7 @@ class Adapter:
         return folder
 
     def write_gguf(self, path, metadata=None):
-        """For a Llama, a Qwen3.5 or a Gemma 4."""
+        """For a Llama, a Qwen3.5, a Gemma 4 or an LFM."""
         writer = gguf.GGUFWriter(path, self.base.architecture)
         alpha = float(self.config["lora_alpha"])
         own = {"general.type": "adapter", "adapter.type": "lora", "adapter.lora.alpha": alpha}
@@ -72,6 +72,9 @@ VARIANTS = {
     "qwen35": lambda: Adapter(family("qwen35"), [*PROJECTIONS, *DELTA_RULE]),
     # In GGUF these are the second halves of merged matrices.
     "qwen35-halves": lambda: Adapter(family("qwen35"), ["in_proj_z", "in_proj_a"]),
+    "gpt-oss": lambda: Adapter(family("gpt-oss-odd"), PROJECTIONS[:4]),
+    "lfm2": lambda: Adapter(family("lfm2"), ["q_proj", "in_proj", "out_proj", "w1", "w2", "w3"]),
+    "lfm3": lambda: Adapter(family("lfm3"), ["k_proj", "g_proj", "o_proj", "in_proj", "w2"]),
     "gemma4-e": lambda: Adapter(family("gemma4-e"), [*PROJECTIONS, *PER_LAYER]),
     # Where keys are values, an adapter of the keys changes both.
     "gemma4-keys": lambda: Adapter(family("gemma4-dense"), ["k_proj", "v_proj"]),

@@ -12,6 +12,8 @@ import gguf
 import numpy as np
 
 import gemma4
+import gpt_oss
+import lfm
 import qwen35
 from family_base import FamilyBase
 
@@ -311,6 +313,12 @@ BUILDERS = dict.fromkeys(qwen35.VARIANTS, qwen35.Qwen35) | dict.fromkeys(
     gemma4.VARIANTS, gemma4.Gemma4
 )
 VARIANTS |= {name: (config, {}) for name, config in (qwen35.VARIANTS | gemma4.VARIANTS).items()}
+BUILDERS |= dict.fromkeys(gpt_oss.VARIANTS, gpt_oss.GptOss) | dict.fromkeys(lfm.VARIANTS, lfm.Lfm)
+VARIANTS |= gpt_oss.VARIANTS | lfm.VARIANTS
+
+
+def is_recurrent(name: str) -> bool:
+    return name.startswith(("qwen35", "lfm"))
 
 
 def family(name, **changes):

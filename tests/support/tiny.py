@@ -182,7 +182,8 @@ class Tiny:
         writer = gguf.GGUFWriter(path, architecture, **writer_options)
         add_metadata(writer, self._model_metadata() | self.tokenizer_metadata() | (metadata or {}))
         for name, values in self._gguf_tensors():
-            is_matrix = values.ndim > 1 and "ffn_gate_inp" not in name and "conv1d" not in name
+            kept = ("ffn_gate_inp", "conv1d", "shortconv.conv", ".bias")
+            is_matrix = values.ndim > 1 and not any(part in name for part in kept)
             stored = gguf.GGMLQuantizationType[kind if is_matrix else "F32"]
             writer.add_tensor(name, gguf.quants.quantize(values, stored), raw_dtype=stored)
         return finish(writer, path)

@@ -89,6 +89,9 @@ def tiny_models() -> dict[str, RandomModel]:
         "Gemma 4": gemma4(replace(sizes, layers=4), period=2, shared_layers=2, window=_WINDOW),
         "Phi-3": _model("phi3", sizes, [phi3] * 2),
         "DeepSeek": _deepseek(sizes),
+        "gpt-oss": _gpt_oss(sizes),
+        "LFM2 MoE": _lfm(sizes, "lfm2moe"),
+        "LFM3": _lfm(sizes, "lfm3"),
     }
 
 
@@ -157,6 +160,45 @@ def _deepseek(sizes: Sizes) -> RandomModel:
         "expert_weights_norm": True,
     }
     return _model("deepseek2", sizes, [attention | block for block in blocks], settings)
+
+
+def _gpt_oss(sizes: Sizes) -> RandomModel:
+    matrices = _attention(sizes) | _experts(sizes.hidden)
+    biases: Shapes = {f"{name}.bias": shape[:-1] for name, shape in matrices.items() if shape[1:]}
+    block = matrices | biases | _norms(sizes.hidden, "post_attention_norm")
+    block["attn_sinks"] = (sizes.heads,)
+    return _model("gpt-oss", sizes, [block] * 2, _ROUTING | {"attention.sliding_window": _WINDOW})
+
+
+def _lfm(sizes: Sizes, architecture: str) -> RandomModel:
+    hidden, taps = sizes.hidden, 3
+    convolution: Shapes = {
+        "attn_norm": (hidden,),
+        "shortconv.in_proj": (3 * hidden, hidden),
+        "shortconv.conv": (hidden, taps),
+        "shortconv.out_proj": (hidden, hidden),
+    }
+    attention = _attention(sizes, has_norms=True)
+    settings: dict[str, Setting] = {
+        "shortconv.l_cache": taps,
+        "attention.head_count_kv": [sizes.kv_heads, 0, sizes.kv_heads],
+    }
+    if architecture == "lfm3":
+        attention["attn_gate"] = (sizes.heads, hidden)
+        common = _feed_forward(sizes) | _norms(hidden, "post_attention_norm", "post_ffw_norm")
+        settings |= {
+            "attention.sliding_window": _WINDOW,
+            "attention.sliding_window_pattern": [True, False, False],
+            "rope.freq_base_swa": 1000.0,
+        }
+    else:
+        common = _norms(hidden, "ffn_norm") | _experts(hidden) | {"exp_probs_b.bias": (_EXPERTS,)}
+        settings |= _ROUTING
+    blocks = [block | common for block in (attention, convolution, attention)]
+    model = _model(architecture, sizes, blocks, settings)
+    if architecture != "lfm3":
+        model.shapes["token_embd_norm.weight"] = model.shapes.pop("output_norm.weight")
+    return model
 
 
 def _model(

@@ -17,7 +17,7 @@ pub(crate) fn apply(
     operations: &Operations,
     rows: &Tensor,
     (cache, layer): (&Cache, usize),
-    scale: f32,
+    (scale, sinks): (f32, Option<&Tensor>),
     groups: &[Group],
 ) -> Result<Tensor> {
     let heads = cache.heads;
@@ -34,6 +34,7 @@ pub(crate) fn apply(
             values: cells.narrow(0, cache.parts() - heads.kv, heads.kv)?,
             group,
             scale,
+            sinks,
         })?;
         Ok(attended.narrow(3, 0, heads.value_dim())?.reshape((rows, ()))?)
     };
@@ -41,15 +42,21 @@ pub(crate) fn apply(
         Group::Gathered(group) => to_gathered(group),
         Group::Paged { rows, table } => {
             let attend = operations.attend_paged.expect("only then does a batch have such a group");
-            let queries = flat(&queries.narrow(0, rows.start, rows.len())?)?;
-            attend(PagedAttention { heads, scale }, [&queries, cache.layer(layer), table])
+            let mut operand = vec![queries.narrow(0, rows.start, rows.len())?];
+            if let Some(sinks) = sinks {
+                let padding = heads.queries * (heads.dim - 1);
+                operand.push(sinks.pad_with_zeros(0, 0, padding)?.unsqueeze(0)?);
+            }
+            let op = PagedAttention { heads, scale, rows: rows.len(), has_sinks: sinks.is_some() };
+            attend(op, [&flat(&join(&operand, 0)?)?, cache.layer(layer), table])
         }
     };
     join(&groups.iter().map(attend).collect::<Result<Vec<_>>>()?, 0)
 }
 
 /// The query heads that share a key are the rows of one product, so no key is repeated.
-pub(crate) fn attend(View { queries, keys, values, group, scale }: &View<'_>) -> Result<Tensor> {
+pub(crate) fn attend(view: &View<'_>) -> Result<Tensor> {
+    let View { queries, keys, values, group, scale, sinks } = view;
     let ((pieces, tokens, heads, dim), (kv, _, len, _)) = (queries.dims4()?, keys.dims4()?);
     let (band, products) = (heads / kv, kv * pieces);
     let queries = queries.reshape((pieces, tokens, kv, band, dim))?.permute((2, 0, 3, 1, 4))?;
@@ -58,14 +65,20 @@ pub(crate) fn attend(View { queries, keys, values, group, scale }: &View<'_>) ->
     let scores = scores
         .reshape((kv, pieces, band, tokens, len))?
         .broadcast_add(&group.mask.unsqueeze(1)?)?;
-    let weights = candle_nn::ops::softmax_last_dim(&scores.reshape((products, (), len))?)?;
+    let mut columns = vec![scores];
+    if let Some(sinks) = sinks {
+        let shape = (kv, pieces, band, tokens, 1);
+        columns.push(sinks.reshape((kv, 1, band, 1, 1))?.broadcast_as(shape)?);
+    }
+    let scores = join(&columns, 4)?.reshape((products, band * tokens, ()))?;
+    let weights = flat(&candle_nn::ops::softmax_last_dim(&scores)?.narrow(2, 0, len)?)?;
     let attended = weights.matmul(&values.reshape((products, len, dim))?)?;
     let attended = attended.reshape((kv, pieces, band, tokens, dim))?.permute((1, 3, 0, 2, 4))?;
     Ok(attended.reshape((pieces, tokens, heads, dim))?)
 }
 
 pub(crate) fn fused(view: &View<'_>) -> Result<Tensor> {
-    if !FUSED_SIZES.contains(&view.queries.dim(3)?) {
+    if view.sinks.is_some() || !FUSED_SIZES.contains(&view.queries.dim(3)?) {
         return attend(view);
     }
     by_piece(view, |[queries, keys, values], mask| {
@@ -98,6 +111,9 @@ pub(crate) fn by_piece(
 /// Stands in for `sdpa`, which only Metal has, so that what surrounds it runs anywhere.
 #[cfg(test)]
 pub(crate) fn simulated(view: &View<'_>) -> Result<Tensor> {
+    if view.sinks.is_some() {
+        return attend(view);
+    }
     by_piece(view, |[queries, keys, values], mask| {
         let (heads, kv) = (queries.dim(1)? as u32, keys.dim(1)? as u32);
         let shared = Tensor::from_iter((0..heads).map(|head| head * kv / heads), keys.device())?;

@@ -4,7 +4,7 @@ use std::ops::Range;
 use std::sync::{Arc, Mutex};
 
 use candle_core::{Device, Tensor};
-use rushlight_kernels::{PAGE_TOKENS, Pool, Write};
+use rushlight_kernels::{Activation, PAGE_TOKENS, Pool, Write};
 use rushlight_plan::{
     self as plan, CacheKind, Executor, Frames, Loaded, Op, Page, PageList, Plan, Progress, Rope,
     RowReader, Segment, Slot, lock,
@@ -17,7 +17,7 @@ use crate::error::{Result, at_edge};
 use crate::experts::Experts;
 use crate::matrix::{STAND_IN, Uploader};
 use crate::operations::Operations;
-use crate::recurrent::{DeltaLayer, States};
+use crate::recurrent::{RecurrentLayer, States};
 use crate::rows::{activate, download, flat, gate, gather, rotate_parts, within};
 use crate::upload::{Upload, frame, indexes, place};
 
@@ -35,7 +35,7 @@ pub(crate) struct CandleExecutor {
 }
 
 /// Each recurrent layer with its inputs for the draft tokens of a batch, if that has any.
-type DraftInputs = Vec<(Arc<DeltaLayer>, Tensor)>;
+type DraftInputs = Vec<(Arc<RecurrentLayer>, Tensor)>;
 
 /// What the steps share.
 struct Model {
@@ -140,14 +140,19 @@ fn step(op: Op, attends_after_last_write: bool, uploader: &mut Uploader<'_, '_>)
             })
         }
         Op::Gate { gates, activation, slot } => writing(slot, Replace, move |_, pass| {
-            Ok((activate(&gather(pass.get(gates.slot), gates.runs)?, activation)?
-                * pass.get(slot))?)
+            activate(&gather(pass.get(gates.slot), gates.runs)?, activation, pass.get(slot))
+        }),
+        Op::HeadGate { gates, slot } => writing(slot, Replace, move |_, pass| {
+            let (gates, x) = (pass.get(gates), pass.get(slot));
+            let heads = x.reshape((gates.elem_count(), ()))?;
+            let gates = gates.reshape(((), 1))?.broadcast_as(heads.shape())?;
+            Ok(activate(&gates, Activation::Sigmoid, &heads)?.reshape(x.shape())?)
         }),
         Op::Copy { from, out, write } => {
             writing(out, write, move |_, pass| gather(pass.get(from.slot), from.runs))
         }
-        Op::DeltaRule { input, shape, weights, cache, out } => {
-            let layer = Arc::new(DeltaLayer::new(shape, cache.index, &weights, uploader.device)?);
+        Op::Recurrent { input, recurrence, cache, out } => {
+            let layer = Arc::new(RecurrentLayer::new(&recurrence, cache.index, uploader.device)?);
             Box::new(move |model, pass| {
                 let (group, states) =
                     model.states.as_ref().expect("the plan has a recurrent group");
@@ -184,7 +189,8 @@ fn step(op: Op, attends_after_last_write: bool, uploader: &mut Uploader<'_, '_>)
                 (model.operations.rotate)(x, &pass.batch.cos_sin[rope], *pairing)
             })
         }),
-        Op::Attention { queries, kv, cache: layer, scale, out } => {
+        Op::Attention { queries, kv, cache: layer, scale, sinks, out } => {
+            let sinks = (!sinks.is_empty()).then(|| uploader.vector(&sinks)).transpose()?;
             writing(out, Replace, move |Model { operations, caches, .. }, pass| {
                 let paged =
                     caches[layer.group].as_ref().zip(pass.batch.paging[layer.group].as_ref());
@@ -199,7 +205,13 @@ fn step(op: Op, attends_after_last_write: bool, uploader: &mut Uploader<'_, '_>)
                     )?;
                 }
                 let queries = pass.get(queries);
-                attention::apply(operations, queries, (cache, layer.index), scale, &paging.groups)
+                attention::apply(
+                    operations,
+                    queries,
+                    (cache, layer.index),
+                    (scale, sinks.as_ref()),
+                    &paging.groups,
+                )
             })
         }
         Op::Experts { input, scores, routing, weights, activation, out, write } => {
@@ -347,7 +359,7 @@ impl Executor for CandleExecutor {
 
     fn accept_drafts(&mut self, pages: &mut [PageList], drafts: Range<usize>) -> plan::Result<()> {
         let Some((group, states)) = &self.model.states else { return Ok(()) };
-        let accept = |(layer, rows): &(Arc<DeltaLayer>, Tensor)| {
+        let accept = |(layer, rows): &(Arc<RecurrentLayer>, Tensor)| {
             let accepted = rows.narrow(0, drafts.start, drafts.len())?;
             layer.accept(states, frame(&pages[*group][0]), &accepted)
         };

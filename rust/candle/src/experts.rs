@@ -46,7 +46,7 @@ impl Experts {
 
     /// Each token's experts and their weights, both `[token][used]`.
     fn route(&self, logits: &Tensor) -> Result<(Tensor, Tensor)> {
-        let Routing { used, sigmoid, groups, normalize, scale, .. } = self.routing;
+        let Routing { used, sigmoid, groups, normalize, epsilon, scale, .. } = self.routing;
         let logits = &flat(logits)?;
         let scores = match sigmoid {
             true => candle_nn::ops::sigmoid(logits)?,
@@ -65,7 +65,7 @@ impl Experts {
         let choices = flat(&ranks.arg_sort_last_dim(false)?.narrow(1, 0, used)?)?;
         let mut shares = scores.gather(&choices, 1)?;
         if normalize {
-            shares = shares.broadcast_div(&(shares.sum_keepdim(1)? + 1e-20)?)?;
+            shares = shares.broadcast_div(&(shares.sum_keepdim(1)? + f64::from(epsilon))?)?;
         }
         if let Some(scales) = &self.expert_scales {
             let own = scales.index_select(&choices.flatten_all()?, 0)?.reshape(choices.shape())?;

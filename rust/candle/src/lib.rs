@@ -7,6 +7,8 @@ mod attention;
 mod batch;
 mod cache;
 mod checks;
+mod convolution;
+mod delta;
 mod device;
 mod error;
 mod executor;

@@ -34,4 +34,6 @@ pub(crate) struct View<'a> {
     pub values: Tensor,
     pub group: &'a Gathered,
     pub scale: f32,
+    /// Each head's attention sink.
+    pub sinks: Option<&'a Tensor>,
 }

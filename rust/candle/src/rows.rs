@@ -93,15 +93,22 @@ pub(crate) fn fused_rotate(
 /// Each row has the gates, and then what they gate.
 pub(crate) fn gate(both: &Tensor, activation: Activation) -> Result<Tensor> {
     let inner = both.dim(1)? / 2;
-    Ok((activate(&both.narrow(1, 0, inner)?, activation)? * both.narrow(1, inner, inner)?)?)
+    activate(&both.narrow(1, 0, inner)?, activation, &both.narrow(1, inner, inner)?)
 }
 
-pub(crate) fn activate(x: &Tensor, activation: Activation) -> Result<Tensor> {
-    Ok(match activation {
-        Activation::Silu => x.silu()?,
-        Activation::Gelu => x.gelu()?,
-        Activation::Sigmoid => candle_nn::ops::sigmoid(&flat(x)?)?,
-    })
+/// Multiplies `x` by the activation of its `gates`.
+pub(crate) fn activate(gates: &Tensor, activation: Activation, x: &Tensor) -> Result<Tensor> {
+    let factors = match activation {
+        Activation::Silu => gates.silu()?,
+        Activation::Gelu => gates.gelu()?,
+        Activation::Sigmoid => candle_nn::ops::sigmoid(&flat(gates)?)?,
+        Activation::ClampedSwish { alpha, limit } => {
+            let gates = gates.minimum(limit)?;
+            let shares = candle_nn::ops::sigmoid(&flat(&(&gates * f64::from(alpha))?)?)?;
+            return Ok((gates * shares * (x.clamp(-limit, limit)? + 1.0)?)?);
+        }
+    };
+    Ok((factors * x)?)
 }
 
 /// Some columns of each row.

@@ -73,11 +73,11 @@ impl CpuExecutor {
             KvGroup::new((heads, window, rope), group.layers.len(), tokens, threads).map(Some)
         };
         let recurrent = ops.iter().find_map(|op| {
-            let &Op::DeltaRule { shape, cache: CacheLayer { group, .. }, .. } = op else {
+            let &Op::Recurrent { ref recurrence, cache: CacheLayer { group, .. }, .. } = op else {
                 return None;
             };
             Some(RecurrentGroup::new(
-                shape,
+                recurrence,
                 group,
                 cache.groups[group].layers.len(),
                 limits,
@@ -217,6 +217,11 @@ impl CpuExecutor {
                 let (input, out) = slots.pair(gates.slot, slot);
                 cpu.gate(input, gates.runs, activation, out);
             }
+            Op::HeadGate { gates, slot } => {
+                let dim = slots.width(slot) / slots.width(gates);
+                let (gates, x) = slots.pair(gates, slot);
+                cpu.gate_heads(gates, dim, x);
+            }
             Op::Copy { from, out, write } => {
                 let (input, out) = slots.pair(from.slot, out);
                 cpu.gather(input, from.runs, out, write);
@@ -230,7 +235,7 @@ impl CpuExecutor {
                 let cos_sin = &cos_sin[..rows * 2 * rope.frequencies.len()];
                 cpu.rotate(slots.get(slot), width, parts, cos_sin, rope.pairing);
             }
-            Op::Attention { queries, kv, cache, scale, out } => {
+            Op::Attention { queries, kv, cache, scale, ref sinks, out } => {
                 let group = self.kv_groups[cache.group].as_mut().expect("it has keys and values");
                 if let Some(kv) = kv {
                     let width = slots.width(kv);
@@ -243,12 +248,18 @@ impl CpuExecutor {
                 }
                 if slots.rows > 0 {
                     let positions = slots.positions();
-                    group.attend(cpu, slots.pair(queries, out), (batch, positions), cache, scale);
+                    group.attend(
+                        cpu,
+                        slots.pair(queries, out),
+                        (batch, positions),
+                        cache,
+                        (scale, sinks),
+                    );
                 }
             }
-            Op::DeltaRule { input, ref weights, cache, out, .. } => {
+            Op::Recurrent { input, ref recurrence, cache, out } => {
                 let group = self.recurrent.as_mut().expect("a plan with a state has its scratch");
-                group.run(cpu, (cache.index, weights), slots.pair(input, out), batch);
+                group.run(cpu, (cache.index, recurrence), slots.pair(input, out), batch);
             }
             Op::Experts { input, scores, ref routing, ref weights, activation, out, write } => {
                 let experts = self.experts.as_mut().expect("a plan with experts has their scratch");
@@ -335,8 +346,13 @@ impl Executor for CpuExecutor {
     fn accept_drafts(&mut self, pages: &mut [PageList], drafts: Range<usize>) -> Result<()> {
         let Some(group) = &mut self.recurrent else { return Ok(()) };
         for op in &self.ops {
-            if let Op::DeltaRule { weights, cache, .. } = op {
-                group.accept_drafts(&mut self.cpu, (cache.index, weights), pages, drafts.clone());
+            if let Op::Recurrent { recurrence, cache, .. } = op {
+                group.accept_drafts(
+                    &mut self.cpu,
+                    (cache.index, recurrence),
+                    pages,
+                    drafts.clone(),
+                );
             }
         }
         Ok(())

@@ -54,13 +54,14 @@ fn use_of(op: &Op, slot: Slot) -> Option<Use> {
         }
         Op::Gated { input, out, .. }
         | Op::PerHead { input, out, .. }
-        | Op::DeltaRule { input, out, .. } => uses(&[input], out, Write::Replace),
+        | Op::Recurrent { input, out, .. } => uses(&[input], out, Write::Replace),
         Op::Copy { from, out, write } => uses(&[from.slot], out, write),
         Op::Attention { queries, kv, out, .. } => {
             uses(&[queries, kv.unwrap_or(queries)], out, Write::Replace)
         }
         Op::Experts { input, scores, out, write, .. } => uses(&[input, scores], out, write),
         Op::Gate { gates, slot: gated, .. } => reads(&[gates.slot, gated]),
+        Op::HeadGate { gates, slot: gated } => reads(&[gates, gated]),
         Op::HeadNorm { slot: own, .. }
         | Op::Rope { slot: own, .. }
         | Op::Scale { slot: own, .. }

@@ -84,7 +84,7 @@ impl KvGroup {
         (queries, out): (&[f32], &mut [f32]),
         (batch, positions): (&[Segment<'a>], RowPositions<'a>),
         CacheLayer { group, index: layer }: CacheLayer,
-        scale: f32,
+        (scale, sinks): (f32, &[f32]),
     ) {
         let layer_bytes = self.heads.layout(1).bytes();
         let history = |index: usize| LayerHistory {
@@ -94,7 +94,7 @@ impl KvGroup {
             layer_bytes,
         };
         let settings = Layer { scale, window: self.window };
-        self.attention.apply(cpu, queries, &history, batch.len(), settings, out);
+        self.attention.apply(cpu, queries, &history, batch.len(), (settings, sinks), out);
     }
 
     /// Moves the keys and values at `positions` back by `distance`, and rotates the keys to match.

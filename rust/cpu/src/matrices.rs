@@ -51,7 +51,7 @@ pub(crate) fn load(
     if let Some(cache) = residence.packed_cache.as_ref().filter(|_| residence.mmap) {
         // A table that is only looked up in is read faster as rows.
         let mut ids: Vec<_> = plan.ops.iter().flat_map(matmuls).flatten().collect();
-        ids.retain(|&id| as_stored(&weights[id]).is_some());
+        ids.retain(|&id| as_stored(&weights[id]).is_some() || is_repacked(&weights[id]));
         ids.sort_unstable();
         ids.dedup();
         let stored: Vec<_> = ids.iter().map(|&id| &weights[id]).collect();
@@ -77,6 +77,14 @@ pub(crate) fn load(
     }
 
     let copied: Vec<_> = (0..weights.len()).filter(|&id| matrices[id].is_none()).collect();
+    let repacked = copied.iter().map(|&id| &weights[id]).filter(|it| is_repacked(it));
+    let unshared: usize = repacked.map(|weight| weight.shape.bytes()).sum();
+    if residence.mmap && unshared > 0 {
+        warnings.push(format!(
+            "{unshared} bytes of weights can't run from this model's own files, so they are copied \
+             into memory despite mmap; convert the model to GGUF"
+        ));
+    }
     let mut packer = packer(plan, &copied, cpu)?;
     if residence.mlock {
         let mut mapped_files = packed_file.iter().chain(mappings.0.iter().map(|(_, file)| file));
@@ -134,6 +142,10 @@ fn as_stored(weight: &Weight) -> Option<&Extent> {
         Source::Stored(extent) if weight.shape_as_run() == weight.shape => Some(extent),
         _ => None,
     }
+}
+
+fn is_repacked(weight: &Weight) -> bool {
+    matches!(weight.source, Source::Repacked(..))
 }
 
 /// The weights that an operation multiplies by, in runs whose panels the threads divide in order.

@@ -188,6 +188,11 @@ fn key(weights: &[&Weight]) -> Result<u128> {
             let place = [extent.range.start, shape.format as usize, shape.rows, shape.columns];
             hash.update(bytemuck::cast_slice(&file));
             hash.update(bytemuck::cast_slice(&place));
+            // Scales that lie apart from their weights may be in another shard.
+            for other in weight.inputs().iter().filter(|it| !it.is_of_the_same_file(extent)) {
+                let file = other.checked_identity().context(other.path().display())?;
+                hash.update(bytemuck::cast_slice(&file));
+            }
         }
     }
     Ok(hash.digest128())

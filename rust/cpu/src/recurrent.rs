@@ -3,14 +3,13 @@
 use std::io;
 use std::ops::Range;
 
-use rushlight_kernels::{Buffer, Cpu, DeltaRule, DeltaShape, DeltaWeights, StateUpdate};
-use rushlight_plan::{BatchLimits, Page, PageList, Segment};
+use rushlight_kernels::{Buffer, Cpu, DeltaRule, StateUpdate};
+use rushlight_plan::{BatchLimits, Page, PageList, Recurrence, Segment};
 
 /// The recurrent cache group, with the scratch of its kernel.
 pub(crate) struct RecurrentGroup {
-    shape: DeltaShape,
     group: usize,
-    kernel: DeltaRule,
+    kernel: Kernel,
     /// The most draft tokens in a batch.
     max_drafts: usize,
     /// `[layer][draft token][input]`: the last batch's, until it is known which are accepted.
@@ -19,9 +18,40 @@ pub(crate) struct RecurrentGroup {
     unused_outputs: Buffer<f32>,
 }
 
+/// The scratch of the layers' kernel. A convolution needs none.
+struct Kernel(Option<DeltaRule>);
+
+impl Kernel {
+    fn new(recurrence: &Recurrence, tokens: usize, threads: usize) -> io::Result<Self> {
+        Ok(Self(match recurrence {
+            Recurrence::DeltaRule(shape, _) => Some(DeltaRule::new(*shape, tokens, threads)?),
+            Recurrence::Convolution(_) => None,
+        }))
+    }
+
+    fn apply(
+        &mut self,
+        cpu: &mut Cpu,
+        recurrence: &Recurrence,
+        rows: &[f32],
+        state: &mut [f32],
+        update: StateUpdate,
+        out: &mut [f32],
+    ) {
+        match recurrence {
+            Recurrence::DeltaRule(_, weights) => {
+                let scratch = self.0.as_mut().expect("a model's recurrent layers are of one kind");
+                scratch.apply(cpu, weights, rows, state, update, out);
+            }
+            Recurrence::Convolution(layer) => layer.apply(cpu, rows, state, update, out),
+        }
+    }
+}
+
 impl RecurrentGroup {
+    /// `recurrence` is that of any of the `layers`.
     pub fn new(
-        shape: DeltaShape,
+        recurrence: &Recurrence,
         group: usize,
         layers: usize,
         limits: BatchLimits,
@@ -30,12 +60,11 @@ impl RecurrentGroup {
         // Every draft token wants logits.
         let max_drafts = limits.outputs;
         Ok(Self {
-            shape,
             group,
-            kernel: DeltaRule::new(shape, limits.tokens, threads)?,
+            kernel: Kernel::new(recurrence, limits.tokens, threads)?,
             max_drafts,
-            draft_inputs: Buffer::zeroed(layers * max_drafts * shape.input_width())?,
-            unused_outputs: Buffer::zeroed(max_drafts * shape.output_width())?,
+            draft_inputs: Buffer::zeroed(layers * max_drafts * recurrence.input_width())?,
+            unused_outputs: Buffer::zeroed(max_drafts * recurrence.output_width())?,
         })
     }
 
@@ -43,28 +72,29 @@ impl RecurrentGroup {
     pub fn run(
         &mut self,
         cpu: &mut Cpu,
-        (layer, weights): (usize, &DeltaWeights),
+        (layer, recurrence): (usize, &Recurrence),
         (mut rows, mut out): (&[f32], &mut [f32]),
         batch: &mut [Segment<'_>],
     ) {
-        let Self { shape, group, kernel, max_drafts, draft_inputs, .. } = self;
-        let (inputs, outputs) = (shape.input_width(), shape.output_width());
+        let Self { group, kernel, max_drafts, draft_inputs, .. } = self;
+        let (inputs, outputs) = (recurrence.input_width(), recurrence.output_width());
         let width = rows.len() / (out.len() / outputs);
         let mut saved = draft_inputs.chunks_exact_mut(inputs).skip(layer * *max_drafts);
         for segment in batch {
             let Range { start: mut position, end } = segment.positions();
-            let state = layer_state(*shape, segment.pages[*group][0].as_mut().expect(HELD), layer);
+            let state =
+                layer_state(recurrence, segment.pages[*group][0].as_mut().expect(HELD), layer);
             // Runs the tokens up to a position, and returns their rows.
             let mut run_to = |stop: usize, state: &mut [f32], update| {
                 let count = stop - std::mem::replace(&mut position, stop);
                 let rows = rows.split_off(..count * width).expect("a row for each token");
                 let out = out.split_off_mut(..count * outputs).expect("a row for each token");
-                kernel.apply(cpu, weights, rows, state, update, out);
+                kernel.apply(cpu, recurrence, rows, state, update, out);
                 rows
             };
             for checkpoint in segment.checkpoints.iter_mut() {
                 run_to(checkpoint.position, state, StateUpdate::Keep);
-                layer_state(*shape, &mut checkpoint.state, layer).copy_from_slice(state);
+                layer_state(recurrence, &mut checkpoint.state, layer).copy_from_slice(state);
             }
             run_to(end - segment.drafts, state, StateUpdate::Keep);
             let drafts = run_to(end, state, StateUpdate::Discard);
@@ -78,22 +108,21 @@ impl RecurrentGroup {
     pub fn accept_drafts(
         &mut self,
         cpu: &mut Cpu,
-        (layer, weights): (usize, &DeltaWeights),
+        (layer, recurrence): (usize, &Recurrence),
         pages: &mut [PageList],
         drafts: Range<usize>,
     ) {
-        let (shape, first) = (self.shape, layer * self.max_drafts + drafts.start);
-        let rows =
-            &self.draft_inputs[first * shape.input_width()..][..drafts.len() * shape.input_width()];
-        let out = &mut self.unused_outputs[..drafts.len() * shape.output_width()];
-        let state = layer_state(shape, pages[self.group][0].as_mut().expect(HELD), layer);
-        self.kernel.apply(cpu, weights, rows, state, StateUpdate::Keep, out);
+        let (width, first) = (recurrence.input_width(), layer * self.max_drafts + drafts.start);
+        let rows = &self.draft_inputs[first * width..][..drafts.len() * width];
+        let out = &mut self.unused_outputs[..drafts.len() * recurrence.output_width()];
+        let state = layer_state(recurrence, pages[self.group][0].as_mut().expect(HELD), layer);
+        self.kernel.apply(cpu, recurrence, rows, state, StateUpdate::Keep, out);
     }
 }
 
 const HELD: &str = "a running sequence has a state";
 
-fn layer_state(shape: DeltaShape, page: &mut Page, layer: usize) -> &mut [f32] {
+fn layer_state<'a>(recurrence: &Recurrence, page: &'a mut Page, layer: usize) -> &'a mut [f32] {
     let values: &mut [f32] = bytemuck::cast_slice_mut(page.bytes_mut());
-    &mut values[layer * shape.state_len()..][..shape.state_len()]
+    &mut values[layer * recurrence.state_len()..][..recurrence.state_len()]
 }

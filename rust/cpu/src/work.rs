@@ -49,10 +49,10 @@ impl<'s> Workload<'_, 's> {
                 let per_score = heads.queries * (heads.dim + heads.value_dim());
                 (OpKind::Attention, (read * heads.layout(1).token_bytes(), scores * per_score))
             }
-            // A state is read and written, and each of its values takes four operations a token.
-            Op::DeltaRule { shape, .. } => {
-                let bytes = 2 * batch.len() * shape.state_len() * size_of::<f32>();
-                (OpKind::Attention, (bytes, 4 * rows * shape.matrices_len()))
+            // A state is read and written.
+            Op::Recurrent { recurrence, .. } => {
+                let bytes = 2 * batch.len() * recurrence.state_len() * size_of::<f32>();
+                (OpKind::Attention, (bytes, rows * recurrence.multiply_adds()))
             }
             _ => (OpKind::Other, (0, 0)),
         };

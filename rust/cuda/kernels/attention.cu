@@ -262,7 +262,7 @@ DEVICE void write_results(const Queries& queries, const Workspace& shared, const
         if (is_split && state.effect == Effect::Nothing) continue;
         const u64 index = u64((is_split ? tile.slot : tile.row) + queries.token(query)) * p.heads + queries.head(query);
         float* out = is_split ? p.partials + index * (VALUE_DIM + 2) : p.out + index * VALUE_DIM;
-        const float factor = is_split ? 1.0f : 1.0f / state.sum;
+        const float factor = is_split ? 1.0f : softmax_factor(state.maximum, state.sum, p.sinks, queries.head(query));
         UNROLL for (u32 i = 0; i < 4 * WARP_CHUNKS; ++i) {
             const u32 dim = (i / 4 * SPAN_PAGES + warp()) * CHUNK + 4 * quad_lane() + i % 4;
             if (dim < VALUE_DIM) out[dim] = totals[i / 4][eighth].at[i % 4] * factor;

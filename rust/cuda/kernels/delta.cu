@@ -21,21 +21,21 @@ struct DeltaLayer {
     DEVICE const float* projections(u32 row) const { return p.input + u64(row) * p.input_stride; }
 
     // A channel's input at some `index`, where the sequence's first token comes after its history.
-    DEVICE float input(const DeltaSequence& sequence, u32 index, u32 channel) const {
+    DEVICE float input(const RecurrentSequence& sequence, u32 index, u32 channel) const {
         if (index < p.taps - 1) return history(sequence.frame)[index * channels() + channel];
         return projections(sequence.row + index - (p.taps - 1))[channel];
     }
 
     // After so many tokens the state is written to a frame: a checkpoint's, or last the sequence's own.
-    DEVICE u32 save_after(const DeltaSequence& sequence, u32 save) const { return p.words[sequence.saves + 2 * save]; }
-    DEVICE u32 save_to(const DeltaSequence& sequence, u32 save) const { return p.words[sequence.saves + 2 * save + 1]; }
+    DEVICE u32 save_after(const RecurrentSequence& sequence, u32 save) const { return p.words[sequence.saves + 2 * save]; }
+    DEVICE u32 save_to(const RecurrentSequence& sequence, u32 save) const { return p.words[sequence.saves + 2 * save + 1]; }
 };
 
 // A block is one warp, with one head of one token's queries, keys or values.
 KERNEL(delta_prepare, DeltaParams, WARP) {
     const DeltaLayer layer{p};
     const u32 row = blockIdx.x, value_head = blockIdx.y - 2 * p.key_heads;
-    const DeltaSequence sequence = p.sequences[p.sequence_of_row[row]];
+    const RecurrentSequence sequence = p.sequences[p.sequence_of_row[row]];
     const bool is_value = blockIdx.y >= 2 * p.key_heads;
     const u32 first = is_value ? layer.first_value() + value_head * p.value_dim : blockIdx.y * KEY_DIM;
     float* out = p.prepared + u64(row) * layer.width();
@@ -76,7 +76,7 @@ struct alignas(16) StagedTokens {
 KERNEL(delta_recurrence, DeltaParams, WARP) {
     SHARED(StagedTokens, staged);
     const DeltaLayer layer{p};
-    const DeltaSequence sequence = p.sequences[blockIdx.x];
+    const RecurrentSequence sequence = p.sequences[blockIdx.x];
     const u32 head = blockIdx.y / layer.tiles_per_head(), column = blockIdx.y % layer.tiles_per_head() * WARP + lane();
     const u32 key_head = p.alternating ? head % p.key_heads : head / (p.value_heads / p.key_heads);
     const u32 own = blockIdx.y * KEY_DIM * WARP + lane();
@@ -132,7 +132,7 @@ KERNEL(delta_recurrence, DeltaParams, WARP) {
 // each saved state, and keeps the draft tokens' projections until it is known which are accepted.
 KERNEL(delta_remember, DeltaParams, COLUMN_THREADS) {
     const DeltaLayer layer{p};
-    const DeltaSequence sequence = p.sequences[blockIdx.x];
+    const RecurrentSequence sequence = p.sequences[blockIdx.x];
     const u32 column = blockIdx.y * blockDim.x + threadIdx.x;
     if (column >= layer.width()) return;
     for (u32 draft = 0; draft < sequence.drafts; ++draft) {

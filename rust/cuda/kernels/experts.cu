@@ -72,7 +72,7 @@ KERNEL(route, RouteParams, WARP) {
     __syncwarp();
     for (u32 choice = first + lane(); choice < first + p.used; choice += WARP) {
         const u32 expert = p.choices[choice].group;
-        const float weight = shared.scores[expert] / (p.normalize ? total + 1e-20f : 1.0f) * p.scale;
+        const float weight = shared.scores[expert] / (p.normalize ? total + p.epsilon : 1.0f) * p.scale;
         p.weights[choice] = p.expert_scales ? weight * p.expert_scales[expert] : weight;
     }
 }

@@ -76,3 +76,10 @@ struct Rescaling {
 
     DEVICE float merge(float total, float value) const { return fmaf(value, later, total * earlier); }
 };
+
+// What multiplies a head's weighted sum of values once it has taken in every span. `sinks` may be null.
+DEVICE float softmax_factor(float maximum, float sum, const float* sinks, u32 head) {
+    if (!sinks) return 1.0f / sum;
+    const Rescaling rescaling = Rescaling::between(maximum, sinks[head]);
+    return rescaling.earlier / (sum * rescaling.earlier + rescaling.later);
+}

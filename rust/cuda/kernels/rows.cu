@@ -106,6 +106,18 @@ DEVICE void run(const RowParams& p, const GateStep& step) {
     });
 }
 
+DEVICE void run(const RowParams& p, const ClampedGateStep& step) {
+    const auto capped = [&](float x) { return x > step.limit ? step.limit : x; };
+    Share(p, width_of(step.out)).for_each([&](u32 index) {
+        const float gate = capped(element(step.gates, index)), x = 1.0f - capped(-capped(element(step.x, index)));
+        element(step.out, index) = x * (gate / (1.0f + exponential(-step.alpha * gate)));
+    });
+}
+
+DEVICE void run(const RowParams& p, const HeadGateStep& step) {
+    Share(p, width_of(step.x)).for_each([&](u32 index) { element(step.x, index) *= sigmoid(element(step.gates, index / step.x.len)); });
+}
+
 DEVICE void run(const RowParams& p, const ScaleStep& step) {
     Share(p, width_of(step.x)).for_each([&](u32 index) { element(step.x, index) *= step.factor; });
 }
@@ -133,7 +145,7 @@ DEVICE void run(const RowParams& p, const MergeSpansStep& step) {
             sum = rescaling.merge(sum, partial[dim + 1]);
             maximum = greater(maximum, partial[dim]);
         }
-        element(step.out, index) = total * (1.0f / sum);
+        element(step.out, index) = total * softmax_factor(maximum, sum, step.sinks, index / dim);
     });
 }
 
@@ -218,6 +230,8 @@ KERNEL(row_steps, RowParams, MAX_ROW_THREADS) {
             case STORE_KV: run(fields_of<StoreKvStep>(step)); break;
             case COPY: run(p, fields_of<CopyStep>(step)); break;
             case GATE: run(p, fields_of<GateStep>(step)); break;
+            case CLAMPED_GATE: run(p, fields_of<ClampedGateStep>(step)); break;
+            case HEAD_GATE: run(p, fields_of<HeadGateStep>(step)); break;
             case SCALE: run(p, fields_of<ScaleStep>(step)); break;
             case SOFT_CAP: run(p, fields_of<SoftCapStep>(step)); break;
             case MERGE_SPANS: run(p, fields_of<MergeSpansStep>(step)); break;

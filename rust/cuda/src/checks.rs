@@ -30,10 +30,12 @@ fn probes_of(program: Program) -> Vec<Probe> {
             let storage = if is_quantized { KvType::Q8_0 } else { KvType::F16 };
             let kv = if latent.is_some() { 1 } else { 2 };
             let heads = Heads { queries: 6, kv, dim, latent, storage };
-            let windowed = Probe::attention(&format!("{name}, windowed"), heads, Some(37));
+            let windowed =
+                Probe::attention_with_sinks(&format!("{name}, windowed"), heads, Some(37));
             vec![Probe::attention(&name, heads, None), windowed]
         }
         Program::DeltaRule { key_dim } => vec![Probe::delta_rule(&name, key_dim)],
+        Program::Convolution => vec![Probe::convolution()],
     }
 }
 
@@ -43,7 +45,7 @@ fn all_probes() -> Vec<Probe> {
     let grouped = [24, 64, 96, 128, 256, 512].map(|dim| (dim, None, false));
     let others =
         [(128, None, true), (576, Some(512), false), (576, Some(512), true), (44, Some(36), false)];
-    let programs = [Program::Common, Program::DeltaRule { key_dim: 128 }]
+    let programs = [Program::Common, Program::DeltaRule { key_dim: 128 }, Program::Convolution]
         .into_iter()
         .chain(Format::ALL.iter().copied().map(Program::Matmul))
         .chain(grouped.into_iter().chain(others).map(attention));

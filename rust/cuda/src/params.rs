@@ -1,7 +1,7 @@
 //! The kernels' arguments, and the constants that the kernels and the host have in common. The
 //! kernels include all of this as `params.cuh`.
 
-use rushlight_kernels::{Activation, DeltaShape, Linear};
+use rushlight_kernels::{DeltaShape, Linear};
 
 use crate::abi::{Ptr, shared_with_kernels};
 
@@ -47,9 +47,10 @@ shared_with_kernels! {
     const MAX_EXPERTS = 2048;
     const MAX_HEAD_DIM = 768;
 
-    /// The values of `GateStep::activation`, besides the sigmoid's.
-    const SILU = Activation::Silu as usize;
-    const GELU = Activation::Gelu as usize;
+    /// The values of `GateStep::activation`.
+    const SILU = 0;
+    const GELU = 1;
+    const SIGMOID = 2;
 
     /// The kinds of `RowStep`.
     const NORM = 0;
@@ -64,6 +65,8 @@ shared_with_kernels! {
     const COMBINE_EXPERTS = 9;
     const QUANTIZE = 10;
     const ALIGN = 11;
+    const CLAMPED_GATE = 12;
+    const HEAD_GATE = 13;
     ---
     /// One of the matrices whose results lie side by side. An unused one has no rows.
     struct MatrixPart {
@@ -168,6 +171,19 @@ shared_with_kernels! {
         out: Columns,
         activation: u32,
     }
+    /// The same for `Activation::ClampedSwish`.
+    struct ClampedGateStep {
+        gates: Columns,
+        x: Columns,
+        out: Columns,
+        alpha: f32,
+        limit: f32,
+    }
+    /// Each run of `x` is multiplied by the sigmoid of one of the `gates`.
+    struct HeadGateStep {
+        gates: Columns,
+        x: Columns,
+    }
     struct ScaleStep {
         x: Columns,
         factor: f32,
@@ -180,6 +196,7 @@ shared_with_kernels! {
         out: Columns,
         partials: Ptr<f32>,
         rows: Ptr<SplitRow>,
+        sinks: Ptr<f32>,
     }
     struct CombineExpertsStep {
         results: Columns,
@@ -232,6 +249,8 @@ shared_with_kernels! {
         partials: Ptr<f32>,
         layer: Ptr<u8>,
         page_bytes: u64,
+        /// Each head's attention sink, or null.
+        sinks: Ptr<f32>,
         tiles: Ptr<AttentionTile>,
         words: Ptr<u32>,
         query_stride: u32,
@@ -259,7 +278,7 @@ shared_with_kernels! {
 
     /// One sequence's tokens in a recurrent layer, the last `drafts` of which leave no trace in its
     /// state.
-    struct DeltaSequence {
+    struct RecurrentSequence {
         frame: u32,
         row: u32,
         tokens: u32,
@@ -281,7 +300,7 @@ shared_with_kernels! {
         decay_bias: Ptr<f32>,
         layer: Ptr<u8>,
         page_bytes: u64,
-        sequences: Ptr<DeltaSequence>,
+        sequences: Ptr<RecurrentSequence>,
         sequence_of_row: Ptr<u32>,
         words: Ptr<u32>,
         input_stride: u32,
@@ -290,6 +309,21 @@ shared_with_kernels! {
         value_dim: u32,
         taps: u32,
         alternating: bool,
+    }
+    struct ConvolutionParams {
+        input: Ptr<f32>,
+        out: Ptr<f32>,
+        draft_inputs: Ptr<f32>,
+        weights: Ptr<f32>,
+        bias: Ptr<f32>,
+        layer: Ptr<u8>,
+        page_bytes: u64,
+        sequences: Ptr<RecurrentSequence>,
+        sequence_of_row: Ptr<u32>,
+        words: Ptr<u32>,
+        input_stride: u32,
+        channels: u32,
+        taps: u32,
     }
 
     /// A `Routing`, with 0 `groups` if it has none.
@@ -304,6 +338,7 @@ shared_with_kernels! {
         used: u32,
         groups: u32,
         used_groups: u32,
+        epsilon: f32,
         scale: f32,
         sigmoid: bool,
         normalize: bool,

@@ -5,7 +5,7 @@ use std::ffi::CStr;
 use std::fmt;
 
 use rushlight_kernels::{Format, Heads, KvType};
-use rushlight_plan::{Op, Plan};
+use rushlight_plan::{Op, Plan, Recurrence};
 
 use crate::weights::is_on_device;
 
@@ -18,6 +18,7 @@ pub(crate) const FILES: &[(&str, &str)] = files![
     "attention.cu",
     "attention_page.cuh",
     "common.cuh",
+    "convolution.cu",
     "delta.cu",
     "experts.cu",
     "formats.cuh",
@@ -49,6 +50,7 @@ pub(crate) enum Program {
     DeltaRule {
         key_dim: usize,
     },
+    Convolution,
 }
 
 /// The most queries in a block of attention, which shared memory and registers bound.
@@ -74,7 +76,10 @@ impl Program {
         let attention =
             plan.cache.groups.iter().filter_map(|group| group.heads().map(Self::attention));
         let recurrent = plan.ops.iter().filter_map(|op| match op {
-            Op::DeltaRule { shape, .. } => Some(Self::DeltaRule { key_dim: shape.key_dim }),
+            Op::Recurrent { recurrence, .. } => Some(match recurrence {
+                Recurrence::DeltaRule(shape, _) => Self::DeltaRule { key_dim: shape.key_dim },
+                Recurrence::Convolution(_) => Self::Convolution,
+            }),
             _ => None,
         });
         matmuls.chain(attention).chain(recurrent).chain([Self::Common]).collect()
@@ -101,6 +106,7 @@ impl Program {
                 (definitions, &["attention.cu"])
             }
             Self::DeltaRule { key_dim } => (vec![format!("KEY_DIM {key_dim}u")], &["delta.cu"]),
+            Self::Convolution => (vec![], &["convolution.cu"]),
         };
         let definitions = definitions.iter().map(|definition| format!("#define {definition}\n"));
         definitions.chain(files.iter().map(|file| format!("#include \"{file}\"\n"))).collect()
@@ -123,6 +129,7 @@ impl Program {
             Self::Matmul(_) => &[c"embed", c"matmul_few", c"matmul_tiled"],
             Self::Attention { .. } => &[c"attention"],
             Self::DeltaRule { .. } => &[c"delta_prepare", c"delta_recurrence", c"delta_remember"],
+            Self::Convolution => &[c"convolve", c"convolution_remember"],
         }
     }
 }
@@ -141,6 +148,7 @@ impl fmt::Display for Program {
                 )
             }
             Self::DeltaRule { key_dim } => write!(formatter, "delta rule of {key_dim}"),
+            Self::Convolution => write!(formatter, "short convolution"),
         }
     }
 }

@@ -1,7 +1,7 @@
 //! The activations of a forward pass, and the buffers between its kernels. All are allocated at load.
 
 use rushlight_kernels::Format;
-use rushlight_plan::{DeviceMemory, Op, Plan, Result, Slot};
+use rushlight_plan::{DeviceMemory, Op, Plan, Recurrence, Result, Slot};
 
 use crate::abi::Ptr;
 use crate::params::{
@@ -48,7 +48,7 @@ struct Needs {
     expert_results: usize,
     choices: usize,
     delta_width: usize,
-    delta_layers: usize,
+    recurrent_inputs: usize,
 }
 
 impl Needs {
@@ -71,9 +71,11 @@ impl Needs {
                     raise(&mut needs.choices, used);
                     (weights.start..weights.start + 3, used)
                 }
-                Op::DeltaRule { shape, .. } => {
-                    raise(&mut needs.delta_width, shape.input_width());
-                    needs.delta_layers += 1;
+                Op::Recurrent { recurrence, .. } => {
+                    if let Recurrence::DeltaRule(shape, _) = recurrence {
+                        raise(&mut needs.delta_width, shape.input_width());
+                    }
+                    needs.recurrent_inputs += recurrence.input_width();
                     continue;
                 }
                 _ => continue,
@@ -152,7 +154,7 @@ impl Scratch {
             partials: array(allocate, partial_values)?,
             partial_values,
             delta_prepared: array(allocate, tokens * needs.delta_width)?,
-            draft_inputs: array(allocate, needs.delta_layers * limits.outputs * needs.delta_width)?,
+            draft_inputs: array(allocate, limits.outputs * needs.recurrent_inputs)?,
             class_maxima: array(allocate, limits.outputs * TOKEN_CLASSES)?,
             candidates: array(allocate, limits.outputs * CANDIDATE_WORDS)?,
         })

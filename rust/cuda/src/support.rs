@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use rushlight_plan::{Error, Op, Plan, Result, WeightId};
+use rushlight_plan::{Error, Op, Plan, Recurrence, Result, WeightId};
 
 use crate::params::{MAX_EXPERTS, MAX_HEAD_DIM, PAGE_TOKENS, PANEL};
 
@@ -43,7 +43,9 @@ pub(crate) fn check(plan: &Plan, frames: &[usize]) -> Result<()> {
         Op::PerHead { heads, .. } if !repeats(heads, 1) => {
             refuse("a layer whose heads differ in their formats".into())
         }
-        Op::DeltaRule { shape, .. } if shape.key_dim > MAX_KEY_DIM => {
+        Op::Recurrent { recurrence: Recurrence::DeltaRule(shape, _), .. }
+            if shape.key_dim > MAX_KEY_DIM =>
+        {
             refuse(format!("recurrent keys of {} values, only up to {MAX_KEY_DIM}", shape.key_dim))
         }
         _ => Ok(()),

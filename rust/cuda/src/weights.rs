@@ -2,7 +2,7 @@
 
 use rushlight_kernels::{Cpu, Shape};
 use rushlight_plan::{
-    Op, Plan, Progress, Result, RowReader, StripReader, Weight, WeightId, try_resize,
+    Op, Plan, Progress, Recurrence, Result, RowReader, StripReader, Weight, WeightId, try_resize,
 };
 
 use crate::abi::Ptr;
@@ -21,7 +21,11 @@ pub(crate) fn is_on_device(weight: &Weight) -> bool {
 fn vectors_of(op: &Op) -> [&[f32]; 3] {
     match op {
         Op::RmsNorm { weight, .. } | Op::HeadNorm { weight, .. } => [weight, &[], &[]],
-        Op::DeltaRule { weights, .. } => {
+        Op::Attention { sinks, .. } => [sinks, &[], &[]],
+        Op::Recurrent { recurrence: Recurrence::Convolution(layer), .. } => {
+            [&layer.weights, &layer.bias, &[]]
+        }
+        Op::Recurrent { recurrence: Recurrence::DeltaRule(_, weights), .. } => {
             [&weights.convolution, &weights.decay_rate, &weights.decay_bias]
         }
         Op::Experts { routing, .. } => {

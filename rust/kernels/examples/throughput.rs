@@ -127,7 +127,7 @@ fn attention(cpu: &mut Cpu, heads: Heads) -> std::io::Result<()> {
                     &qkv[..tokens * heads.qkv_width()],
                     &cache,
                     1,
-                    layer,
+                    (layer, &[]),
                     black_box(&mut out[..tokens * heads.queries * heads.value_dim()]),
                 )
             })

@@ -24,6 +24,8 @@ pub struct Routing {
     pub groups: Option<(usize, usize)>,
     /// Whether the chosen weights are made to add up to 1.
     pub normalize: bool,
+    /// Added to the sum that they are then divided by.
+    pub epsilon: f32,
     /// Multiplies the weights after that.
     pub scale: f32,
     /// A further factor for each expert's weight.
@@ -125,7 +127,7 @@ impl Experts {
         choices.extend(experts.map(|expert| Choice { expert, weight: scores[expert], row: 0 }));
         let chosen = &mut choices[first..];
         let total = if routing.normalize {
-            chosen.iter().map(|choice| choice.weight).sum::<f32>() + 1e-20
+            chosen.iter().map(|choice| choice.weight).sum::<f32>() + routing.epsilon
         } else {
             1.0
         };

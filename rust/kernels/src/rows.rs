@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use crate::linear::gate;
-use crate::math::{sum_of_squares, tanh};
+use crate::math::{sigmoid, sum_of_squares, tanh};
 use crate::simd::dispatch;
 use crate::{Activation, Cpu, Write};
 
@@ -184,6 +184,20 @@ impl Cpu {
             {
                 gate(isa, activation, gates, x);
             }
+        });
+    }
+
+    /// Multiplies each head of `dim` values in `x` by the sigmoid of its own one of `gates`.
+    pub fn gate_heads(&mut self, gates: &[f32], dim: usize, x: &mut [f32]) {
+        assert_eq!(gates.len() * dim, x.len());
+        let isa = self.isa;
+        self.for_rows(x, dim, |head, x| {
+            dispatch!(isa, |_| {
+                let factor = sigmoid(gates[head]);
+                for x in x {
+                    *x *= factor;
+                }
+            });
         });
     }
 

@@ -63,7 +63,8 @@ impl Sequence {
                 .map(|&x| f64::from(x))
         };
         let key_head = queries + query / (queries / kv);
-        let (mut total, mut out) = (0.0, vec![0.0; self.heads.value_dim()]);
+        let mut total = sinks(self.heads).get(query).map_or(0.0, |&sink| f64::from(sink).exp());
+        let mut out = vec![0.0; self.heads.value_dim()];
         let value_head = if latent.is_some() { key_head } else { key_head + kv };
         for past in (position + 1).saturating_sub(window)..=position {
             let score: f64 =
@@ -74,6 +75,13 @@ impl Sequence {
         }
         out.into_iter().map(|x| x / total).collect()
     }
+}
+
+/// Heads that share their keys three or more ways get sinks, from ones that take nothing to one that
+/// takes everything.
+fn sinks(heads: Heads) -> Vec<f32> {
+    let count = if heads.queries >= 3 * heads.kv { heads.queries } else { 0 };
+    [6.0, -90.0, 9.0, 2.0, 120.0].into_iter().cycle().take(count).collect()
 }
 
 fn attend(isa: Isa, threads: usize, window: usize, batch: &[Window<'_>]) -> Vec<f32> {
@@ -90,7 +98,7 @@ fn attend(isa: Isa, threads: usize, window: usize, batch: &[Window<'_>]) -> Vec<
         &qkv,
         &|index| batch[index].clone(),
         batch.len(),
-        Layer { scale: SCALE, window: Some(window) },
+        (Layer { scale: SCALE, window: Some(window) }, &sinks(heads)),
         &mut out,
     );
     out

@@ -87,13 +87,17 @@ impl Checkpoint {
 /// The plan's weights put together again, in the order of the plan, and then its vectors.
 fn entries(ModelPlan { plan, gguf, .. }: &ModelPlan, recipe: Recipe) -> Vec<Entry> {
     let (mut entries, mut found) = (Vec::<Entry>::new(), HashMap::new());
-    let mut vectors = gguf.vectors.clone();
+    let (mut vectors, mut shapes) = (gguf.vectors.clone(), gguf.shapes.clone());
     for weight in &plan.weights {
         let place = weight.place(Dialect::Gguf);
         let is_in_order = place.order == Order::Same && place.column_order == Order::Same;
         let part = if is_in_order { weight.clone() } else { weight.reordered(place) };
         if let Some(bias) = &part.bias {
-            vectors.entry(format!("{}.bias", place.tensor)).or_default().extend(bias);
+            let name = format!("{}.bias", place.tensor);
+            if let [experts, rows, _] = place.shape[..] {
+                shapes.insert(name.clone(), vec![experts, rows]);
+            }
+            vectors.entry(name).or_default().extend(bias);
         }
         let index = *found.entry(&place.tensor).or_insert(entries.len());
         if index == entries.len() {
@@ -109,7 +113,7 @@ fn entries(ModelPlan { plan, gguf, .. }: &ModelPlan, recipe: Recipe) -> Vec<Entr
     entries.extend(vectors.into_iter().map(|(name, values)| {
         let shape = Shape { format: Format::F32, rows: 1, columns: values.len() };
         let parts = vec![Weight::in_memory(shape, bytemuck::cast_slice(&values).to_vec())];
-        let shape = gguf.shapes.get(&name).cloned().unwrap_or(vec![values.len()]);
+        let shape = shapes.remove(&name).unwrap_or(vec![values.len()]);
         Entry { name, shape, format: Format::F32, parts }
     }));
     entries

@@ -3,9 +3,9 @@
 
 use std::ops::Range;
 
-use rushlight_kernels::{Activation, DeltaShape, DeltaWeights, Rotated, Routing, Runs, Write};
+use rushlight_kernels::{Activation, Rotated, Routing, Runs, Write};
 
-use crate::CacheLayer;
+use crate::{CacheLayer, Recurrence};
 
 /// An index into `Plan::slots`.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -77,6 +77,11 @@ pub enum Op {
         activation: Activation,
         slot: Slot,
     },
+    /// Multiplies each head of a slot by the sigmoid of its own column of `gates`, in place.
+    HeadGate {
+        gates: Slot,
+        slot: Slot,
+    },
     /// Gathers columns of one slot into the whole of another.
     Copy {
         from: Columns,
@@ -103,13 +108,14 @@ pub enum Op {
         cache: CacheLayer,
         /// Multiplies the scores.
         scale: f32,
+        /// For each query head, a score that joins its softmax and has no value. It may be empty.
+        sinks: Vec<f32>,
         out: Slot,
     },
     /// Runs the projections at the start of `input` through a layer of the recurrent state.
-    DeltaRule {
+    Recurrent {
         input: Slot,
-        shape: DeltaShape,
-        weights: DeltaWeights,
+        recurrence: Recurrence,
         cache: CacheLayer,
         out: Slot,
     },

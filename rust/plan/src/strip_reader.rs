@@ -16,6 +16,8 @@ const BYTES_PER_THREAD: usize = 512 << 10;
 const MAX_STRIP_BYTES: usize = 8 << 20;
 /// Less than this isn't worth a system call of its own.
 const MIN_READ_BYTES: usize = 64 << 10;
+/// Rows that are a file's columns take a system call for each of their own columns, however few.
+const MIN_REPACKED_ROWS: usize = 128;
 /// Weights that one thread converts at a time.
 const CONVERTED_WEIGHTS: usize = 1 << 16;
 
@@ -68,6 +70,32 @@ impl StripReader {
             Source::Memory(bytes) if format == weight.shape.format => {
                 out.copy_from_slice(&bytes[start..][..out.len()]);
                 Ok(())
+            }
+            Source::Repacked(_, repack) => {
+                let own_row = weight.shape.row_bytes();
+                let step = rows.len().div_ceil(pool.threads()).max(MIN_REPACKED_ROWS);
+                let fill = |out: &mut [u8], pool: &mut Pool| {
+                    try_for_chunks(pool, out, step * own_row, |index, out| {
+                        repack(rows.start + index * step, out)
+                    })
+                };
+                if format == weight.shape.format {
+                    fill(out, pool)
+                } else {
+                    // Converting takes a few rows at a time, which would be slow to gather.
+                    let mut bytes = try_zeros(rows.len() * own_row)?;
+                    fill(&mut bytes, pool).and_then(|()| {
+                        let shape = Shape { rows: rows.len(), ..weight.shape };
+                        let source = Source::Memory(bytes.into());
+                        convert(
+                            &Weight::new(weight.name.clone(), shape, source),
+                            0,
+                            format,
+                            out,
+                            pool,
+                        )
+                    })
+                }
             }
             _ => convert(weight, rows.start, format, out, pool),
         };

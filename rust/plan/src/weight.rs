@@ -25,6 +25,8 @@ pub enum Role {
     HighPrecision,
     /// A table of embeddings that is never multiplied, and so may stay in its file.
     Lookup,
+    /// It was trained in its block format, so another would only be larger or less accurate.
+    TrainedQuantized,
     Ordinary,
 }
 
@@ -43,6 +45,9 @@ pub struct Weight {
 /// Fills whole rows, from this one on.
 type Derive = dyn Fn(usize, &mut [f32]) -> Result<()> + Send + Sync;
 
+/// Fills whole rows in the weight's own format, from this one on.
+type Repack = dyn Fn(usize, &mut [u8]) -> Result<()> + Send + Sync;
+
 #[derive(Clone)]
 pub enum Source {
     /// The rows themselves.
@@ -50,6 +55,8 @@ pub enum Source {
     Memory(Arc<[u8]>),
     /// What the rows are worked out from, and how.
     Derived(Vec<Extent>, Arc<Derive>),
+    /// The same for rows whose bits are all in files, but in another order.
+    Repacked(Vec<Extent>, Arc<Repack>),
 }
 
 impl Weight {
@@ -84,7 +91,7 @@ impl Weight {
         match &self.source {
             Source::Stored(bytes) => std::slice::from_ref(bytes),
             Source::Memory(_) => &[],
-            Source::Derived(inputs, _) => inputs,
+            Source::Derived(inputs, _) | Source::Repacked(inputs, _) => inputs,
         }
     }
 
@@ -104,6 +111,9 @@ impl Weight {
             }
             Source::Derived(inputs, derive) => {
                 Source::Derived(inputs, Arc::new(move |row, out| derive(first + row, out)))
+            }
+            Source::Repacked(inputs, repack) => {
+                Source::Repacked(inputs, Arc::new(move |row, out| repack(first + row, out)))
             }
         };
         let name = format!("{}[{first}:{}]", self.name, rows.end);
@@ -172,6 +182,11 @@ impl Weight {
             }
             Source::Memory(bytes) => format.dequantize(&bytes[range], out),
             Source::Derived(_, derive) => derive(first, out)?,
+            Source::Repacked(_, repack) => {
+                let mut bytes = try_zeros(range.len())?;
+                repack(first, &mut bytes)?;
+                format.dequantize(&bytes, out);
+            }
         }
         Ok(())
     }

@@ -2,9 +2,10 @@
 
 use fastrand::Rng;
 use rushlight_kernels::{
-    Activation, DeltaShape, DeltaWeights, Format, Heads, Pairing, Rotated, Routing, Shape, Write,
+    Activation, DeltaShape, DeltaWeights, Format, Heads, Pairing, Rotated, Routing, Shape,
+    ShortConvolution, Write,
 };
-use rushlight_plan::{CacheKind, Columns, Op, Plan, Rope, Sizes, Slot, Weight};
+use rushlight_plan::{CacheKind, Columns, Op, Plan, Recurrence, Rope, Sizes, Slot, Weight};
 
 /// The rows of a probe's table of embeddings.
 pub(crate) const VOCABULARY: usize = 64;
@@ -115,24 +116,37 @@ impl Builder {
     pub fn gate(&mut self) -> Slot {
         let (input, slot) = (self.embed(Format::F32, 80), self.slot(40));
         let [from, gates] = [0, 10].map(|start| Columns::strided(input, start, 10, 4, 20));
+        let head_gates = self.embed(Format::F32, 5);
         self.plan.ops.extend([
             Op::Copy { from, out: slot, write: Write::Replace },
             Op::Copy { from: Columns::strided(input, 3, 20, 2, 0), out: slot, write: Write::Add },
             Op::Gate { gates, activation: Activation::Sigmoid, slot },
+            Op::HeadGate { gates: head_gates, slot },
         ]);
         slot
     }
 
     pub fn delta_rule(&mut self, shape: DeltaShape) -> Slot {
-        let (input, out) =
-            (self.embed(Format::F32, shape.input_width()), self.slot(shape.output_width()));
         let weights = DeltaWeights {
             convolution: self.noise(shape.taps * shape.channels()),
             decay_rate: vec![-0.01, -0.1, -0.5, -2.0],
             decay_bias: self.noise(shape.value_heads),
         };
-        let cache = self.plan.cache.add(CacheKind::Recurrent { values: shape.state_len() }, 0);
-        self.plan.ops.push(Op::DeltaRule { input, shape, weights, cache, out });
+        self.recurrent(Recurrence::DeltaRule(shape, weights))
+    }
+
+    /// Its channels are more than a block of threads has.
+    pub fn convolution(&mut self) -> Slot {
+        let (channels, taps) = (300, 4);
+        let (weights, bias) = (self.noise(taps * channels), self.noise(channels));
+        self.recurrent(Recurrence::Convolution(ShortConvolution { weights, bias }))
+    }
+
+    fn recurrent(&mut self, recurrence: Recurrence) -> Slot {
+        let input = self.embed(Format::F32, recurrence.input_width());
+        let out = self.slot(recurrence.output_width());
+        let cache = self.plan.cache.add(CacheKind::Recurrent { values: recurrence.state_len() }, 0);
+        self.plan.ops.push(Op::Recurrent { input, recurrence, cache, out });
         out
     }
 
@@ -149,14 +163,23 @@ impl Builder {
         out
     }
 
-    pub fn attention(&mut self, heads: Heads, window: Option<usize>) -> Slot {
+    pub fn attention(&mut self, heads: Heads, window: Option<usize>, has_sinks: bool) -> Slot {
         let rows = self.embed(Format::F16, heads.qkv_width());
         let out = self.slot(heads.queries * heads.value_dim());
         let cache = self.plan.cache.add(CacheKind::Attention { heads, window, rope: 0 }, 0);
         let frequencies = self.noise((heads.dim - heads.latent.unwrap_or(0)) / 2);
         self.plan.ropes.push(Rope::new(frequencies, Pairing::Halves));
         let scale = 2.0 / (heads.dim as f32).sqrt();
-        self.plan.ops.push(Op::Attention { queries: rows, kv: Some(rows), cache, scale, out });
+        let sinks = self.noise(if has_sinks { heads.queries } else { 0 });
+        let sinks = sinks.into_iter().map(|sink| 4.0 + 3.0 * sink).collect();
+        self.plan.ops.push(Op::Attention {
+            queries: rows,
+            kv: Some(rows),
+            cache,
+            scale,
+            sinks,
+            out,
+        });
         out
     }
 
@@ -172,6 +195,7 @@ impl Builder {
             bias: in_groups.then(|| self.noise(EXPERTS)),
             groups: in_groups.then_some((3, 2)),
             normalize: in_groups,
+            epsilon: 0.1,
             scale: 2.5,
             expert_scales: in_groups.then(|| self.noise(EXPERTS)),
         };

@@ -62,8 +62,10 @@ impl Probe {
             Self::per_head(),
             Self::attention("attention", heads, None),
             Self::attention("attention, windowed", heads, Some(37)),
+            Self::attention_with_sinks("attention, with sinks", heads, None),
             Self::attention("latent attention", latent, None),
             Self::delta_rule("delta rule", 16),
+            Self::convolution(),
             Self::experts("experts", Format::Q6_K, false),
             Self::experts("experts in groups", Format::Q4_K, true),
             Self::experts("experts in Q8_0", Format::Q8_0, false),
@@ -78,13 +80,16 @@ impl Probe {
     }
 
     /// Norms, RoPE, gates and copies.
-    pub fn row_operations() -> [Self; 6] {
+    pub fn row_operations() -> [Self; 7] {
         [
             Self::new("norm", SINGLE, Builder::norms),
             Self::new("rope, adjacent", SINGLE, |b| b.rope(Pairing::Adjacent)),
             Self::new("rope, halves", SINGLE, |b| b.rope(Pairing::Halves)),
             Self::new("gate, SiLU", SINGLE, |b| b.gated(Activation::Silu)),
             Self::new("gate, GELU", SINGLE, |b| b.gated(Activation::Gelu)),
+            Self::new("gate, clamped", SINGLE, |b| {
+                b.gated(Activation::ClampedSwish { alpha: 1.702, limit: 1.5 })
+            }),
             Self::new("gate, apart", SINGLE, Builder::gate),
         ]
     }
@@ -102,7 +107,17 @@ impl Probe {
 
     /// Storing keys and values, attending to them, and shifting them.
     pub fn attention(name: &str, heads: Heads, window: Option<usize>) -> Self {
-        Self { actions: LONG, ..Self::new(name, HALF, move |b| b.attention(heads, window)) }
+        Self { actions: LONG, ..Self::new(name, HALF, move |b| b.attention(heads, window, false)) }
+    }
+
+    /// The same with an attention sink in each head.
+    pub fn attention_with_sinks(name: &str, heads: Heads, window: Option<usize>) -> Self {
+        Self { actions: LONG, ..Self::new(name, HALF, move |b| b.attention(heads, window, true)) }
+    }
+
+    /// A recurrent layer that is a gated convolution.
+    pub fn convolution() -> Self {
+        Self::new("short convolution", SINGLE, Builder::convolution)
     }
 
     /// A recurrent layer whose keys have `key_dim` values.

@@ -14,7 +14,8 @@ pub(super) fn attend(
     table: &[u32],
     result: &mut [f32],
 ) {
-    let PagedAttention { heads, scale } = op;
+    let PagedAttention { heads, scale, has_sinks, .. } = op;
+    let (queries, sinks) = queries.split_at(op.queries_len());
     let (dim, band) = (heads.dim, heads.queries / heads.kv);
     let part_len = cells.len() / (op.first_value_part() + heads.kv);
     let mut scratch = vec![0.0; PAGE_TOKENS * dim];
@@ -25,7 +26,8 @@ pub(super) fn attend(
         let keys = &cells[kv_head * part_len..];
         let values = &keys[op.first_value_part() * part_len..];
         // `out` and `total` are sums with the weights `exp(score - top)`.
-        let (mut top, mut total) = (f32::MIN, 0.0);
+        let (mut top, mut total) =
+            if has_sinks { (sinks[index % heads.queries], 1.0) } else { (f32::MIN, 0.0) };
         for page in first / PAGE_TOKENS..end.div_ceil(PAGE_TOKENS) {
             let seen = first.max(page * PAGE_TOKENS)..end.min((page + 1) * PAGE_TOKENS);
             let place = table[frames + page] as usize * PAGE_TOKENS + seen.start % PAGE_TOKENS;

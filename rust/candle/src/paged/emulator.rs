@@ -37,14 +37,22 @@ pub(super) fn attend<const THREADS: usize>(
     [queries, cells, table]: [&Tensor; 3],
 ) -> Result<Tensor> {
     let arguments = Arguments::new(op, cells.dim(1)?);
-    let Arguments { heads, band, key_quads, value_quads, places, first_value_part, scale } =
+    let Arguments { heads, band, key_quads, value_quads, places, first_value_part, sinks, scale } =
         arguments;
     let [query_quads, cell_quads] = [queries, cells].map(|it| it.elem_count() / 4);
-    let launch =
-        [queries.dim(0)?, arguments.threads(THREADS), query_quads, cell_quads, table.elem_count()];
+    let launch = [op.rows, arguments.threads(THREADS), query_quads, cell_quads, table.elem_count()];
 
     let mut words = launch.map(|count| count as u32).to_vec();
-    words.extend([heads, band, key_quads, value_quads, places, first_value_part, scale.to_bits()]);
+    words.extend([
+        heads,
+        band,
+        key_quads,
+        value_quads,
+        places,
+        first_value_part,
+        sinks,
+        scale.to_bits(),
+    ]);
     for floats in [queries, cells] {
         words.extend(download(&floats.to_dtype(DType::F32)?)?.into_iter().map(f32::to_bits));
     }
@@ -53,5 +61,5 @@ pub(super) fn attend<const THREADS: usize>(
 
     let output = pipe(&mut Command::new(&*PROGRAM), &input);
     let result = output.as_chunks().0.iter().map(|&bytes| f32::from_ne_bytes(bytes)).collect();
-    Ok(Tensor::from_vec(result, op.result_shape(queries.layout()), queries.device())?)
+    Ok(Tensor::from_vec(result, op.result_shape(), queries.device())?)
 }

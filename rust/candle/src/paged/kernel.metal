@@ -13,6 +13,7 @@ struct Arguments {
     uint value_quads;
     uint places;
     uint first_value_part;
+    uint sinks;
     float scale;
 };
 
@@ -46,6 +47,11 @@ kernel void paged_attention(
     // `sums` and `total` have the weights exp(score - top). Fast math has no infinities.
     float top = -FLT_MAX;
     float total = 0.0f;
+    // An attention sink is one more score, with no value. The first SIMD group counts it.
+    if (args.sinks != 0 && group == 0) {
+        top = ((device const float*)queries)[args.sinks + head];
+        total = 1.0f;
+    }
     float4 sums[LANE_QUADS];
     for (uint i = 0; i < LANE_QUADS; i++) {
         sums[i] = float4(0.0f);

@@ -40,12 +40,14 @@ pub(super) struct Arguments {
     /// The positions that a part of the cache has room for.
     pub places: u32,
     pub first_value_part: u32,
+    /// Where the attention sinks start among the queries' values, or 0 if there are none.
+    pub sinks: u32,
     pub scale: f32,
 }
 
 impl Arguments {
     pub fn new(op: PagedAttention, places: usize) -> Self {
-        let PagedAttention { heads, scale } = op;
+        let PagedAttention { heads, scale, has_sinks, .. } = op;
         Self {
             heads: heads.queries as u32,
             band: (heads.queries / heads.kv) as u32,
@@ -53,6 +55,7 @@ impl Arguments {
             value_quads: (heads.value_dim() / 4) as u32,
             places: places as u32,
             first_value_part: op.first_value_part() as u32,
+            sinks: if has_sinks { op.queries_len() as u32 } else { 0 },
             scale,
         }
     }

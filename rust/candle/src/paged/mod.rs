@@ -33,13 +33,13 @@ impl CustomOp3 for PagedAttention {
     fn cpu_fwd(
         &self,
         queries: &CpuStorage,
-        queries_layout: &Layout,
+        _: &Layout,
         cells: &CpuStorage,
         _: &Layout,
         table: &CpuStorage,
         _: &Layout,
     ) -> candle_core::Result<(CpuStorage, Shape)> {
-        let shape = self.result_shape(queries_layout);
+        let shape = self.result_shape();
         let mut result = vec![0.0; shape.elem_count()];
         cpu::attend(*self, queries.as_slice()?, cells.as_slice()?, table.as_slice()?, &mut result);
         Ok((CpuStorage::F32(result), shape))
@@ -49,13 +49,13 @@ impl CustomOp3 for PagedAttention {
     fn metal_fwd(
         &self,
         queries: &candle_core::MetalStorage,
-        queries_layout: &Layout,
+        _: &Layout,
         cells: &candle_core::MetalStorage,
         cells_layout: &Layout,
         table: &candle_core::MetalStorage,
         _: &Layout,
     ) -> candle_core::Result<(candle_core::MetalStorage, Shape)> {
-        let shape = self.result_shape(queries_layout);
+        let shape = self.result_shape();
         let arguments = kernel::Arguments::new(*self, cells_layout.dims()[1]);
         Ok((metal::launch(arguments, [queries, cells, table], &shape)?, shape))
     }

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use candle_core::{Layout, Shape};
+use candle_core::Shape;
 use rushlight_kernels::Heads;
 
 /// The Metal kernel keeps a head's result in registers. This is the size of DeepSeek's latent.
@@ -12,7 +12,8 @@ pub(super) const ROW_WORDS: usize = 3;
 
 /// The operation. Its operands are all [flat](crate::rows::flat):
 ///
-/// - the queries, `[row][head * dim]` in F32;
+/// - the queries, `[row][head * dim]` in F32, and if it `has_sinks` one more row that starts with
+///   each head's attention sink, since candle allows only three operands;
 /// - a layer of the cache, `[part][frame * PAGE_TOKENS][dim]` in F16;
 /// - the [words](PageTable::into_words) of a page table, in U32.
 ///
@@ -21,6 +22,8 @@ pub(super) const ROW_WORDS: usize = 3;
 pub(crate) struct PagedAttention {
     pub heads: Heads,
     pub scale: f32,
+    pub rows: usize,
+    pub has_sinks: bool,
 }
 
 impl PagedAttention {
@@ -36,8 +39,13 @@ impl PagedAttention {
         if self.heads.latent.is_some() { 0 } else { self.heads.kv }
     }
 
-    pub(super) fn result_shape(self, queries: &Layout) -> Shape {
-        (queries.dims()[0], self.heads.queries * self.heads.value_dim()).into()
+    /// The values in the queries, after which any sinks come.
+    pub(super) fn queries_len(self) -> usize {
+        self.rows * self.heads.queries * self.heads.dim
+    }
+
+    pub(super) fn result_shape(self) -> Shape {
+        (self.rows, self.heads.queries * self.heads.value_dim()).into()
     }
 }
 

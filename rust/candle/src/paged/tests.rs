@@ -50,6 +50,7 @@ fn cases() -> Vec<Case> {
         Case { batches: DEEP, ..case("many pages", small) },
         Case { batches: DEEP, window: Some(100), ..case("a window far from the start", small) },
         Case { edit: share_kv, ..case("shared KV", small) },
+        Case { edit: add_sinks, ..case("attention sinks", grouped) },
         Case { edit: enlarge, ..case("activations beyond F16", small) },
     ]
 }
@@ -60,9 +61,21 @@ fn share_kv(plan: &mut Plan) {
     let out = Slot(plan.slots.len());
     plan.slots.push(plan.slots[plan.logits.0]);
     plan.ops.push(Op::KeepOutputs { slots: vec![queries] });
-    plan.ops.push(Op::Attention { queries, kv: None, cache, scale: 2.0 * scale, out });
+    plan.ops.push(Op::Attention {
+        queries,
+        kv: None,
+        cache,
+        scale: 2.0 * scale,
+        sinks: Vec::new(),
+        out,
+    });
     plan.cache.shared_layers.push(1);
     plan.logits = out;
+}
+
+fn add_sinks(plan: &mut Plan) {
+    let Op::Attention { sinks, .. } = &mut plan.ops[1] else { unreachable!() };
+    *sinks = vec![5.0, -3.0, 2.0, 7.0];
 }
 
 fn enlarge(plan: &mut Plan) {

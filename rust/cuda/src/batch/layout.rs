@@ -1,7 +1,7 @@
 //! The shape of a batch, and where each array of its description is.
 
 use crate::abi::Ptr;
-use crate::params::{AttentionTile, DeltaSequence, SplitRow, TopRequest};
+use crate::params::{AttentionTile, RecurrentSequence, SplitRow, TopRequest};
 
 /// All that a pass's launches depend on. Its pointers are relative to `base`.
 #[derive(Clone, Default, PartialEq, Eq, Hash)]
@@ -47,7 +47,7 @@ pub(crate) struct Tiles {
 /// The sequences of a batch, for recurrent layers.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub(crate) struct Sequences {
-    pub start: Ptr<DeltaSequence>,
+    pub start: Ptr<RecurrentSequence>,
     pub count: usize,
     pub of_row: Ptr<u32>,
 }

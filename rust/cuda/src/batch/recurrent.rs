@@ -5,7 +5,7 @@ use rushlight_plan::{PageList, Segment};
 use super::layout::Sequences;
 use super::upload::Upload;
 use crate::frames::frame_of;
-use crate::params::DeltaSequence;
+use crate::params::RecurrentSequence;
 
 /// `group` is the recurrent cache group.
 pub(super) fn describe(batch: &[Segment<'_>], group: usize, upload: &mut Upload) -> Sequences {
@@ -19,7 +19,7 @@ pub(super) fn describe(batch: &[Segment<'_>], group: usize, upload: &mut Upload)
         let saves = upload.words(checkpoints.chain([[tokens - drafts, frame]]).flatten());
         let (row, save_count) = (of_row.len() as u32, segment.checkpoints.len() as u32 + 1);
         of_row.resize(of_row.len() + segment.tokens.len(), sequences.len() as u32);
-        sequences.push(DeltaSequence {
+        sequences.push(RecurrentSequence {
             frame,
             row,
             tokens,

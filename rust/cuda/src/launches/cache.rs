@@ -1,9 +1,9 @@
-//! The launches that read or write the cache: attention, the delta rule, and context shifts.
+//! The launches that read or write the cache: attention, recurrent layers, and context shifts.
 
 use std::ops::Range;
 
-use rushlight_kernels::{DeltaShape, Pairing};
-use rushlight_plan::{CacheKind, CacheLayer, Op, Page, Rope};
+use rushlight_kernels::{DeltaShape, Pairing, ShortConvolution};
+use rushlight_plan::{CacheKind, CacheLayer, Op, Page, Recurrence, Rope};
 
 use super::list::LaunchList;
 use super::rows::{Access, View};
@@ -13,12 +13,14 @@ use crate::driver::Launch;
 use crate::frames::{frame_of, kv_layout};
 use crate::model::Model;
 use crate::params::{
-    ATTENTION_THREADS, AttentionParams, COLUMN_THREADS, DeltaParams, MERGE_SPANS, MergeSpansStep,
-    NONE, PAGE_TOKENS, SHIFT_THREADS, STORE_KV, ShiftParams, StoreKvStep, WARP,
+    ATTENTION_THREADS, AttentionParams, COLUMN_THREADS, ConvolutionParams, DeltaParams,
+    MERGE_SPANS, MergeSpansStep, NONE, PAGE_TOKENS, SHIFT_THREADS, STORE_KV, ShiftParams,
+    StoreKvStep, WARP,
 };
 use crate::programs::Program;
 
 const HAS_KV: &str = "attention has a group with keys and values";
+const HAS_SEQUENCES: &str = "a plan with a state describes its sequences";
 
 impl LaunchList<'_> {
     /// Writes the keys and values at the end of each row of `kv` to their pages.
@@ -40,7 +42,7 @@ impl LaunchList<'_> {
         &mut self,
         (layout, phase): (&Layout, &Phase),
         queries: View,
-        (cache, scale): (CacheLayer, f32),
+        (cache, scale, sinks): (CacheLayer, f32, Ptr<f32>),
         out: View,
     ) {
         let (frames, partials) = (&self.model.frames[cache.group], self.model.scratch.partials);
@@ -51,6 +53,7 @@ impl LaunchList<'_> {
             partials,
             layer: frames.layer(cache.index),
             page_bytes: frames.page_bytes(),
+            sinks,
             tiles: layout.locate(tiles.start),
             words: layout.locate(layout.words),
             query_stride: queries.row_stride as u32,
@@ -64,18 +67,67 @@ impl LaunchList<'_> {
         self.launch((Program::attention(heads), c"attention"), &params, grid, ATTENTION_THREADS);
         if let Some(rows) = tiles.split_rows {
             let out = out.heads(0, heads.value_dim(), heads.queries);
-            let step = MergeSpansStep { out: out.columns(), partials, rows: layout.locate(rows) };
+            let step =
+                MergeSpansStep { out: out.columns(), partials, rows: layout.locate(rows), sinks };
             self.elementwise(MERGE_SPANS, &step, &[], out);
         }
     }
 
     /// The projections of the last batch's draft tokens in one recurrent layer.
-    fn draft_inputs(&self, shape: DeltaShape, layer: usize) -> Ptr<f32> {
-        self.model.scratch.draft_inputs.add(layer * self.model.limits.outputs * shape.input_width())
+    fn draft_inputs(&self, input_width: usize, layer: usize) -> Ptr<f32> {
+        self.model.scratch.draft_inputs.add(layer * self.model.limits.outputs * input_width)
     }
 
     /// `vectors` are the layer's weights.
-    pub fn delta_rule(
+    pub fn recurrent(
+        &mut self,
+        layout: &Layout,
+        input: View,
+        (recurrence, cache, vectors): (&Recurrence, CacheLayer, [Ptr<f32>; 3]),
+        out: View,
+    ) {
+        match recurrence {
+            Recurrence::DeltaRule(shape, _) => {
+                self.delta_rule(layout, input, (*shape, cache, vectors), out);
+            }
+            Recurrence::Convolution(layer) => {
+                self.convolve(layout, input, (layer, cache, vectors), out);
+            }
+        }
+    }
+
+    fn convolve(
+        &mut self,
+        layout: &Layout,
+        input: View,
+        (layer, cache, [weights, bias, _]): (&ShortConvolution, CacheLayer, [Ptr<f32>; 3]),
+        out: View,
+    ) {
+        let frames = &self.model.frames[cache.group];
+        let sequences = layout.sequences.expect(HAS_SEQUENCES);
+        let params = ConvolutionParams {
+            input: input.buffer,
+            out: out.buffer,
+            draft_inputs: self.draft_inputs(layer.input_width(), cache.index),
+            weights,
+            bias,
+            layer: frames.layer(cache.index),
+            page_bytes: frames.page_bytes(),
+            sequences: layout.locate(sequences.start),
+            sequence_of_row: layout.locate(sequences.of_row),
+            words: layout.locate(layout.words),
+            input_stride: input.row_stride as u32,
+            channels: layer.channels() as u32,
+            taps: layer.taps() as u32,
+        };
+        let blocks = layer.channels().div_ceil(COLUMN_THREADS);
+        for (name, count) in [(c"convolve", self.rows), (c"convolution_remember", sequences.count)]
+        {
+            self.launch((Program::Convolution, name), &params, [count, blocks, 1], COLUMN_THREADS);
+        }
+    }
+
+    fn delta_rule(
         &mut self,
         layout: &Layout,
         input: View,
@@ -84,12 +136,12 @@ impl LaunchList<'_> {
     ) {
         let (frames, [convolution, decay_rate, decay_bias]) =
             (&self.model.frames[cache.group], vectors);
-        let sequences = layout.sequences.expect("a plan with a state describes its sequences");
+        let sequences = layout.sequences.expect(HAS_SEQUENCES);
         let params = DeltaParams {
             input: input.buffer,
             prepared: self.model.scratch.delta_prepared,
             out: out.buffer,
-            draft_inputs: self.draft_inputs(shape, cache.index),
+            draft_inputs: self.draft_inputs(shape.input_width(), cache.index),
             convolution,
             decay_rate,
             decay_bias,
@@ -119,12 +171,12 @@ impl LaunchList<'_> {
 pub(crate) fn accept_drafts(model: &Model, layout: &Layout, drafts: Range<usize>) -> Vec<Launch> {
     let mut list = LaunchList::new(model, drafts.len());
     for (index, op) in model.ops.iter().enumerate() {
-        if let &Op::DeltaRule { shape, cache, out, .. } = op {
-            let first =
-                list.draft_inputs(shape, cache.index).add(drafts.start * shape.input_width());
+        if let &Op::Recurrent { ref recurrence, cache, out, .. } = op {
+            let width = recurrence.input_width();
+            let first = list.draft_inputs(width, cache.index).add(drafts.start * width);
             // Their outputs have been used already, and nothing reads them again.
-            let (input, out) = (View::whole(first, shape.input_width()), list.output(out));
-            list.delta_rule(layout, input, (shape, cache, model.weights.vectors(index)), out);
+            let (input, out) = (View::whole(first, width), list.output(out));
+            list.recurrent(layout, input, (recurrence, cache, model.weights.vectors(index)), out);
         }
     }
     list.finish()

@@ -9,7 +9,10 @@ use super::rows::{Access, RowSteps, View};
 use crate::abi::{Field, Ptr};
 use crate::driver::Launch;
 use crate::model::Model;
-use crate::params::{COPY, CopyStep, GATE, GateStep, SCALE, ScaleStep};
+use crate::params::{
+    CLAMPED_GATE, COPY, ClampedGateStep, CopyStep, GATE, GELU, GateStep, SCALE, SIGMOID, SILU,
+    ScaleStep,
+};
 use crate::programs::Program;
 
 pub(super) struct LaunchList<'a> {
@@ -87,9 +90,18 @@ impl<'a> LaunchList<'a> {
 
     /// `out = x * activation(gates)`
     pub fn gate(&mut self, gates: View, x: View, activation: Activation, out: View) {
-        let activation = activation as u32;
-        let step =
-            GateStep { gates: gates.columns(), x: x.columns(), out: out.columns(), activation };
-        self.elementwise(GATE, &step, &[gates, x], out);
+        let (reads, written) = ([gates, x], out);
+        let [gates, x, out] = [gates, x, out].map(View::columns);
+        let activation = match activation {
+            Activation::Silu => SILU,
+            Activation::Gelu => GELU,
+            Activation::Sigmoid => SIGMOID,
+            Activation::ClampedSwish { alpha, limit } => {
+                let step = ClampedGateStep { gates, x, out, alpha, limit };
+                return self.elementwise(CLAMPED_GATE, &step, &reads, written);
+            }
+        };
+        let step = GateStep { gates, x, out, activation: activation as u32 };
+        self.elementwise(GATE, &step, &reads, written);
     }
 }

@@ -133,6 +133,7 @@ impl LaunchList<'_> {
             used: routing.used as u32,
             groups: groups as u32,
             used_groups: used_groups as u32,
+            epsilon: routing.epsilon,
             scale: routing.scale,
             sigmoid: routing.sigmoid,
             normalize: routing.normalize,

@@ -10,9 +10,9 @@ use crate::batch::{Layout, Phase};
 use crate::driver::Launch;
 use crate::model::Model;
 use crate::params::{
-    COLUMN_THREADS, EMBED_THREADS, EmbedParams, HEAD_NORM, HeadNormStep, KeepRowsParams, NORM,
-    NormStep, ROPE, RopeStep, SOFT_CAP, SoftCapStep, TOKEN_CLASSES, TOP_THREADS, TopLogitsParams,
-    TopRequest, WARP,
+    COLUMN_THREADS, EMBED_THREADS, EmbedParams, HEAD_GATE, HEAD_NORM, HeadGateStep, HeadNormStep,
+    KeepRowsParams, NORM, NormStep, ROPE, RopeStep, SOFT_CAP, SoftCapStep, TOKEN_CLASSES,
+    TOP_THREADS, TopLogitsParams, TopRequest, WARP,
 };
 use crate::programs::Program;
 
@@ -72,6 +72,12 @@ impl Pass<'_> {
                     (View { runs: gates.runs, ..list.slot(gates.slot) }, list.output(slot));
                 list.gate(gates, x, activation, x);
             }
+            Op::HeadGate { gates, slot } => {
+                let (gates, x) = (list.slot(gates), list.output(slot));
+                let heads = x.heads(0, x.row_stride / gates.row_stride, gates.row_stride);
+                let step = HeadGateStep { gates: gates.columns(), x: heads.columns() };
+                list.step(HEAD_GATE, &step, Access::Row(x.row_stride));
+            }
             Op::Copy { from, out, write } => {
                 let (x, out) = (View { runs: from.runs, ..list.slot(from.slot) }, list.output(out));
                 list.copy(x, out, write == Write::Add);
@@ -91,16 +97,16 @@ impl Pass<'_> {
                     Access::Row(parts.count * pairs),
                 );
             }
-            Op::Attention { queries, kv, cache, scale, out } => {
+            Op::Attention { queries, kv, cache, scale, out, .. } => {
                 if let Some(kv) = kv {
                     list.store_kv(layout, list.slot(kv), cache);
                 }
                 let (queries, out) = (list.slot(queries), list.output(out));
-                list.attend((layout, self.phase), queries, (cache, scale), out);
+                list.attend((layout, self.phase), queries, (cache, scale, vectors[0]), out);
             }
-            Op::DeltaRule { input, shape, cache, out, .. } => {
+            Op::Recurrent { input, ref recurrence, cache, out } => {
                 let (input, out) = (list.slot(input), list.output(out));
-                list.delta_rule(layout, input, (shape, cache, vectors), out);
+                list.recurrent(layout, input, (recurrence, cache, vectors), out);
             }
             Op::Experts { input, scores, ref routing, ref weights, activation, out, write } => {
                 list.route(list.slot(scores), routing, vectors);

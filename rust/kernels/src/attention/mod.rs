@@ -89,14 +89,15 @@ impl Attention {
     }
 
     /// Attends the queries at the start of each row of `rows` to their sequence's cache.
-    /// `sequences` gives each of the batch's `count` sequences by its index.
+    /// `sequences` gives each of the batch's `count` sequences by its index. `sinks` has each
+    /// query head's attention sink, or is empty.
     pub fn apply<H: History>(
         &mut self,
         cpu: &mut Cpu,
         rows: &[f32],
         sequences: &(impl Fn(usize) -> H + Sync),
         count: usize,
-        layer: Layer,
+        (layer, sinks): (Layer, &[f32]),
         out: &mut [f32],
     ) {
         let (isa, heads, threads) = (cpu.isa, self.heads, cpu.pool.threads());
@@ -149,8 +150,9 @@ impl Attention {
                 }
                 for (head, total) in totals.chunks_exact(record).enumerate() {
                     let at = ((tile.row + token) * heads.queries + first + head) * dim;
+                    let sink = sinks.get(first + head).copied();
                     // SAFETY: only this task has these rows' outputs for these heads.
-                    record::normalize(total, unsafe { out.slice(at..at + dim) });
+                    record::normalize(total, sink, unsafe { out.slice(at..at + dim) });
                 }
             });
         });
@@ -171,7 +173,9 @@ impl Attention {
                     record::merge(total, partial(span));
                 }
                 // SAFETY: only this task has this row's output for this head.
-                record::normalize(total, unsafe { out.slice(at..at + dim) });
+                record::normalize(total, sinks.get(head).copied(), unsafe {
+                    out.slice(at..at + dim)
+                });
             });
         };
         cpu.pool.run(merged.div_ceil(per_task), |task, _| {

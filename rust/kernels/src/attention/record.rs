@@ -62,11 +62,19 @@ pub(super) fn merge(total: &mut [f32], later: &mut [f32]) {
     rescaling.merge(total, values, |value| value, statistics);
 }
 
-/// Writes the result of a record that has taken in every span.
+/// Writes the result of a record that has taken in every span. An attention `sink` is the score of
+/// one more position, whose value is zero.
 #[inline(always)]
-pub(super) fn normalize(record: &[f32], out: &mut [f32]) {
-    let inverse = 1.0 / record[record.len() - 1];
-    update(out, record, |_, x| x * inverse);
+pub(super) fn normalize(record: &[f32], sink: Option<f32>, out: &mut [f32]) {
+    let &[maximum, sum] = record.last_chunk().expect("a record ends with both");
+    let factor = match sink {
+        None => 1.0 / sum,
+        Some(sink) => {
+            let Rescaling { earlier, later } = Rescaling::new(maximum, sink);
+            earlier / (sum * earlier + later)
+        }
+    };
+    update(out, record, |_, x| x * factor);
 }
 
 /// Sets each of `out` to `new(old, x)`. It goes a panel at a time, because the compiler would unroll

@@ -14,7 +14,7 @@ pub enum Write {
 }
 
 /// The activation function of a gated feed-forward layer.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Activation {
     /// `x * sigmoid(x)`
     Silu,
@@ -22,6 +22,10 @@ pub enum Activation {
     Gelu,
     /// `1 / (1 + e^-x)`
     Sigmoid,
+    /// The SwiGLU of gpt-oss: `x * sigmoid(alpha * x)`, where `x` is at most `limit`. It also clamps
+    /// what it gates to within `limit` of 0, and adds 1 to that.
+    #[allow(missing_docs)]
+    ClampedSwish { alpha: f32, limit: f32 },
 }
 
 /// What a matmul does with its sums before they leave the L1 cache.
@@ -92,6 +96,14 @@ pub(crate) fn gate(isa: Isa, activation: Activation, gates: &[f32], ups: &mut [f
         Activation::Silu => gate_by(gates, ups, |x| x, |x| -x),
         Activation::Gelu => gate_by(gates, ups, |x| x, gelu_exponent),
         Activation::Sigmoid => gate_by(gates, ups, |_| 1.0, |x| -x),
+        Activation::ClampedSwish { alpha, limit } => {
+            // Unlike `f32::min`, this keeps a NaN.
+            let capped = |x: f32| if x > limit { limit } else { x };
+            for up in ups.iter_mut() {
+                *up = 1.0 - capped(-capped(*up));
+            }
+            gate_by(gates, ups, capped, |x| -alpha * capped(x));
+        }
     });
 }
 

@@ -242,6 +242,20 @@ impl<'a> Builder<'a> {
         Ok(weight)
     }
 
+    /// Takes a tensor that the architecture reads by itself, and that holds so many of the model's
+    /// `parameters`. Its `name` is complete with its ending.
+    pub fn take_raw(
+        &mut self,
+        name: Name<'_>,
+        shape: &[usize],
+        parameters: usize,
+    ) -> Result<&'a Tensor> {
+        let before = self.plan.parameters;
+        let tensor = self.remove(&self.spell(name, ""), shape)?;
+        self.plan.parameters = before.saturating_add(parameters);
+        Ok(tensor)
+    }
+
     /// Takes a tensor that has several matrices one after another, each with its usual name and its
     /// rows. Adapters and converted files know the matrices by those names.
     pub fn take_fused<const N: usize>(

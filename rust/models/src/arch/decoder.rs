@@ -43,6 +43,9 @@ pub(super) struct Decoder<'a, 'b> {
     pub reorders: bool,
     /// Multiplies the scores of attention.
     pub attention_scale: f32,
+    /// The attention sinks of the layer that is being built, if it has any.
+    pub sinks: Vec<f32>,
+    pub final_norm: Name<'static>,
     /// Multiplies the logits.
     pub logit_scale: f32,
     pub ropes: Vec<Rope>,
@@ -119,6 +122,8 @@ impl<'a, 'b> Decoder<'a, 'b> {
             norm_offset: 0.0,
             reorders: false,
             attention_scale: stated_scale.unwrap_or(1.0 / (heads.dim as f32).sqrt()),
+            sinks: Vec::new(),
+            final_norm: FINAL_NORM,
             logit_scale: 1.0,
             ropes: Vec::new(),
             epsilon: config.positive(EPSILON)?.unwrap_or(1e-6),
@@ -261,6 +266,7 @@ impl<'a, 'b> Decoder<'a, 'b> {
             kv: Some(kv),
             cache,
             scale: self.attention_scale,
+            sinks: std::mem::take(&mut self.sinks),
             out,
         });
         if let Some(window) = window {
@@ -328,7 +334,7 @@ impl<'a, 'b> Decoder<'a, 'b> {
 
     /// Ends with the final norm and the logits, which `cap` may bound.
     pub fn finish(mut self, cap: Option<f32>) -> Result<ModelPlan> {
-        self.norm(FINAL_NORM)?;
+        self.norm(self.final_norm)?;
         self.b.push(Op::States { slot: self.normed });
         if self.logit_scale != 1.0 {
             // The classifier is linear, and its input is shorter than its output.

@@ -5,7 +5,7 @@
 
 use rushlight_kernels::{Activation, DeltaShape, DeltaWeights};
 use rushlight_plan::Role::{HighPrecision, Ordinary, Sensitive};
-use rushlight_plan::{CacheKind, Columns, Dialect, Op, Order, Result, Weight, refuse};
+use rushlight_plan::{CacheKind, Columns, Dialect, Op, Order, Recurrence, Result, Weight, refuse};
 
 use super::builder::Builder;
 use super::decoder::{Branch, Decoder};
@@ -73,7 +73,12 @@ pub(super) fn layer(d: &mut Decoder<'_, '_>, layer: usize, shape: DeltaShape) ->
     let weights = vectors(d, layer, shape)?;
     let cache = d.b.cache(CacheKind::Recurrent { values: shape.state_len() }, layer);
     let out = d.b.slot("delta rule outputs", width);
-    d.b.push(Op::DeltaRule { input, shape, weights, cache, out });
+    d.b.push(Op::Recurrent {
+        input,
+        recurrence: Recurrence::DeltaRule(shape, weights),
+        cache,
+        out,
+    });
     d.live_slots = vec![input];
     d.after_cache_write(layer, out);
 

@@ -25,9 +25,9 @@ impl ExpertNames {
 pub(super) const MLP_EXPERTS: ExpertNames =
     ExpertNames { router: "mlp.gate", experts: "mlp.experts" };
 
-const GATES: Name = Name::new("ffn_gate_exps", "");
-const UPS: Name = Name::new("ffn_up_exps", "");
-const DOWNS: Name = Name::new("ffn_down_exps", "");
+pub(super) const GATES: Name = Name::new("ffn_gate_exps", "");
+pub(super) const UPS: Name = Name::new("ffn_up_exps", "");
+pub(super) const DOWNS: Name = Name::new("ffn_down_exps", "");
 
 pub(super) const USED: Key = Key("expert_used_count", "num_experts_per_tok");
 pub(super) const EXPERT_INNER: Key = Key("expert_feed_forward_length", "moe_intermediate_size");
@@ -42,6 +42,7 @@ pub(super) fn routing(config: &Config, count: Key<'_>, used: Key<'_>) -> Result<
         bias: None,
         groups: None,
         normalize: config.flag(NORMALIZE)?.unwrap_or(false),
+        epsilon: 1e-20,
         scale: 1.0,
         expert_scales: None,
     })
@@ -73,6 +74,19 @@ impl Decoder<'_, '_> {
         layer: usize,
         (scores, routing): (Slot, Routing),
         activation: Activation,
+        out: (Slot, Write),
+    ) -> Result<()> {
+        let weights = self.expert_weights(names.experts, layer, routing.experts)?;
+        self.run_given_experts(weights, layer, (scores, routing), activation, out)
+    }
+
+    /// The same for each expert's gate, up and down projection, which have been taken already.
+    pub fn run_given_experts(
+        &mut self,
+        mut weights: Vec<[Weight; 3]>,
+        layer: usize,
+        (scores, routing): (Slot, Routing),
+        activation: Activation,
         (out, write): (Slot, Write),
     ) -> Result<()> {
         let Routing { experts, used, sigmoid, normalize, scale, .. } = routing;
@@ -89,7 +103,6 @@ impl Decoder<'_, '_> {
         self.b.state(USED, used);
         self.b.state(NORMALIZE, normalize);
 
-        let mut weights = self.expert_weights(names.experts, layer, experts)?;
         self.b.state(EXPERT_INNER, weights[0][0].shape.rows);
         for (expert, three) in weights.iter_mut().enumerate() {
             for (weight, stack) in three.iter_mut().zip([GATES, UPS, DOWNS]) {
@@ -112,7 +125,7 @@ impl Decoder<'_, '_> {
     }
 
     /// Each expert's gate, up and down projection.
-    fn expert_weights(
+    pub fn expert_weights(
         &mut self,
         module: &str,
         layer: usize,

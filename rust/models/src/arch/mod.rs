@@ -9,7 +9,11 @@ mod gemma;
 mod gemma3;
 mod gemma4;
 mod glm4_moe_lite;
+mod gpt_oss;
 mod granite;
+mod interleaved;
+mod lfm2;
+mod lfm3;
 mod llama;
 mod mistral;
 mod mistral3;
@@ -51,6 +55,10 @@ const ARCHITECTURES: &[(&str, &[&str], Architecture)] = &[
     ("phi3", &["phi3"], phi3::plan),
     ("deepseek2", &["deepseek_v2", "deepseek_v3"], deepseek::plan),
     ("deepseek2", &["glm4_moe_lite"], glm4_moe_lite::plan),
+    ("gpt-oss", &["gpt_oss"], gpt_oss::plan),
+    ("lfm2", &["lfm2", "lfm2_vl"], lfm2::plan),
+    ("lfm2moe", &["lfm2_moe"], lfm2::plan),
+    ("lfm3", &["lfm3", "lfm3_vl"], lfm3::plan),
 ];
 
 /// Settings that change the arithmetic in some family, with the value at which they don't.

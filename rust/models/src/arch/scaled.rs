@@ -23,6 +23,7 @@ pub(super) fn fp8_block(config: &Config) -> Result<Option<[usize; 2]>> {
         ("fp8", Some(&[rows, columns])) => Ok(Some([rows, columns])),
         // Mistral's files say so of one scale for a whole matrix.
         ("fp8", None) if is_null(config, "weight_block_size") => Ok(Some([usize::MAX; 2])),
+        ("mxfp4", _) if config.architecture == "gpt_oss" => Ok(None),
         _ => refuse!(
             "the quantization_config of method {method:?} is not supported; only \"fp8\" with a \
              weight_block_size is, so load the original with quantize=, or a GGUF file"

@@ -143,7 +143,14 @@ fn attend_to_shared(
     prepare_queries(d, queries, index, layer)?;
     let out = d.b.slot("attended", width);
     let cache = d.b.share_cache(index, source);
-    d.b.push(Op::Attention { queries, kv: None, cache, scale: d.attention_scale, out });
+    d.b.push(Op::Attention {
+        queries,
+        kv: None,
+        cache,
+        scale: d.attention_scale,
+        sinks: Vec::new(),
+        out,
+    });
     d.attention_out(out, index)
 }
 
