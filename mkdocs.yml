@@ -18,6 +18,7 @@ nav:
       - chats.md
       - structured.md
       - tools.md
+      - search.md
       - fake-model.md
       - web.md
   - Models:

@@ -3,11 +3,12 @@
 
 use std::sync::{Arc, LazyLock};
 
-use rushlight_engine::{Model, Prompt, Resumption, Snapshot};
+use rushlight_engine::{Prompt, Resumption, Snapshot};
 use rushlight_fuzz::model::{self, unless_refused};
+use rushlight_loader::Runner;
 
 /// The one that made the seeds.
-static MODEL: LazyLock<Model> =
+static MODEL: LazyLock<Runner> =
     LazyLock::new(|| model::load("corpus/model.gguf".as_ref()).unwrap());
 
 libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
@@ -26,7 +27,7 @@ libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
     {
         let (tokens, snapshot) = (snapshot.tokens().to_vec(), Some(snapshot.clone()));
         model::generate(
-            &MODEL,
+            MODEL.decoder().unwrap(),
             Prompt { tokens, snapshot, resumes, keep_tokens, ..Prompt::default() },
         );
     }

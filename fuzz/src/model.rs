@@ -4,10 +4,10 @@ use std::path::{Path, PathBuf};
 use std::sync::{Arc, LazyLock};
 use std::task::Waker;
 
-use rushlight_engine::{Generation, Model, Prompt, Request, TokenTable};
-use rushlight_loader::{LoadOptions, LoadedModel};
+use rushlight_engine::{EncoderRequest, Generation, Model, Prompt, RequestHandle, TokenTable};
+use rushlight_loader::{Cores, LoadOptions, LoadedModel, Runner};
 use rushlight_models::Checkpoint;
-use rushlight_plan::{Error, Result};
+use rushlight_plan::{Error, Pooling, Result};
 
 /// A folder for this process's files.
 pub static SCRATCH: LazyLock<PathBuf> = LazyLock::new(|| {
@@ -36,13 +36,14 @@ pub fn unless_refused<T>(result: Result<T>) -> Option<T> {
 }
 
 /// Loads a model with a short context.
-pub fn load(path: &Path) -> Option<Model> {
+pub fn load(path: &Path) -> Option<Runner> {
     let options = LoadOptions {
         cache: SCRATCH.join("cache"),
         context_length: Some(128),
         memory_limit: 1 << 28,
         batch_tokens: 8,
         threads: 1,
+        cores: Arc::new(Cores::new(1)),
         max_concurrency: 1,
         max_queue: None,
         drafting: true,
@@ -63,19 +64,17 @@ pub fn load(path: &Path) -> Option<Model> {
     };
     let model = unless_refused(LoadedModel::load(path, &options, &mut |_, _, _| Ok(())));
     _ = std::fs::remove_dir_all(options.cache);
-    model.map(|loaded| loaded.model)
+    model.map(|loaded| loaded.runner)
 }
 
 /// Generates two tokens.
 pub fn generate(model: &Model, prompt: Prompt) {
     let generation = Generation { max_tokens: Some(2), ..Generation::default() };
-    unless_refused(
-        model.generation(prompt, generation).and_then(|(request, _)| finish(model, request)),
-    );
+    let request = model.generation(prompt, generation);
+    unless_refused(request.and_then(|(request, _)| finish(&model.submit(request, None)?)));
 }
 
-fn finish(model: &Model, request: Request) -> Result<()> {
-    let handle = model.submit(request, None)?;
+fn finish(handle: &RequestHandle) -> Result<()> {
     while handle.poll_end(Waker::noop())?.is_pending() {
         std::thread::yield_now();
     }
@@ -92,7 +91,15 @@ pub fn check(path: &Path) {
         unless_refused(TokenTable::new(Arc::new(tokenizer)).vocabulary());
     }
     let Some(model) = unless_refused(checkpoint.plan()).and_then(|_| load(path)) else { return };
-    generate(&model, Prompt { tokens: vec![0; 3], ..Prompt::default() });
+    let tokens = vec![0; 3];
+    match &model {
+        Runner::Decoder(model) => generate(model, Prompt { tokens, ..Prompt::default() }),
+        Runner::Encoder(model) => {
+            let (texts, modes) = (vec![(tokens, 2)], vec![Pooling::Mean]);
+            let request = EncoderRequest { texts, modes, skipped: 0, continues: false };
+            unless_refused(model.submit(request, None).and_then(|handle| finish(&handle)));
+        }
+    }
     model.close();
 
     let (out, recipe) = (SCRATCH.join("converted.gguf"), "q8_0".parse().unwrap());

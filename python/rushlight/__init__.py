@@ -19,6 +19,7 @@ from ._generate.classify import Classification, ClassifyOptions
 from ._generate.embedding import EmbedOptions
 from ._generate.options import GenerateOptions, PrefillOptions, ResumeOptions
 from ._generate.perplexity import PerplexityOptions
+from ._generate.reranking import Ranked, RerankOptions
 from ._generate.stream import AsyncStream, Stream
 from ._grammar import Grammar
 from ._grammar.vocabulary import Matcher, Vocabulary
@@ -74,7 +75,9 @@ __all__ = [
     "PerplexityOptions",
     "PrefillOptions",
     "Prompt",
+    "Ranked",
     "Reply",
+    "RerankOptions",
     "ResumeOptions",
     "RushlightError",
     "Snapshot",

@@ -7,6 +7,7 @@ from numpy.typing import NDArray
 
 __all__ = [
     "VERSION",
+    "Cores",
     "Coverage",
     "Device",
     "Edits",
@@ -18,6 +19,7 @@ __all__ = [
     "Request",
     "RequestHandle",
     "Sentence",
+    "SentenceSettings",
     "Snapshot",
     "ThreadWakeups",
     "Tokenizer",
@@ -323,6 +325,40 @@ class Tokenizer:
     def decode(self, tokens: list[int], special: bool) -> str: ...
 
 @final
+class Cores:
+    def __new__(cls, count: int) -> Self: ...
+
+@final
+class SentenceSettings:
+    @property
+    def include_prompt(self) -> bool:
+        """Whether the tokens of a prompt are pooled too."""
+    @property
+    def normalize(self) -> bool | None:
+        """Whether an embedding has a length of 1, if the files say."""
+    @property
+    def dimensions(self) -> int | None:
+        """How many of an embedding's values are kept, if not all."""
+    @property
+    def lowercase(self) -> bool: ...
+    @property
+    def max_length(self) -> int | None: ...
+    @property
+    def prompts(self) -> dict[str, str]: ...
+    @property
+    def default_prompt(self) -> str | None: ...
+    @property
+    def scoring_pooling(self) -> str | None:
+        """How a reranker with a classifier pools."""
+    @property
+    def answer_tokens(self) -> list[int]:
+        """For a reranker without one, the token for "relevant", and any for the opposite."""
+    def output_width(self, width: int, scoring: bool) -> int: ...
+    def apply_head(
+        self, vectors: NDArray[np.float32], width: int, scoring: bool
+    ) -> NDArray[np.float32]: ...
+
+@final
 class Model:
     def __new__(
         cls,
@@ -342,7 +378,16 @@ class Model:
         self, prompt: _Prompt, options: Mapping[str, object], matcher: Matcher | None
     ) -> tuple[Request, str]: ...
     def logits(self, tokens: Sequence[int], first: int, salt: str | None) -> Request: ...
-    def embedding(self, tokens: Sequence[int], of_last: bool) -> Request: ...
+    def sentence_settings(self) -> SentenceSettings: ...
+    def embedding(self, tokens: Sequence[int], first: int) -> Request: ...
+    def encode(
+        self,
+        texts: Sequence[tuple[list[int], int]],
+        pooling: str,
+        skipped: int,
+        continues: bool,
+        timeout: float | None,
+    ) -> RequestHandle: ...
     def prefill(self, prompt: _Prompt) -> Request: ...
     def stream_snapshot(
         self, prompt: _Prompt, stream: RequestHandle, generation: str

@@ -16,6 +16,7 @@ from ._generate.options import GenerateOptions, PrefillOptions, ResumeOptions, r
 from ._generate.perplexity import PerplexityOptions
 from ._generate.prompts import fitting_ids, tokenize
 from ._generate.request import Prefill
+from ._generate.reranking import Ranked, RerankOptions, rerank
 from ._generate.stream import AsyncStream, Stream
 from ._generate.waiting import Procedure, arun, block, run, suspend
 from ._grammar.vocabulary import Vocabulary
@@ -199,6 +200,13 @@ class Model(_BaseModel):
         with RequestRecord(self._loaded.totals, "embed", options) as record:
             return run(embedding.embed(self._loaded, texts, options), record)
 
+    def rerank(
+        self, query: str, documents: Iterable[str], **options: Unpack[RerankOptions]
+    ) -> list[Ranked]:
+        """Scores each of `documents` against `query` with a reranker, and lists the best first."""
+        with RequestRecord(self._loaded.totals, "rerank", options) as record:
+            return run(rerank(self._loaded, query, documents, options), record)
+
     def perplexity(self, text: Prompt, **options: Unpack[PerplexityOptions]) -> float:
         """Returns the model's perplexity on a text of any length, which is read in windows."""
         return run(perplexity.perplexity(self._loaded, text, options))
@@ -293,6 +301,14 @@ class AsyncModel(_BaseModel):
         """Returns embeddings: a row for each of a list of texts, or one vector for one string."""
         with RequestRecord(self._loaded.totals, "embed", options) as record:
             return await arun(embedding.embed(self._loaded, texts, options), texts, record)
+
+    async def rerank(
+        self, query: str, documents: Iterable[str], **options: Unpack[RerankOptions]
+    ) -> list[Ranked]:
+        """Scores each of `documents` against `query` with a reranker, and lists the best first."""
+        with RequestRecord(self._loaded.totals, "rerank", options) as record:
+            ranking = rerank(self._loaded, query, documents, options)
+            return await arun(ranking, (query, documents), record)
 
     async def perplexity(self, text: Prompt, **options: Unpack[PerplexityOptions]) -> float:
         """Returns the model's perplexity on a text of any length, which is read in windows."""

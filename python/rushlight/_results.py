@@ -313,11 +313,13 @@ class ModelInfo:
     kv_memory: int
     """The budget in bytes for the KV cache of requests and for the prefix cache."""
     pooling: str = "mean"
-    """The default of `embed`: `"mean"`, `"last"`, `"cls"`, or a mode that it refuses by name."""
+    """How `embed` pools by default, such as `"mean"` or `"cls"`. A reranker has `"rank"`."""
     cache_groups: tuple[CacheGroup, ...] = ()
     """The model's layers, grouped by the kind of KV cache that they keep."""
     chat_format: str | None = None
     """The format in which the model is made to write tool calls, if it has a chat template."""
+    is_encoder: bool = False
+    """Whether the model is an encoder, such as BERT, which can only embed or rerank."""
 
     @property
     def weight_bytes(self) -> int:

@@ -164,7 +164,7 @@ def test_cls_pooling_is_the_first_tokens_state(tmp_path: Path) -> None:
     [
         ({"pooling_mode": "weightedmean"}, "weightedmean"),
         ({"pooling_mode": ["cls", "mean"]}, r"cls\+mean"),
-        ({"pooling_mode_max_tokens": True}, "max_tokens"),
+        ({"pooling_mode_max_tokens": True}, "max"),
     ],
 )
 def test_another_pooling_is_refused_by_name(

@@ -77,6 +77,10 @@ def tokenize(
     tokenizer = model.tokenizer
     if not any_length:
         tokenizer = tokenizer._for_context(model.info.context_length)
+    if model.info.is_encoder and is_chat(items):
+        raise ValueError(
+            "this model is an encoder, which takes no chat and can only embed or rerank"
+        )
     if is_chat(items):
         variables = {"add_generation_prompt": add_generation_prompt, **(template_args or {})}
         return tokenizer._chat.encode(
@@ -88,11 +92,13 @@ def tokenize(
         given = "tools" if tools else "template_args"
         raise ValueError(f"{given} need a prompt that is a list of messages")
     if isinstance(items, str):
-        return tokenizer.encode(items, special=special, add_bos=True), False
-    ids = items.whole() if isinstance(items, _LongPrompt) else items
+        ids = tokenizer.encode(items, special=special, add_bos=True)
+        closing = tokenizer._core.closing() if model.info.is_encoder else None
+        return (ids if closing is None else [*ids, closing]), False
+    listed = items.whole() if isinstance(items, _LongPrompt) else items
     if any_length:
-        return _checks.token_ids(ids, model.info.vocab_size), False
-    return fitting_ids(model, ids), False
+        return _checks.token_ids(listed, model.info.vocab_size), False
+    return fitting_ids(model, listed), False
 
 
 @dataclass(frozen=True, slots=True)

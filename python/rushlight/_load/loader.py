@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass
 from datetime import timedelta
+from functools import cache
 from pathlib import Path
 from typing import Any, TypeAlias, TypedDict
 
@@ -176,6 +177,15 @@ def _name(source: Source) -> str:
     return disk_cache.label(source).partition("?")[0]
 
 
+@cache
+def _cores(process: int) -> _core.Cores:
+    """The cores that the models of a process take turns on.
+
+    The child of a fork needs its own, since the parent's may have been taken at that moment.
+    """
+    return _core.Cores(system.default_threads())
+
+
 def _adapters(options: LoadOptions, progress: Progress) -> list[tuple[Path, float]]:
     given, common = options.get("lora"), options.get("lora_scale")
     common = 1.0 if common is None else _checks.number("lora_scale", common)
@@ -224,6 +234,7 @@ def _core_settings(options: LoadOptions) -> dict[str, object]:
         "cache": system.cache_folder(),
         "context_length": optional("context_length"),
         "threads": system.default_threads(nodes) if threads is None else threads,
+        "cores": _cores(os.getpid()),
         "kernels": options.get("kernels"),
         "mmap": options.get("mmap"),
         "kv_type": options.get("kv_type") or "f16",

@@ -22,11 +22,16 @@ async def embeddings(call: Call) -> Response:
     if (encoding := call.take("encoding_format", str, "float")) not in ("float", "base64"):
         raise ValueError('encoding_format must be "float" or "base64"')
     options: Any = {name: call.take_any(name) for name in ("dimensions", "pooling")}
+    # OpenAI's vectors have a length of 1, and its clients rely on that.
+    options["normalize"] = call.take("normalize", bool, True)
     call.finish()
-    tokens = await call.off_loop(lambda: tokenize(call.model._loaded, texts), texts)
+    tokenized: Any = await call.off_loop(
+        lambda: tokenize(call.model._loaded, texts, options), texts
+    )
+    tokens = [ids for ids, _ in tokenized.inputs]
     # Each id is a Python int in a list, and each value of a vector a float.
     call.allowance.add(40 * sum(map(len, tokens)) + 4 * len(texts) * call.model.info.hidden_size)
-    vectors = await call.model.embed(tokens, timeout=call.limits.seconds, **options)
+    vectors = await call.model.embed(tokenized, timeout=call.limits.seconds, **options)
 
     def entry(index: int, vector: Any) -> str:
         encoded = vector.tolist() if encoding == "float" else base64.b64encode(vector).decode()

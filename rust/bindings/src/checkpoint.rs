@@ -66,7 +66,11 @@ pub fn inspect(
             let weights = plan.resident_weights().map(|weight| weight.shape.bytes()).sum();
             Memory { weights, context_length, kv: context_bytes(&plan.cache, context_length) }
         });
-        let problem = planned.and_then(|_| checkpoint.tokenizer()).err().map(|it| it.to_string());
+        let usable = planned.and_then(|planned| match planned.plan.encoder {
+            Some(_) => checkpoint.sentence_settings(&planned).map(drop),
+            None => Ok(()),
+        });
+        let problem = usable.and_then(|()| checkpoint.tokenizer()).err().map(|it| it.to_string());
         checkpoint.check_unchanged()?;
         let tensors = checkpoint.tensors.iter().map(row).collect();
         let architecture = checkpoint.architecture().to_owned();

@@ -11,6 +11,7 @@ mod memory;
 mod model;
 mod progress;
 mod request;
+mod sentences;
 mod snapshot;
 mod token_lists;
 mod tokenizer;
@@ -36,9 +37,11 @@ mod _core {
     #[pymodule_export]
     use crate::memory::{release_memory, untrack};
     #[pymodule_export]
-    use crate::model::Model;
+    use crate::model::{Cores, Model};
     #[pymodule_export]
     use crate::request::{Request, RequestHandle};
+    #[pymodule_export]
+    use crate::sentences::SentenceSettings;
     #[pymodule_export]
     use crate::snapshot::Snapshot;
     #[pymodule_export]

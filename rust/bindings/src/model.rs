@@ -8,17 +8,20 @@ use std::time::Duration;
 use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
 use pyo3::types::{PyDict, PyTuple};
-use rushlight_engine::{Generation, Mirostat, Prompt, ReasoningMarks, Resumption, Sampling};
+use rushlight_engine::{
+    EncoderRequest, Generation, Mirostat, Prompt, ReasoningMarks, Resumption, Sampling,
+};
 use rushlight_kernels::{KvType, PAGE_TOKENS};
 use rushlight_loader::{Info, LoadOptions, LoadedModel, PackedCache};
 use rushlight_models::RopeOverrides;
-use rushlight_plan::{Pooling, Token};
+use rushlight_plan::{Result, Token};
 
 use crate::device::Device;
 use crate::error::{brief, detached};
 use crate::matcher::Matcher;
 use crate::progress::reporting;
 use crate::request::{Request, RequestHandle};
+use crate::sentences::SentenceSettings;
 use crate::snapshot::Snapshot;
 use crate::tokenizer::Tokenizer;
 
@@ -37,6 +40,18 @@ macro_rules! to_items {
         $(dict.set_item(stringify!($other), $value)?;)*
         Ok(dict)
     }};
+}
+
+/// The cores that a process's models take turns on.
+#[pyclass(frozen, module = "rushlight._core")]
+pub struct Cores(Arc<rushlight_kernels::Cores>);
+
+#[pymethods]
+impl Cores {
+    #[new]
+    fn new(count: usize) -> Self {
+        Self(Arc::new(rushlight_kernels::Cores::new(count)))
+    }
 }
 
 #[pyclass(frozen, module = "rushlight._core")]
@@ -64,6 +79,7 @@ impl Model {
         };
         let device: Option<PyRef<'_, Device>> = options.get_item("device")?.extract()?;
         let device = device.map(|device| device.shared());
+        let cores = Arc::clone(&options.get_item("cores")?.extract::<PyRef<'_, Cores>>()?.0);
         let (base, scale) = options.get_item("rope")?.extract()?;
         let packed_cache = match options.get_item("packed_cache")? {
             cache if cache.is_none() => None,
@@ -72,7 +88,7 @@ impl Model {
         let options = from_items!(options, LoadOptions {
             lora, tokenizer, mlock, cache, context_length, threads, kernels, mmap, kv_memory, memory_limit, max_concurrency, max_queue, batch_tokens, drafting,
             draft_model, numa_nodes, step_delay;
-            packed_cache: packed_cache, quantize: quantize, kv_type: kv_type, device: device, rope: RopeOverrides { base, scale }
+            cores: cores, packed_cache: packed_cache, quantize: quantize, kv_type: kv_type, device: device, rope: RopeOverrides { base, scale }
         });
 
         reporting(py, &progress, |report| LoadedModel::load(&path, &options, report)).map(Self)
@@ -80,6 +96,7 @@ impl Model {
 
     fn info<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyDict>> {
         let info = &self.0.info;
+        let pooling = self.0.sentences.as_ref().ok().and_then(|it| it.pooling.as_deref());
         let formats: BTreeMap<_, _> =
             info.formats.iter().map(|(format, &bytes)| (format.name(), bytes)).collect();
         to_items!(
@@ -89,7 +106,7 @@ impl Model {
                 active_bytes, threads, kernels, mmap, kv_bytes_per_token, kv_memory
             ],
             heads: info.heads.queries, kv_heads: info.heads.kv, head_size: info.heads.dim, formats: formats,
-            pooling: &info.pooling
+            pooling: pooling.unwrap_or("mean"), is_encoder: self.0.runner.encoder().is_some()
         )
     }
 
@@ -132,7 +149,7 @@ impl Model {
     }
 
     fn stats<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyDict>> {
-        let stats = brief(|| self.0.model.stats())?;
+        let stats = brief(|| self.0.runner.stats())?;
         to_items!(
             py,
             stats,
@@ -161,7 +178,7 @@ impl Model {
 
     fn profile<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyDict>> {
         let costs = PyDict::new(py);
-        for (kind, cost) in brief(|| self.0.model.stats())?.profile.costs() {
+        for (kind, cost) in brief(|| self.0.runner.stats())?.profile.costs() {
             let cost: PyResult<_> =
                 to_items!(py, cost, [seconds, serial_seconds, bytes, multiply_adds, fewest_tasks]);
             costs.set_item(kind, cost?)?;
@@ -196,23 +213,45 @@ impl Model {
         });
         let generation = from_items!(options, Generation { negative, max_tokens, stop, ignore_eos, logprobs, close_at_limit, reasoning_tags, reasoning_budget, spell_controls; reasoning: reasoning, sampling: sampling, grammar: grammar });
         let prompt = read_prompt(prompt)?;
-        let (request, text) = detached(py, || self.0.model.generation(prompt, generation))?;
+        let (request, text) =
+            detached(py, || self.0.runner.decoder()?.generation(prompt, generation))?;
         Ok((request.into(), text))
     }
 
     fn logits(&self, tokens: Vec<Token>, first: usize, salt: Option<String>) -> PyResult<Request> {
-        brief(|| self.0.model.logits(Prompt { tokens, salt, ..Prompt::default() }, first))
-            .map(Request::from)
+        brief(|| {
+            self.0.runner.decoder()?.logits(Prompt { tokens, salt, ..Prompt::default() }, first)
+        })
+        .map(Request::from)
     }
 
-    fn embedding(&self, tokens: Vec<Token>, of_last: bool) -> PyResult<Request> {
-        let pooling = if of_last { Pooling::Last } else { Pooling::Mean };
-        brief(|| self.0.model.embedding(tokens, pooling)).map(Request::from)
+    fn sentence_settings(&self) -> PyResult<SentenceSettings> {
+        brief(|| self.0.sentences.clone()).map(SentenceSettings)
+    }
+
+    fn embedding(&self, tokens: Vec<Token>, first: usize) -> PyResult<Request> {
+        brief(|| self.0.runner.decoder()?.embedding(tokens, first)).map(Request::from)
+    }
+
+    fn encode(
+        &self,
+        texts: Vec<(Vec<Token>, usize)>,
+        pooling: &str,
+        skipped: usize,
+        continues: bool,
+        timeout: Option<f64>,
+    ) -> PyResult<RequestHandle> {
+        let encoder = self.0.runner.encoder().expect("only an encoder is asked to encode");
+        brief(|| {
+            let modes = pooling.split('+').map(str::parse).collect::<Result<_>>()?;
+            encoder.submit(EncoderRequest { texts, modes, skipped, continues }, duration(timeout))
+        })
+        .map(RequestHandle)
     }
 
     fn prefill(&self, py: Python<'_>, prompt: &Bound<'_, PyAny>) -> PyResult<Request> {
         let prompt = read_prompt(prompt)?;
-        detached(py, || self.0.model.prefill(prompt)).map(Request::from)
+        detached(py, || self.0.runner.decoder()?.prefill(prompt)).map(Request::from)
     }
 
     fn stream_snapshot(
@@ -222,7 +261,8 @@ impl Model {
         generation: String,
     ) -> PyResult<Request> {
         let prompt = read_prompt(prompt)?;
-        brief(|| self.0.model.stream_snapshot(prompt, &stream.0, generation)).map(Request::from)
+        brief(|| self.0.runner.decoder()?.stream_snapshot(prompt, &stream.0, generation))
+            .map(Request::from)
     }
 
     #[pyo3(signature = (request, timeout, group = None))]
@@ -232,14 +272,13 @@ impl Model {
         timeout: Option<f64>,
         group: Option<u64>,
     ) -> PyResult<RequestHandle> {
-        // A timeout too long to represent is as good as none.
-        let timeout =
-            timeout.and_then(|seconds| Duration::try_from_secs_f64(seconds.max(0.0)).ok());
-        brief(|| self.0.model.submit(request.take().in_group(group), timeout)).map(RequestHandle)
+        let timeout = duration(timeout);
+        brief(|| self.0.runner.decoder()?.submit(request.take().in_group(group), timeout))
+            .map(RequestHandle)
     }
 
     fn close(&self, py: Python<'_>) {
-        py.detach(|| self.0.model.close());
+        py.detach(|| self.0.runner.close());
     }
 }
 
@@ -251,6 +290,11 @@ struct CacheGroupInfo<'py> {
     bytes: usize,
     bytes_per_token: usize,
     window: Option<usize>,
+}
+
+/// A timeout too long to represent is as good as none.
+fn duration(seconds: Option<f64>) -> Option<Duration> {
+    Duration::try_from_secs_f64(seconds?.max(0.0)).ok()
 }
 
 fn read_prompt(prompt: &Bound<'_, PyAny>) -> PyResult<Prompt> {

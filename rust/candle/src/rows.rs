@@ -101,6 +101,7 @@ pub(crate) fn activate(gates: &Tensor, activation: Activation, x: &Tensor) -> Re
     let factors = match activation {
         Activation::Silu => gates.silu()?,
         Activation::Gelu => gates.gelu()?,
+        Activation::ExactGelu => flat(gates)?.gelu_erf()?,
         Activation::Sigmoid => candle_nn::ops::sigmoid(&flat(gates)?)?,
         Activation::ClampedSwish { alpha, limit } => {
             let gates = gates.minimum(limit)?;

@@ -204,7 +204,7 @@ impl CpuExecutor {
             }
             Op::Gated { input, gate, activation, out } => {
                 let (input, out) = slots.pair(input, out);
-                let pair = &matrices[gate..].as_chunks().0[0];
+                let pair = &matrices[gate..gate + 2];
                 if let Some(rounding) = rounding {
                     let input = rounded.map_or(Operand::Floats(input), Operand::Rounded);
                     self.rounded =

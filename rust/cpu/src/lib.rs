@@ -1,5 +1,6 @@
 //! The CPU executor: runs a plan on the vector kernels, with the same bits on every machine.
 
+mod encoder;
 mod executor;
 mod fusion;
 mod kv;
@@ -10,6 +11,7 @@ mod recurrent;
 mod slots;
 mod work;
 
+pub use encoder::CpuEncoder;
 pub use executor::CpuExecutor;
 pub use matrices::Residence;
 pub use packed_cache::PackedCache;

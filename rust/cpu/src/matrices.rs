@@ -6,7 +6,7 @@ use std::sync::Arc;
 use rushlight_files::{Bytes, Extent};
 use rushlight_kernels::{Cpu, Matrix, Packer, Shape};
 use rushlight_plan::{
-    Context, Op, Plan, Progress, Result, RowReader, Source, StripReader, Weight, WeightId,
+    Context, Encoder, Op, Plan, Progress, Result, RowReader, Source, StripReader, Weight, WeightId,
 };
 
 use crate::PackedCache;
@@ -50,7 +50,7 @@ pub(crate) fn load(
     let (mut packed_file, mut mappings) = (None, Mappings::default());
     if let Some(cache) = residence.packed_cache.as_ref().filter(|_| residence.mmap) {
         // A table that is only looked up in is read faster as rows.
-        let mut ids: Vec<_> = plan.ops.iter().flat_map(matmuls).flatten().collect();
+        let mut ids: Vec<_> = all_matmuls(plan).flatten().collect();
         ids.retain(|&id| as_stored(&weights[id]).is_some() || is_repacked(&weights[id]));
         ids.sort_unstable();
         ids.dedup();
@@ -148,6 +148,10 @@ fn is_repacked(weight: &Weight) -> bool {
     matches!(weight.source, Source::Repacked(..))
 }
 
+fn all_matmuls(plan: &Plan) -> impl Iterator<Item = Range<WeightId>> {
+    plan.ops.iter().flat_map(matmuls).chain(plan.encoder.iter().flat_map(Encoder::matmuls))
+}
+
 /// The weights that an operation multiplies by, in runs whose panels the threads divide in order.
 fn matmuls(op: &Op) -> Vec<Range<WeightId>> {
     let each = |ids: Range<WeightId>| ids.map(|id| id..id + 1).collect();
@@ -167,7 +171,7 @@ fn packer(plan: &Plan, copied: &[WeightId], cpu: &Cpu) -> Result<Packer> {
         None => Packer::new(shapes),
         Some(nodes) => {
             let mut first_of_run: Vec<_> = (0..plan.weights.len()).collect();
-            for run in plan.ops.iter().flat_map(matmuls) {
+            for run in all_matmuls(plan) {
                 first_of_run[run.clone()].fill(run.start);
             }
             let runs = copied.chunk_by(|&a, &b| first_of_run[a] == first_of_run[b]);

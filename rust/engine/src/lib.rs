@@ -4,6 +4,8 @@
 
 mod cache;
 mod decode;
+mod encoder;
+mod engine_thread;
 mod model;
 mod output;
 mod output_queue;
@@ -18,6 +20,7 @@ mod stats;
 mod work;
 
 pub use decode::{Logprob, Mirostat, ReasoningMarks, Sampling, TokenTable};
+pub use encoder::{EncoderModel, EncoderOptions, EncoderRequest};
 pub use model::{EngineOptions, Model};
 pub use output::{Finish, Output, Summary};
 pub use output_queue::{FinalOutput, Received, RequestHandle};

@@ -4,11 +4,12 @@ use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use rushlight_kernels::PAGE_TOKENS;
-use rushlight_plan::{CacheGroup, CacheLayout, Error, Pooling, Result, Token, lock};
+use rushlight_plan::{CacheGroup, CacheLayout, Error, Result, Token, lock};
 
 use crate::cache::{CacheOptions, ContextShift};
 use crate::decode::{Collector, MaskPool, TokenDecoder, TokenTable};
 use crate::output_queue::RequestHandle;
+use crate::prompt::check_tokens;
 use crate::request::{Request, Task};
 use crate::scheduler::{Engine, Scheduler};
 use crate::sequence::{Sequence, Wants};
@@ -82,7 +83,7 @@ impl Model {
         self.engine.check()?;
         generation.sampling.validate()?;
         let mut biased = generation.sampling.logit_bias.iter();
-        biased.try_for_each(|&(token, _)| self.check_token(token, "logit_bias"))?;
+        biased.try_for_each(|&(token, _)| self.check_tokens(&[token], "logit_bias"))?;
         if generation.stop.iter().any(String::is_empty) {
             return Err(Error::Invalid("a stop string must not be empty".into()));
         } else if generation.stop.iter().any(|stop| stop.len() >= u32::MAX as usize) {
@@ -153,10 +154,12 @@ impl Model {
         Ok(Request::new(Task::Collect(Collector::Logits(rows)), sequence))
     }
 
-    /// Makes a request for the last hidden states of `tokens`, pooled into one.
-    pub fn embedding(&self, tokens: Vec<Token>, pooling: Pooling) -> Result<Request> {
+    /// Makes a request for the mean of the last hidden states of `tokens`, from the `first` on.
+    pub fn embedding(&self, tokens: Vec<Token>, first: usize) -> Result<Request> {
         let len = tokens.len();
-        let first = if pooling == Pooling::Last { len.saturating_sub(1) } else { 0 };
+        if (1..=first).contains(&len) {
+            return Err(Error::Invalid("the text has no token after its prompt".into()));
+        }
         let prompt = Prompt { tokens, ..Prompt::default() };
         let sequence = self.sequence(prompt, Wants::HiddenStates { first })?;
         self.check_length(len, 0)?;
@@ -272,20 +275,6 @@ impl Model {
     }
 
     fn check_tokens(&self, tokens: &[Token], place: &str) -> Result<()> {
-        if tokens.is_empty() {
-            let cause = "is empty, but the model needs a token to start from";
-            return Err(Error::Invalid(format!("{place} {cause}")));
-        }
-        tokens.iter().try_for_each(|&token| self.check_token(token, place))
-    }
-
-    fn check_token(&self, token: Token, place: &str) -> Result<()> {
-        let size = self.options.vocab_size;
-        if token as usize >= size {
-            return Err(Error::Invalid(format!(
-                "token id {token} in {place} is out of range for a vocabulary of {size}"
-            )));
-        }
-        Ok(())
+        check_tokens(tokens, self.options.vocab_size, place)
     }
 }

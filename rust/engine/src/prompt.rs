@@ -1,7 +1,7 @@
 //! What a caller asks for.
 
 use rushlight_grammar::Matcher;
-use rushlight_plan::Token;
+use rushlight_plan::{Error, Result, Token};
 
 use crate::{ReasoningMarks, Sampling, Snapshot};
 
@@ -64,4 +64,16 @@ pub struct Resumption {
     pub mirostat_mu: Option<f64>,
     /// Whether the token limit has steered any token.
     pub steered: bool,
+}
+
+/// Fails unless there are some `tokens`, all within a vocabulary of this `size`.
+pub(crate) fn check_tokens(tokens: &[Token], size: usize, place: &str) -> Result<()> {
+    let cause = match tokens.iter().find(|&&token| token as usize >= size) {
+        Some(id) => format!("token id {id} in {place} is out of range for a vocabulary of {size}"),
+        None if tokens.is_empty() => {
+            format!("{place} is empty, but the model needs a token to start from")
+        }
+        None => return Ok(()),
+    };
+    Err(Error::Invalid(cause))
 }

@@ -74,6 +74,24 @@ pub(crate) fn gelu_exponent(x: f32) -> f32 {
     -1.595_769_2 * x * (x * x).mul_add(0.044_715, 1.0)
 }
 
+/// `x * P(X < x)` for a standard normal `X`, within about 1e-6. The tail's probability is the
+/// reciprocal of a polynomial's 16th power (Abramowitz and Stegun, 7.1.28), here in powers of `|x|`.
+#[inline(always)]
+pub(crate) fn exact_gelu(x: f32) -> f32 {
+    const TERMS: [f32; 6] =
+        [4.889_064e-5, 3.800_357_5e-5, 3.277_626_3e-3, 2.114_100_6e-2, 4.986_734_7e-2, 1.0];
+    // The tail is below 1e-14 from there on, and the power would soon overflow.
+    let t = if x.abs() > 8.0 { 8.0 } else { x.abs() };
+    let mut power = 5.382_975e-6_f32;
+    for term in TERMS {
+        power = power.mul_add(t, term);
+    }
+    for _ in 0..4 {
+        power *= power;
+    }
+    (t / power).mul_add(-0.5, greater(x, 0.0))
+}
+
 #[inline(always)]
 pub(crate) fn tanh(x: f32) -> f32 {
     1.0 - 2.0 / (1.0 + exp(2.0 * x))
@@ -131,6 +149,19 @@ impl Isa {
         dispatch!(self, |_| max(values))
     }
 
+    /// The dot product of two vectors of one length.
+    pub fn dot(self, a: &[f32], b: &[f32]) -> f32 {
+        assert_eq!(a.len(), b.len());
+        let ((a, a_tail), (b, b_tail)) = (a.as_chunks::<PARTIALS>(), b.as_chunks::<PARTIALS>());
+        dispatch!(self, |_| {
+            let mut partials = [0.0; PARTIALS];
+            for (a, b) in a.iter().zip(b) {
+                partials = std::array::from_fn(|i| a[i].mul_add(b[i], partials[i]));
+            }
+            a_tail.iter().zip(b_tail).fold(sum(&partials), |total, (a, b)| a.mul_add(*b, total))
+        })
+    }
+
     /// Whether every value is finite.
     pub fn all_finite(self, values: &[f32]) -> bool {
         dispatch!(self, |_| reduce(values, 0.0, |sum, x| x.mul_add(0.0, sum), |a, b| a + b) == 0.0)
@@ -162,6 +193,19 @@ mod tests {
         assert_eq!(exp(f32::NEG_INFINITY), 0.0);
         assert_eq!(exp(f32::INFINITY), exp(88.0));
         assert!(exp(f32::NAN).is_nan());
+    }
+
+    #[test]
+    fn exact_gelu_integrates_the_normal_density() {
+        let density = |x: f64| (-x * x / 2.0).exp() / std::f64::consts::TAU.sqrt();
+        let mut probability = 0.0;
+        for step in -12_000..12_000 {
+            let x = f64::from(step) / 1000.0;
+            let error = f64::from(exact_gelu(x as f32)) - x * probability;
+            assert!(error.abs() < 2e-6, "gelu({x}) is off by {error}");
+            probability += (density(x) + 4.0 * density(x + 0.0005) + density(x + 0.001)) / 6000.0;
+        }
+        assert!(exact_gelu(f32::NAN).is_nan());
     }
 
     #[test]

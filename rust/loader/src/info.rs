@@ -32,8 +32,6 @@ pub struct Info {
     pub cache: CacheLayout,
     pub kv_memory: usize,
     pub recommended: Recommended,
-    /// The name of the one that it was trained for, or else `mean`.
-    pub pooling: String,
     /// From a device, for the log.
     pub notes: Vec<String>,
     pub warnings: Vec<String>,
@@ -69,7 +67,6 @@ pub(crate) fn describe(
         cache: plan.cache.clone(),
         kv_memory,
         recommended: checkpoint.recommended()?,
-        pooling: checkpoint.pooling()?.unwrap_or_else(|| "mean".into()),
         notes: Vec::new(),
         warnings: Vec::new(),
     })

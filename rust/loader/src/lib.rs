@@ -4,14 +4,19 @@
 
 mod delayed;
 mod draft;
+mod encoder;
 mod info;
 mod load;
 mod memory;
 mod options;
 mod prepare;
+mod runner;
+mod turns;
 
 pub use info::Info;
 pub use load::LoadedModel;
 pub use memory::{context_bytes, default_context};
 pub use options::LoadOptions;
+pub use runner::Runner;
 pub use rushlight_cpu::PackedCache;
+pub use rushlight_kernels::Cores;

@@ -8,17 +8,17 @@ use std::thread;
 use rushlight_cpu::CpuExecutor;
 use rushlight_engine::{Backend, EngineOptions, Identity, Model, SchedulerOptions, TokenTable};
 use rushlight_kernels::Cpu;
-use rushlight_models::{Checkpoint, ModelPlan, Tokenizer};
+use rushlight_models::{Checkpoint, ModelPlan, SentenceSettings, Tokenizer};
 use rushlight_plan::{
     BatchLimits, Context, Device, DeviceMemory, Error, Executor, KvPool, Op, Progress, Result,
 };
 
-use crate::LoadOptions;
 use crate::delayed::Delayed;
 use crate::draft::{DraftPlan, check_tokenizers};
 use crate::info::{Info, describe};
 use crate::memory::Budget;
 use crate::prepare::prepare;
+use crate::{LoadOptions, Runner, encoder};
 
 /// Rows of logits that a batch has room for even with few streams, for the sake of `logits`.
 const MIN_OUTPUTS: usize = 32;
@@ -26,7 +26,9 @@ const MIN_OUTPUTS: usize = 32;
 /// A model whose engine is running.
 pub struct LoadedModel {
     /// Takes the requests.
-    pub model: Model,
+    pub runner: Runner,
+    /// How it embeds and reranks, or why it can't. A decoder generates either way.
+    pub sentences: Result<Arc<SentenceSettings>>,
     /// Its sizes and settings.
     pub info: Info,
     /// Its tokenizer.
@@ -44,6 +46,16 @@ impl LoadedModel {
         checkpoint.override_rope(options.rope);
         let plan = checkpoint.plan()?;
         options.context_length.map_or(Ok(()), |length| plan.check_context(length))?;
+        let sentences = checkpoint.sentence_settings(&plan).map(Arc::new);
+        if plan.plan.encoder.is_some() {
+            let settings = sentences.clone()?;
+            let (tokenizer, (model, info)) = with_tokenizer(&checkpoint, || {
+                encoder::start(&checkpoint, (plan, &settings), cpu, options, progress)
+            })?;
+            let tokens = Arc::new(TokenTable::new(Arc::clone(&tokenizer) as _));
+            let runner = Runner::Encoder(Box::new(model));
+            return Ok(Self { runner, sentences, info, tokenizer, tokens });
+        }
         let has_logits = !plan.is_embeddings_only;
         let tokens = options.batch_tokens;
         // A guided request has two sequences.
@@ -66,15 +78,9 @@ impl LoadedModel {
         let (draft, draft_tokenizer) =
             options.draft_model.as_ref().map(plan_draft).transpose()?.unzip();
 
-        // A tokenizer takes one thread about as long as a small model's weights take all of them.
-        let (tokenizer, running) = thread::scope(|scope| {
-            let reader = thread::Builder::new().spawn_scoped(scope, || checkpoint.tokenizer());
-            let reader = reader.context("can't start a thread")?;
-            let running = Running::new(&checkpoint, (plan, draft), cpu, limits, options, progress);
-            let tokenizer = reader.join().unwrap_or_else(|panic| resume_unwind(panic));
-            Ok::<_, Error>((Arc::new(tokenizer?), running?))
+        let (tokenizer, running) = with_tokenizer(&checkpoint, || {
+            Running::new(&checkpoint, (plan, draft), cpu, limits, options, progress)
         })?;
-        checkpoint.check_unchanged()?;
         draft_tokenizer.iter().try_for_each(|draft| check_tokenizers(&tokenizer, draft))?;
         let Running { info, identity, backend, kv_memory } = running;
         let engine_options = EngineOptions {
@@ -93,8 +99,23 @@ impl LoadedModel {
         };
         let tokens = Arc::new(TokenTable::new(Arc::clone(&tokenizer) as _));
         let model = Model::start(backend, Arc::clone(&tokens), identity, engine_options)?;
-        Ok(Self { model, info, tokenizer, tokens })
+        Ok(Self { runner: Runner::Decoder(Box::new(model)), sentences, info, tokenizer, tokens })
     }
+}
+
+/// Reads the tokenizer during `load`, since it takes one thread about as long as a small model's
+/// weights take all of them.
+fn with_tokenizer<T>(
+    checkpoint: &Checkpoint,
+    load: impl FnOnce() -> Result<T>,
+) -> Result<(Arc<Tokenizer>, T)> {
+    let both = thread::scope(|scope| {
+        let reader = thread::Builder::new().spawn_scoped(scope, || checkpoint.tokenizer());
+        let (reader, loaded) = (reader.context("can't start a thread")?, load());
+        let tokenizer = reader.join().unwrap_or_else(|panic| resume_unwind(panic));
+        Ok::<_, Error>((Arc::new(tokenizer?), loaded?))
+    })?;
+    checkpoint.check_unchanged().map(|()| both)
 }
 
 /// All of a model but its tokenizer.
@@ -124,6 +145,7 @@ impl Running {
         let device = options.device.as_deref();
         let made_on = format!("{} {}", device.map_or("cpu", Device::name), info.kernels);
         let identity = Identity::new(&info.architecture, &plan, &made_on, &options.cache);
+        info.warnings.append(&mut planned.warnings);
         info.warnings.extend(warning.into_iter().chain(identity.discard_damaged_fingerprint()));
         let (mut kv_memory, mut draft_model) = (budget.kv_memory, None);
         if let Some(draft) = draft {
@@ -145,6 +167,7 @@ impl Running {
             let residence = options.residence(info.mmap);
             let executor = CpuExecutor::new(plan, cpu.clone(), limits, &residence, progress)?;
             info.warnings.extend_from_slice(executor.warnings());
+            let executor = options.taking_turns(executor, &cpu.pool);
             let executor: Box<dyn Executor> = match options.step_delay {
                 Some(delay) => Box::new(Delayed { inner: Box::new(executor), delay }),
                 None => Box::new(executor),

@@ -58,6 +58,16 @@ impl Budget {
         Ok(Self { mmap, kv_memory, context_length })
     }
 
+    /// The budget of an encoder.
+    pub fn without_cache(
+        plan: &Plan,
+        context_length: usize,
+        options: &LoadOptions,
+    ) -> Result<Self> {
+        let weights = plan.resident_weights().map(|weight| weight.shape.bytes()).sum();
+        Ok(Self { mmap: host_memory(weights, 0, options)?.0, kv_memory: 0, context_length })
+    }
+
     /// The frames of each cache group on a device, which allocates them at load. Each group gets
     /// what one context needs, and the rest goes in proportion to what the group could use.
     pub fn frames(self, cache: &CacheLayout, options: &LoadOptions) -> Vec<usize> {

@@ -9,8 +9,9 @@ use serde_json::{Map, Value};
 use crate::config::{Config, RopeOverrides};
 use crate::file::gguf::{Gguf, Metadata};
 use crate::file::{Container, llama2c, read_json, safetensors};
+use crate::sentence::pooling;
 use crate::tokenizer::Stored;
-use crate::{ModelPlan, Recommended, Tensor, Tokenizer, arch, pooling};
+use crate::{ModelPlan, Recommended, SentenceSettings, Tensor, Tokenizer, arch};
 
 /// The sampling options in `generation_config.json`, and after `general.sampling.` in GGUF.
 const SAMPLING: [[&str; 2]; 4] =
@@ -158,12 +159,11 @@ impl Checkpoint {
         Ok(numbers)
     }
 
-    /// How a model for embeddings was trained to pool, if it says: `mean`, `last`, `cls`, or the name
-    /// of a mode that isn't implemented.
-    pub fn pooling(&self) -> Result<Option<String>> {
+    /// How it is meant to embed or rerank. `planned` is its own plan.
+    pub fn sentence_settings(&self, planned: &ModelPlan) -> Result<SentenceSettings> {
         match &self.source {
-            Source::Folder(folder) => pooling::of_folder(folder),
-            _ => Ok(pooling::of_gguf(&self.config)),
+            Source::Folder(folder) => SentenceSettings::of_folder(folder, &self.config, planned),
+            _ => SentenceSettings::of_gguf(&self.config, planned),
         }
     }
 }

@@ -48,6 +48,18 @@ impl Config {
         })
     }
 
+    /// The settings of some other JSON file than `config.json`.
+    pub fn of_json(values: Map<String, Value>) -> Self {
+        let (architecture, rope) = Default::default();
+        Self {
+            dialect: Dialect::Transformers,
+            architecture,
+            values,
+            rope,
+            is_for_embeddings: false,
+        }
+    }
+
     /// The setting's full name in this checkpoint.
     pub fn name(&self, key: Key<'_>) -> String {
         match self.dialect {

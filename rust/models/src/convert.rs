@@ -15,7 +15,7 @@ use rushlight_plan::{
 
 use crate::file::gguf::{self, Entry, Metadata};
 use crate::quantize::Use;
-use crate::{Checkpoint, ModelPlan, Recipe, arch, pooling};
+use crate::{Checkpoint, ModelPlan, Recipe, arch};
 
 /// Entries that describe how the source is stored, or that the tokenizer replaces.
 const LEFT_BEHIND: [&str; 4] = ["split.", "quantize.", "general.alignment", "tokenizer."];
@@ -58,11 +58,8 @@ impl Checkpoint {
         Ok(formats)
     }
 
-    fn metadata(
-        &self,
-        ModelPlan { plan, gguf, .. }: &ModelPlan,
-        recipe: Recipe,
-    ) -> Result<Metadata> {
+    fn metadata(&self, planned: &ModelPlan, recipe: Recipe) -> Result<Metadata> {
+        let ModelPlan { plan, gguf, .. } = planned;
         let (mut metadata, architecture) = (Metadata::default(), gguf.architecture);
         metadata.set("general.architecture", architecture);
         metadata.set("general.type", "model");
@@ -72,14 +69,16 @@ impl Checkpoint {
         metadata.set("general.file_type", recipe.file_type);
         metadata.set("general.quantization_version", 2_usize);
         metadata.copy(&gguf.settings, |key| Some(format!("{architecture}.{key}")));
-        if let Some(mode) = self.pooling()? {
-            metadata.set(&format!("{architecture}.pooling_type"), pooling::gguf_number(&mode)?);
-        }
+        self.sentence_settings(planned)?.state(architecture, &mut metadata)?;
         let named = metadata.values.contains_key("general.name");
         let rows = Some(plan.sizes.vocabulary);
         metadata.copy(&self.vocabulary()?.to_gguf(rows, architecture)?, |key| {
             (key.starts_with("tokenizer.") || key == "general.name" && !named).then(|| key.into())
         });
+        if let Some(encoder) = &plan.encoder {
+            let types = encoder.token_types.len() / plan.sizes.hidden;
+            metadata.set("tokenizer.ggml.token_type_count", types.max(1));
+        }
         Ok(metadata)
     }
 }

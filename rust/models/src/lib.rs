@@ -11,9 +11,9 @@ mod convert;
 mod file;
 mod lora;
 mod model_plan;
-mod pooling;
 mod quantize;
 mod recommended;
+mod sentence;
 mod tokenizer;
 
 pub use checkpoint::Checkpoint;
@@ -22,6 +22,7 @@ pub use file::Tensor;
 pub use model_plan::ModelPlan;
 pub use quantize::Recipe;
 pub use recommended::Recommended;
+pub use sentence::SentenceSettings;
 pub use tokenizer::{
     ChatFormat, EncodeOptions, EncodedInput, GuardedTokens, InputOptions, Tokenizer,
 };

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use rushlight_plan::{Error, Plan, Result};
+use rushlight_plan::{Error, Head, Plan, Pooling, Result};
 
 use crate::file::gguf::Metadata;
 
@@ -18,6 +18,15 @@ pub struct ModelPlan {
     /// Why the context can't be longer than the plan's, if it can't.
     pub(crate) context_limit: Option<&'static str>,
     pub(crate) gguf: AsGguf,
+    pub(crate) classifier: Option<Classifier>,
+    /// What the user should know about the checkpoint.
+    pub warnings: Vec<String>,
+}
+
+/// What turns the hidden states of a text, or of a pair, into a logit for each label.
+pub(crate) struct Classifier {
+    pub pooling: Pooling,
+    pub head: Head,
 }
 
 impl ModelPlan {

@@ -5,7 +5,7 @@ use std::ops::Range;
 use rushlight_kernels::{Heads, KvType};
 
 use crate::weight::Weight;
-use crate::{CacheKind, CacheLayout, Error, Op, Result, Role, Rope, Slot, WeightId};
+use crate::{CacheKind, CacheLayout, Encoder, Error, Op, Result, Role, Rope, Slot, WeightId};
 
 /// The sizes that the rest of the engine needs to know.
 #[derive(Clone, Copy, Debug, Default)]
@@ -28,6 +28,8 @@ pub struct Plan {
     pub ropes: Vec<Rope>,
     pub cache: CacheLayout,
     pub ops: Vec<Op>,
+    /// What an encoder has in place of a cache, operations and slots.
+    pub encoder: Option<Encoder>,
     /// The width of each slot.
     pub slots: Vec<usize>,
     pub logits: Slot,
@@ -56,7 +58,8 @@ impl Plan {
             Op::Experts { routing, weights, .. } => bytes(weights) / routing.experts * routing.used,
             _ => 0,
         };
-        self.ops.iter().map(of_op).sum()
+        let of_encoder = self.encoder.iter().flat_map(Encoder::matmuls).map(|ids| bytes(&ids));
+        self.ops.iter().map(of_op).chain(of_encoder).sum()
     }
 
     /// Chooses how the KV cache stores its values.

@@ -14,16 +14,20 @@ Part: TypeAlias = Literal["model", "tokenizer", "adapter"]
 
 WHOLE, INDEX = "model.safetensors", "model.safetensors.index.json"
 _SETTINGS = {
-    "1_Pooling/config.json",
     "additional_chat_templates/tool_use.jinja",
     "chat_template.json",
     "chat_template.jinja",
     "config.json",
+    "config_sentence_transformers.json",
     "generation_config.json",
+    "modules.json",
+    "sentence_bert_config.json",
     "special_tokens_map.json",
     "tokenizer.json",
     "tokenizer_config.json",
 }
+# sentence-transformers saves each step after the transformer in a folder such as `2_Dense`.
+_MODULE_FILE = re.compile(r"\d+_\w+/(config\.json|model\.safetensors)")
 _ADAPTER = ["adapter_config.json", "adapter_model.safetensors"]
 _GGUF = re.compile(r"(?P<stem>.*?)(-\d{5}-of-(?P<parts>\d{5}))?\.gguf", re.IGNORECASE)
 # Image encoders and importance matrices are no models. A model that was quantized with such a
@@ -62,6 +66,7 @@ def choose(reference: HubReference, listing: Collection[str], part: Part) -> Cho
     names_gguf = reference.tag or reference.file.lower().endswith(".gguf")
     if not names_gguf and "/" not in reference.file and needed and set(needed) <= set(listing):
         files = {*needed, *(_SETTINGS.intersection(listing) if part != "adapter" else ())}
+        files.update(filter(_MODULE_FILE.fullmatch, listing if part == "model" else ()))
         return Choice(sorted(files - {WHOLE}), [WHOLE] * (WHOLE in files), "")
     if not (models := _gguf_models(listing)):
         advice = f"leave out :{reference.tag}" if reference.tag else "name the repository alone"

@@ -96,6 +96,7 @@ impl<'a> LaunchList<'a> {
             Activation::Silu => SILU,
             Activation::Gelu => GELU,
             Activation::Sigmoid => SIGMOID,
+            Activation::ExactGelu => unreachable!("only encoders have it, and they run on the CPU"),
             Activation::ClampedSwish { alpha, limit } => {
                 let step = ClampedGateStep { gates, x, out, alpha, limit };
                 return self.elementwise(CLAMPED_GATE, &step, &reads, written);

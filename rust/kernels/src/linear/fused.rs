@@ -75,11 +75,11 @@ impl Linear {
         &mut self,
         cpu: &mut Cpu,
         x: Operand<'_>,
-        pair: &[Matrix; 2],
+        matrices: &[Matrix],
         activation: Activation,
         rounding: Rounding,
     ) -> Rounded {
-        let (matmul, rows) = self.prepare(cpu, x, pair, Epilogue::Gate(activation));
+        let (matmul, rows) = self.prepare(cpu, x, matrices, Epilogue::of(matrices, activation));
         let columns = matmul.strides[1];
         // A panel's outputs are one run of the next matmul's input, whose tiles have the same rows.
         let (_, out) = self.next_inputs.writer(cpu.isa, rounding, columns);

@@ -86,16 +86,17 @@ impl Linear {
         self.run_single_group(cpu, x, parts, Epilogue::Store(write), Some(panels), out);
     }
 
-    /// Computes `activation(gate * x) * (up * x)` for each row of `x`.
+    /// Computes `activation(gate * x) * (up * x)` for each row of `x`, if `matrices` are a gate and
+    /// an up projection. With one matrix it is `activation(up * x)`.
     pub fn gated(
         &mut self,
         cpu: &mut Cpu,
         x: &[f32],
-        pair: &[Matrix; 2],
+        matrices: &[Matrix],
         activation: Activation,
         out: &mut [f32],
     ) {
-        self.run_single_group(cpu, x, pair, Epilogue::Gate(activation), None, out);
+        self.run_single_group(cpu, x, matrices, Epilogue::of(matrices, activation), None, out);
     }
 
     /// Multiplies each head of each of `rows` by its own matrix. Heads divide the rows of `x` and

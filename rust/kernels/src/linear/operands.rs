@@ -1,7 +1,7 @@
 //! The operands of a matmul, and what becomes of its results.
 
 use crate::Matrix;
-use crate::math::{exp, exp_each, gelu_exponent};
+use crate::math::{exact_gelu, exp, exp_each, gelu_exponent};
 use crate::simd::{Isa, dispatch};
 
 /// What an operation does with the values already in its output.
@@ -26,6 +26,23 @@ pub enum Activation {
     /// what it gates to within `limit` of 0, and adds 1 to that.
     #[allow(missing_docs)]
     ClampedSwish { alpha: f32, limit: f32 },
+    /// GELU by the error function. Only encoders have it, so CUDA's kernels don't.
+    ExactGelu,
+}
+
+impl Activation {
+    /// Applies it to each value in place.
+    pub fn apply(self, isa: Isa, values: &mut [f32]) {
+        const CHUNK: usize = 256;
+        if self == Self::ExactGelu {
+            return dispatch!(isa, |_| values.iter_mut().for_each(|x| *x = exact_gelu(*x)));
+        }
+        for values in values.chunks_mut(CHUNK) {
+            let mut results = [1.0; CHUNK];
+            gate(isa, self, values, &mut results[..values.len()]);
+            values.copy_from_slice(&results[..values.len()]);
+        }
+    }
 }
 
 /// What a matmul does with its sums before they leave the L1 cache.
@@ -35,6 +52,8 @@ pub(crate) enum Epilogue {
     Store(Write),
     /// Writes `activation(first) * second`, from the results of a group's two matrices.
     Gate(Activation),
+    /// Writes the activation of the results of a group's one matrix.
+    Activate(Activation),
 }
 
 /// Input rows that are multiplied by the same matrices: a whole batch, one head's, or one expert's.
@@ -83,6 +102,15 @@ impl<'a> GroupedMatmul<'a> {
 }
 
 impl Epilogue {
+    /// For the first half of a feed-forward block, which has a gate or has none.
+    pub fn of(matrices: &[Matrix], activation: Activation) -> Self {
+        match matrices.len() {
+            1 => Self::Activate(activation),
+            2 => Self::Gate(activation),
+            count => panic!("a feed-forward block doesn't start with {count} matrices"),
+        }
+    }
+
     /// Those of a group's matrices whose rows are the columns of the output.
     pub fn outputs(self, parts: &[Matrix]) -> &[Matrix] {
         if matches!(self, Self::Gate(_)) { &parts[..1] } else { parts }
@@ -104,6 +132,8 @@ pub(crate) fn gate(isa: Isa, activation: Activation, gates: &[f32], ups: &mut [f
             }
             gate_by(gates, ups, capped, |x| -alpha * capped(x));
         }
+        Activation::ExactGelu =>
+            ups.iter_mut().zip(gates).for_each(|(up, &x)| *up *= exact_gelu(x)),
     });
 }
 

@@ -138,6 +138,10 @@ impl Tasks {
                     gate(isa, activation, first.as_flattened(), second.as_flattened_mut());
                     (second, Write::Replace)
                 }
+                Epilogue::Activate(activation) => {
+                    activation.apply(isa, first.as_flattened_mut());
+                    (first, Write::Replace)
+                }
             };
             if let Some(rounded) = rounded {
                 // SAFETY: only this task has this panel of this tile.
@@ -162,7 +166,7 @@ impl<'a> Task<'a> {
                 let written = start + panel * PANEL..start + shape.rows.min((panel + 1) * PANEL);
                 assert!(written.end <= matmul.strides[1]);
                 let matrices = match matmul.epilogue {
-                    Epilogue::Store(_) => std::slice::from_ref(part),
+                    Epilogue::Store(_) | Epilogue::Activate(_) => std::slice::from_ref(part),
                     Epilogue::Gate(_) => parts,
                 };
                 return Self { tile, matrices, panel, written };

@@ -13,7 +13,7 @@ use super::names::Name;
 use super::scaled;
 use crate::config::{Config, Key};
 use crate::file::gguf::Encode;
-use crate::model_plan::AsGguf;
+use crate::model_plan::{AsGguf, Classifier};
 use crate::{ModelPlan, Tensor};
 
 /// Norms, biases and the like are held several times over. The largest models have a fifth of this.
@@ -33,6 +33,9 @@ pub(super) struct Builder<'a> {
     needs_converting: bool,
     /// Whether the checkpoint was saved for embeddings, and so may have no classifier.
     pub is_for_embeddings: bool,
+    /// A reranker's head.
+    pub classifier: Option<Classifier>,
+    pub warnings: Vec<String>,
     /// The values of all the vectors that have been taken.
     vector_values: usize,
 }
@@ -63,6 +66,8 @@ impl<'a> Builder<'a> {
             gguf,
             needs_converting: false,
             is_for_embeddings: is_bare || config.is_for_embeddings,
+            classifier: None,
+            warnings: Vec::new(),
             vector_values: 0,
         })
     }
@@ -318,8 +323,8 @@ impl<'a> Builder<'a> {
             );
         }
         let plan = Plan { sizes, ropes, logits, ..self.plan };
-        let (needs_converting, gguf) = (self.needs_converting, self.gguf);
-        Ok(ModelPlan { plan, needs_converting, gguf, ..ModelPlan::default() })
+        let Self { needs_converting, gguf, classifier, warnings, .. } = self;
+        Ok(ModelPlan { plan, needs_converting, gguf, classifier, warnings, ..ModelPlan::default() })
     }
 
     /// transformers leaves the ending off a stack of experts.

@@ -345,7 +345,9 @@ impl<'a, 'b> Decoder<'a, 'b> {
         // GGUF says that embeddings are tied by leaving the classifier out.
         let may_tie = config.flag(TIED)?.unwrap_or(config.dialect == Dialect::Gguf);
         let is_embeddings_only = b.peek(CLASSIFIER).is_none()
-            && (b.is_for_embeddings && !may_tie || config.flag(EMBEDDINGS_ONLY)? == Some(true));
+            && (b.is_for_embeddings && !may_tie
+                || b.classifier.is_some()
+                || config.flag(EMBEDDINGS_ONLY)? == Some(true));
         let parts = if is_embeddings_only {
             // A plan always ends in logits. The engine refuses requests for these.
             b.state(EMBEDDINGS_ONLY, true);

@@ -1,9 +1,11 @@
 //! Architectures. Each is one function from settings and tensors to a plan, and a line in the table.
 
 mod builder;
+mod classifier;
 mod decoder;
 mod deepseek;
 mod delta_net;
+mod encoder;
 mod experts;
 mod gemma;
 mod gemma3;
@@ -59,6 +61,9 @@ const ARCHITECTURES: &[(&str, &[&str], Architecture)] = &[
     ("lfm2", &["lfm2", "lfm2_vl"], lfm2::plan),
     ("lfm2moe", &["lfm2_moe"], lfm2::plan),
     ("lfm3", &["lfm3", "lfm3_vl"], lfm3::plan),
+    ("bert", &["bert", "roberta", "xlm-roberta", "camembert"], encoder::bert::plan),
+    ("modern-bert", &["modernbert"], encoder::modern_bert::plan),
+    ("nomic-bert", &["nomic_bert"], encoder::nomic_bert::plan),
 ];
 
 /// Settings that change the arithmetic in some family, with the value at which they don't.
@@ -100,6 +105,9 @@ fn find(config: &Config) -> Result<(&'static str, Architecture)> {
 /// `family` is the architecture's name in GGUF.
 fn refuse_what_is_not_implemented(config: &Config, family: &str) -> Result<()> {
     NEUTRAL.iter().try_for_each(|&(key, value)| config.only(key, value))?;
+    if encoder::FAMILIES.contains(&family) {
+        return Ok(());
+    }
     if !family.starts_with("granite") {
         let multipliers =
             [granite::EMBEDDING_SCALE, granite::RESIDUAL_SCALE, granite::LOGIT_DIVISOR];

@@ -6,7 +6,7 @@ use rushlight_plan::Result;
 use super::builder::Builder;
 use super::decoder::{Decoder, HEAD_SIZE, grouped_heads};
 use super::names::{ATTENTION_NORM, FFN_NORM};
-use super::{qwen2, rope};
+use super::{classifier, qwen2, rope};
 use crate::ModelPlan;
 use crate::config::Config;
 
@@ -26,5 +26,6 @@ pub(super) fn plan(mut config: Config, b: Builder<'_>) -> Result<ModelPlan> {
         let ffn = d.feed_forward(layer, Activation::Silu)?;
         d.add(ffn);
     }
+    classifier::of_decoder(&config, &mut d.b, d.sizes.hidden)?;
     d.finish(None)
 }
