@@ -241,6 +241,7 @@ fn add_experts(d: &mut Decoder<'_, '_>, layer: usize) -> Result<()> {
     routing.normalize |= config.get(experts::NORMALIZE).is_none();
     (routing.sigmoid, routing.epsilon) = (true, 1e-6);
     routing.scale = config.positive(EXPERT_SCALE)?.unwrap_or(1.0);
+    let scores = d.route(EXPERTS, layer, routing.experts)?;
     let name = CHOICE_BIAS.at(layer);
     let is_usual = config.dialect == Dialect::Transformers || d.b.peek(name).is_some();
     if config.flag(Key("", "use_expert_bias"))?.unwrap_or(is_usual) {
@@ -250,6 +251,5 @@ fn add_experts(d: &mut Decoder<'_, '_>, layer: usize) -> Result<()> {
     d.b.state_vector(name, "", &routing.bias.clone().unwrap_or(vec![0.0; routing.experts]));
     d.b.state(GATING, SIGMOID);
     d.b.state(EXPERT_SCALE, routing.scale);
-    let scores = d.route(EXPERTS, layer, routing.experts)?;
     d.run_experts(EXPERTS, layer, (scores, routing), Activation::Silu, (d.x, Write::Add))
 }
