@@ -16,7 +16,7 @@ use crate::file::gguf::Encode;
 use crate::model_plan::{AsGguf, Classifier};
 use crate::{ModelPlan, Tensor};
 
-/// Norms, biases and the like are held several times over. The largest models have a fifth of this.
+/// Norms, biases and the like are held several times over. gpt-oss-120b has 60% of this.
 const MAX_VECTOR_VALUES: usize = 1 << 26;
 /// Each expert has three matrices in each layer, which gives the largest models a fifth of this.
 const MAX_MATRICES: usize = 1 << 19;
