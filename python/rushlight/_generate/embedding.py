@@ -29,16 +29,16 @@ class EmbedOptions(TypedDict, total=False):
     """The keyword arguments of `Model.embed`."""
 
     prompt_name: str | None
-    """Puts one of the model's own prompts, such as `"query"`, before each text."""
+    """The name of one of the model's own prompts, such as `"query"`, to put before each text."""
     prompt: str | None
-    """Puts this text before each, in place of any prompt that the model has by default."""
+    """A prefix for each text, in place of any prompt that the model has by default."""
     truncate: bool
-    """Cuts a text that is too long for the model. By default such a text is an error."""
+    """Whether to cut a text that is too long for the model, instead of raising."""
     pooling: Literal["mean", "last", "cls", "max", "mean_sqrt_len_tokens", "weightedmean"] | None
     """How hidden states are pooled: by default as the model was trained, or else the mean. A
     decoder has only the first three modes."""
     dimensions: int | None
-    """Truncates each vector to this many values, for models that were trained to allow that."""
+    """How many values of each vector to keep, for models that were trained to allow that."""
     normalize: bool | None
     """Whether each vector has a length of 1. By default it has, unless the model is an encoder
     whose `modules.json` doesn't normalize."""

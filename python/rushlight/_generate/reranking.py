@@ -32,27 +32,27 @@ _QWEN3_INSTRUCTION = "Given a web search query, retrieve relevant passages that 
 
 @dataclass(frozen=True, slots=True)
 class Ranked:
-    """One document in the result of `rerank`."""
+    """One document in the result of `Model.rerank`."""
 
     index: int
     """The document's place in the list that was given."""
     score: float
-    """Higher is more relevant. It is the score of sentence-transformers' `CrossEncoder.predict`."""
+    """The document's relevance, as `CrossEncoder.predict` scores it. Higher is more relevant."""
 
 
 class RerankOptions(TypedDict, total=False):
-    """The options of `rerank`."""
+    """The keyword arguments of `Model.rerank`."""
 
     top_n: int | None
-    """Returns only so many of the best documents. By default it returns all."""
+    """How many of the best documents to return: by default, all of them."""
     truncate: bool
-    """Cuts a pair that is too long for the model. By default such a pair is an error."""
+    """Whether to cut a query and a document that are too long together, instead of raising."""
     instruction: str | None
-    """Tells Qwen3-Reranker what relevant means. A cross-encoder reads it before the query."""
+    """A text that tells Qwen3-Reranker what is relevant. A cross-encoder reads it first."""
     timeout: float | None
     """The limit in seconds for all the documents, queueing included."""
     request_id: str | None
-    """Names the call in its log record and its span. By default a random one."""
+    """The call's id in its log record and its span. By default, a random one."""
 
 
 def rerank(
