@@ -393,7 +393,12 @@ class Model:
         self, prompt: _Prompt, stream: RequestHandle, generation: str
     ) -> Request: ...
     def submit(
-        self, request: Request, timeout: float | None, group: int | None = None
+        self,
+        request: Request,
+        timeout: float | None,
+        group: int | None = None,
+        priority: int = 0,
+        paced: bool = False,
     ) -> RequestHandle: ...
     def close(self) -> None: ...
 

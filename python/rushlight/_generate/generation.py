@@ -139,11 +139,14 @@ class Generation(PendingRequest):
         self._state = ResumeState(
             settled, chat, len(tokens), 0, turn.calls, reasoning=marks, begun=turn.begun
         )
-        self._follow_script(self._copied_prompt(), self._given, turn.grammar)
+        self._follow_script(self._copied_prompt, self._given, turn.grammar)
         return self._engine_request()
 
     def _follow_script(
-        self, prompt: str | list[Any], given: Mapping[str, object], grammar: Grammar | None
+        self,
+        copy_prompt: Callable[[], str | list[Any]],
+        given: Mapping[str, object],
+        grammar: Grammar | None,
     ) -> None:
         """In a fake model, replaces the turn's grammar with one that allows only the next reply."""
         # The engine is about to refuse a prompt that leaves no room, which should use no reply.
@@ -153,7 +156,7 @@ class Generation(PendingRequest):
         ):
             return
         # Preparing may start anew, and must not take a second reply then.
-        self._scripted = self._scripted or self._model.script(prompt, given)
+        self._scripted = self._scripted or self._model.script(copy_prompt(), given)
         self._constraint, state = grammar, self._state
         if (text := self._scripted(grammar, state.calls, state.begun)) is not None:
             dictated = Grammar.choice([state.begun + text])
@@ -231,7 +234,8 @@ class Generation(PendingRequest):
         if received["flushed"]:
             state = replace(state, flushed_at=len(prompt["tokens"]))
         core = self._model.core
-        return core.submit(core.stream_snapshot(prompt, request, state.to_json()), timeout)
+        prepared = core.stream_snapshot(prompt, request, state.to_json())
+        return core.submit(prepared, timeout, priority=state.options["priority"])
 
     def chunk(self, output: _core._Output, reported: list[Logprob] | None) -> Chunk:
         """Turns one piece of the engine's output, and its logprobs, into a `Chunk`."""
@@ -301,10 +305,11 @@ class Generation(PendingRequest):
             return None
         limit, begun = options["timeout"], self._begun
 
-        def time_left() -> float | None:
-            return None if limit in (None, math.inf) else limit - (time.monotonic() - begun)
+        def submit(request: _core.Request) -> _core.RequestHandle:
+            left = None if limit in (None, math.inf) else limit - (time.monotonic() - begun)
+            return self._model.core.submit(request, left, None, options["priority"], self.paced)
 
-        return prompt_logprobs(self._model, tokens, options["logprobs"] or 0, time_left)
+        return prompt_logprobs(self._model, tokens, options["logprobs"] or 0, submit)
 
     def logprob_table(self, output: _core._Output) -> logprobs.LogprobTable | None:
         """Returns the packed logprobs of a chunk or a reply, if they were asked for."""
@@ -318,7 +323,8 @@ class Sibling(Generation):
     """Another choice of a generation that has been prepared, which differs only in its seed."""
 
     def __init__(self, first: Generation, seed: int | None) -> None:
-        super().__init__(first._model, [], {"seed": seed, "timeout": first._given.get("timeout")})
+        shared = {name: first._given.get(name) for name in ("timeout", "priority")}
+        super().__init__(first._model, [], {"seed": seed, **shared})
         self._first = first
         self.record.request_id = first.record.request_id
 
@@ -330,9 +336,7 @@ class Sibling(Generation):
         state, tokens = first._state, first._engine_prompt["tokens"]
         calls = state.calls and replace(state.calls, key=call_key(seed, tokens))
         self._state = replace(state, options={**state.options, "seed": seed}, calls=calls)
-        self._follow_script(
-            first._copied_prompt(), {**first._given, "seed": seed}, first._constraint
-        )
+        self._follow_script(first._copied_prompt, {**first._given, "seed": seed}, first._constraint)
         return self._engine_request()
 
     def _inputs(self) -> object:

@@ -31,6 +31,8 @@ class PrefillOptions(TypedDict, total=False):
     """Only requests with equal salts share cached prefixes."""
     timeout: float | None
     """The limit in seconds for the whole request, queueing included."""
+    priority: int | None
+    """A request with a lower number goes first, and may preempt others: 0 by default."""
 
 
 class ResumeOptions(TypedDict, total=False):
@@ -41,6 +43,7 @@ class ResumeOptions(TypedDict, total=False):
     seed: int | None
     cache_salt: str | None
     timeout: float | None
+    priority: int | None
     request_id: str | None
 
 
@@ -172,6 +175,10 @@ def _one_of(first: str, second: str, name: str, value: object) -> str:
     return str(value)
 
 
+def check_priority(name: str, value: object) -> int:
+    return _checks.integer(name, value, low=-(2**63))
+
+
 def _salt(name: str, value: object) -> str:
     # The prefix cache keeps and compares salts, so a long one is replaced by its digest.
     if len(salt := _checks.instance(name, value, str)) > _LONGEST_SALT:
@@ -220,6 +227,7 @@ _OPTIONS: dict[str, tuple[Callable[[str, object], object], object]] = {
     "cache_salt": (_salt, None),
     "template_args": (_variables, None),
     "timeout": (_checks.seconds, None),
+    "priority": (check_priority, 0),
     "request_id": (_checks.request_id, None),
 }
 

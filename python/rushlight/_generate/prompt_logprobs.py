@@ -7,6 +7,7 @@ import os
 import struct
 from collections.abc import Callable
 
+from .. import _core
 from .._load.loader import LoadedModel
 from .logprobs import MAX_IN_REPLY, LogprobTable, check_size
 from .waiting import Procedure, finite
@@ -16,7 +17,10 @@ _ROWS = 64
 
 
 def prompt_logprobs(
-    model: LoadedModel, tokens: list[int], alternatives: int, time_left: Callable[[], float | None]
+    model: LoadedModel,
+    tokens: list[int],
+    alternatives: int,
+    submit: Callable[[_core.Request], _core.RequestHandle],
 ) -> Procedure[LogprobTable]:
     """Returns a row for each token. Nothing predicts the first, so its row has NaN."""
     import numpy as np
@@ -27,7 +31,7 @@ def prompt_logprobs(
     for first in range(1, len(tokens), _ROWS):
         scored = tokens[first : first + _ROWS]
         request = model.core.logits(tokens[: first + len(scored) - 1], first - 1, salt)
-        rows = finite((yield model.core.submit(request, time_left()))).reshape(len(scored), -1)
+        rows = finite((yield submit(request))).reshape(len(scored), -1)
         rows -= rows.max(-1, keepdims=True)
         rows -= np.log(np.exp(rows).sum(-1, keepdims=True))
         top = np.argpartition(-rows, max(count - 1, 0), axis=-1)[:, :count]

@@ -13,7 +13,7 @@ from .. import _checks, _core
 from .._errors import RushlightError
 from .._load.loader import LoadedModel
 from .._load.tokenizer import Prompt
-from .options import PrefillOptions, resolve_options
+from .options import PrefillOptions, check_priority, resolve_options
 from .prompts import copied, tokenize_prefix
 
 
@@ -35,7 +35,9 @@ class PendingRequest(ABC):
         self.request: _core.RequestHandle | None = None
         self.closed = False
         self.group: int | None = None
-        """Requests with the same number share one caller's priority in the engine."""
+        """Requests with the same number share one caller's place in the engine's queue."""
+        self.paced = False
+        """Whether the caller bounds its own requests, so that no full queue may refuse this one."""
 
     def begin(self) -> None:
         """Starts the clock for the timeout, and checks the options."""
@@ -54,7 +56,9 @@ class PendingRequest(ABC):
             if self.closed:
                 raise RushlightError("the stream was closed before it started")
             if self.request is None:
-                self.request = self._model.core.submit(prepared, self._time_left(), self.group)
+                self.request = self._model.core.submit(
+                    prepared, self._time_left(), self.group, self._options["priority"], self.paced
+                )
                 self._on_submitted(self.request)
             return self.request
 
@@ -85,8 +89,12 @@ class PendingRequest(ABC):
         # Only this task submits, so a cancellation during the preparation leaves no work behind.
         try:
             async with asyncio.timeout(self._time_left()):
-                limit = self._model.queue_limit
-                prepared = await pool.run(prepare, self._inputs(), queue_limit=limit)
+                limit = None if self.paced else self._model.queue_limit
+                given = self._given.get("priority")
+                priority = 0 if given is None else check_priority("priority", given)
+                prepared = await pool.run(
+                    prepare, self._inputs(), queue_limit=limit, priority=priority
+                )
         except TimeoutError:
             raise TimeoutError("the request was not prepared within its timeout") from None
         return self.submit(prepared)

@@ -17,11 +17,11 @@ from .._grammar.cache import Kind
 from .._snapshot import Snapshot
 from .options import resolve_options
 
-# Options that are not stored. A salt may be a secret, a timeout and an id are for one call, and the
-# rest are already part of the tokens or of the grammar.
+# Options that are not stored. A salt may be a secret, a timeout, an id and a priority are for one
+# call, and the rest are already part of the tokens or of the grammar.
 _LEFT_OUT = {"cache_salt", "timeout", "snapshot", "template_args", "response_format", "suffix"}
 _LEFT_OUT |= {"tools", "tool_choice", "parallel_tool_calls", "continue_final_message", "truncation"}
-_LEFT_OUT |= {"describe_format", "prompt_logprobs", "request_id"}
+_LEFT_OUT |= {"describe_format", "prompt_logprobs", "request_id", "priority"}
 
 
 @dataclass(frozen=True, slots=True)

@@ -9,51 +9,26 @@ import asyncio
 import contextvars
 import math
 import os
-import threading
-from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from collections.abc import Callable
+from functools import partial
 from typing import TypeVar
 
-from .._errors import OverloadedError
 from .job import Interrupted, Job
+from .lane import Lane
 from .size import exceeds
 
 T = TypeVar("T")
 
 
-class _Lane:
-    def __init__(self, name: str, threads: int, size: int | None, seconds: float) -> None:
-        self.size, self.seconds = size, seconds
-        self.executor = ThreadPoolExecutor(threads, f"rushlight-{name}")
-        self._places, self._lock = 0, threading.Lock()
-
-    @contextmanager
-    def place(self, limit: int | None) -> Iterator[None]:
-        """Holds a place in the lane's queue."""
-        with self._lock:
-            if limit is not None and self._places >= limit:
-                raise OverloadedError(
-                    f"{limit} large requests are already being prepared; retry later, "
-                    "or raise max_queue"
-                )
-            self._places += 1
-        try:
-            yield
-        finally:
-            with self._lock:
-                self._places -= 1
-
-
-_lanes: list[_Lane] = []
+_lanes: list[Lane] = []
 
 
 def _make_lanes() -> None:
     # A chat of some pages stays in the first, and a document of 200 pages in the second.
     _lanes[:] = [
-        _Lane("quick", threads=2, size=32 << 10, seconds=0.025),
-        _Lane("medium", threads=1, size=1 << 20, seconds=0.5),
-        _Lane("slow", threads=1, size=None, seconds=math.inf),
+        Lane("quick", threads=2, size=32 << 10, seconds=0.025),
+        Lane("medium", threads=1, size=1 << 20, seconds=0.5),
+        Lane("slow", threads=1, size=None, seconds=math.inf),
     ]
 
 
@@ -70,24 +45,25 @@ async def run(
     size: int = 0,
     repeatable: bool = True,
     queue_limit: int | None = None,
+    priority: int = 0,
 ) -> T:
     """Awaits `work()`. If the task is cancelled, the work stops at its next checkpoint.
 
     The size of `inputs`, or else `size` in characters, decides where it starts. Unless it is
     `repeatable`, it is never started anew. `queue_limit` bounds the queue of each later lane.
+    Within a lane, work with a lower `priority` goes first.
     """
-    loop, context = asyncio.get_running_loop(), contextvars.copy_context()
+    context = contextvars.copy_context()
     for index, lane in enumerate(_lanes):
         if lane.size is not None and size > lane.size:
             continue
         job = Job(lane.seconds if repeatable else math.inf)
-        # A cancelled attempt stays in its executor's queue, but mustn't keep its input alive.
+        # A cancelled attempt stays in its lane's queue, but mustn't keep its input alive.
         attempt = [(work, inputs)]
         try:
-            with lane.place(queue_limit if index > 0 else None):
-                results = await loop.run_in_executor(
-                    lane.executor, context.run, _try, attempt, job, lane.size
-                )
+            with lane.place(queue_limit if index > 0 else None, priority):
+                task = partial(context.run, _try, attempt, job, lane.size)
+                results = await asyncio.wrap_future(lane.submit(task, priority))
         finally:
             job.cancelled = True
             attempt.clear()
@@ -98,7 +74,7 @@ async def run(
 
 def start(work: Callable[[], None]) -> None:
     """Runs work that can't fail, and that nobody waits for, in the last lane."""
-    _lanes[-1].executor.submit(work)
+    _lanes[-1].submit(work, priority=0)
 
 
 def _try(attempt: list[tuple[Callable[[], T], object]], job: Job, size: int | None) -> list[T]:

@@ -10,8 +10,9 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any, TypeVar
 
-from .. import AsyncModel, AsyncStream, Grammar, Prompt, Reply, _checks
+from .. import AsyncModel, AsyncStream, Grammar, Prompt, Reply, _checks, _core
 from .._generate.logprobs import LogprobTable
+from .._generate.options import check_priority
 from .._generate.prompt_logprobs import prompt_logprobs
 from .._generate.prompts import tokenize
 from .._generate.waiting import arun
@@ -88,6 +89,8 @@ class Call:
             name: value for name, value in body.items() if value is not None and name not in IGNORED
         }
         self._grammar_bytes = 0
+        self.priority = check_priority("priority", self.peek("priority", 0))
+        """That of a generation, which holds for the work of preparing it too."""
 
     def take(self, name: str, kind: type[T], default: T) -> T:
         """Removes a parameter from the body and checks its type."""
@@ -124,7 +127,8 @@ class Call:
 
     async def off_loop(self, work: Callable[[], T], inputs: object) -> T:
         """Awaits work whose cost grows with `inputs`, and that may be started anew."""
-        return await pool.run(work, inputs, queue_limit=self.model._loaded.queue_limit)
+        limit = self.model._loaded.queue_limit
+        return await pool.run(work, inputs, queue_limit=limit, priority=self.priority)
 
     def prompt_ids(self, prompt: Prompt, **options: Any) -> list[int]:
         """As `Model.tokenize`, but a prompt that is far beyond the context is refused early."""
@@ -292,9 +296,12 @@ class Call:
         """Scores the prompt of a stream that has started. That counts as the request's memory."""
         tokens = stream._generation._engine_prompt["tokens"]
         deadline = time.monotonic() + self.limits.seconds
-        scoring = prompt_logprobs(
-            self.model._loaded, tokens, alternatives, lambda: deadline - time.monotonic()
-        )
+
+        def submit(request: _core.Request) -> _core.RequestHandle:
+            left = deadline - time.monotonic()
+            return self.model._loaded.core.submit(request, left, priority=self.priority)
+
+        scoring = prompt_logprobs(self.model._loaded, tokens, alternatives, submit)
         async with self.service.scoring_slots:
             table = await arun(scoring, tokens)
         self.allowance.hold(table.nbytes)

@@ -21,7 +21,7 @@ _WRAPPERS = ("text", "json_object", "json_schema")
 SAMPLING = ["temperature", "top_k", "top_p", "min_p", "repeat_penalty", "repeat_last_n"]
 SAMPLING += ["presence_penalty", "frequency_penalty", "logit_bias", "seed", "stop", "ignore_eos"]
 SAMPLING += ["typical_p", "mirostat", "mirostat_tau", "mirostat_eta", "cache_salt"]
-SAMPLING += ["negative_prompt", "guidance_scale", "reasoning_budget", "close_at_limit"]
+SAMPLING += ["negative_prompt", "guidance_scale", "reasoning_budget", "close_at_limit", "priority"]
 # Accepted and ignored: these identify the caller, or hint at what happens anyway. `model` has
 # chosen the model already.
 IGNORED = {"model", "user", "metadata", "safety_identifier", "prompt_cache_key"}

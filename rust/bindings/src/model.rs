@@ -9,7 +9,7 @@ use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
 use pyo3::types::{PyDict, PyTuple};
 use rushlight_engine::{
-    EncoderRequest, Generation, Mirostat, Prompt, ReasoningMarks, Resumption, Sampling,
+    EncoderRequest, Generation, Mirostat, Prompt, ReasoningMarks, Resumption, Sampling, Scheduling,
 };
 use rushlight_kernels::{KvType, PAGE_TOKENS};
 use rushlight_loader::{Info, LoadOptions, LoadedModel, PackedCache};
@@ -265,16 +265,17 @@ impl Model {
             .map(Request::from)
     }
 
-    #[pyo3(signature = (request, timeout, group = None))]
+    #[pyo3(signature = (request, timeout, group = None, priority = 0, paced = false))]
     fn submit(
         &self,
         request: &Request,
         timeout: Option<f64>,
         group: Option<u64>,
+        priority: i64,
+        paced: bool,
     ) -> PyResult<RequestHandle> {
-        let timeout = duration(timeout);
-        brief(|| self.0.runner.decoder()?.submit(request.take().in_group(group), timeout))
-            .map(RequestHandle)
+        let request = request.take().scheduled(Scheduling { priority, group, paced });
+        brief(|| self.0.runner.decoder()?.submit(request, duration(timeout))).map(RequestHandle)
     }
 
     fn close(&self, py: Python<'_>) {

@@ -26,7 +26,7 @@ pub use output::{Finish, Output, Summary};
 pub use output_queue::{FinalOutput, Received, RequestHandle};
 pub use progress::Progress;
 pub use prompt::{Generation, Prompt, Resumption};
-pub use request::Request;
+pub use request::{Request, Scheduling};
 pub use scheduler::{Backend, DraftParts, SchedulerOptions};
 pub use snapshot::{Identity, Snapshot};
 pub use stats::Stats;

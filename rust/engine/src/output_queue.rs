@@ -35,6 +35,8 @@ pub(crate) struct OutputQueue {
     pub deadline: Option<Instant>,
     /// The thread to wake when the request can go on.
     pub engine: Thread,
+    /// Whether the request is [paced](crate::Scheduling::paced), so that no full queue may end it.
+    pub paced: bool,
     cancelled: AtomicBool,
     state: Mutex<State>,
 }
@@ -105,10 +107,11 @@ impl State {
 }
 
 impl OutputQueue {
-    pub fn new(deadline: Option<Instant>, engine: Thread) -> Arc<Self> {
+    pub fn new(deadline: Option<Instant>, engine: Thread, paced: bool) -> Arc<Self> {
         Arc::new(Self {
             deadline,
             engine,
+            paced,
             cancelled: AtomicBool::new(false),
             state: Mutex::default(),
         })

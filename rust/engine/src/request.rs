@@ -9,19 +9,31 @@ pub struct Request {
     pub(crate) task: Task,
     /// The prompt's sequence and, under classifier-free guidance, the negative prompt's after it.
     pub(crate) sequences: Vec<Sequence>,
-    pub(crate) group: Option<u64>,
+    pub(crate) scheduling: Scheduling,
+}
+
+/// How a request competes with the others.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Scheduling {
+    /// A lower number goes first, and takes slots, batch tokens and KV memory from a higher one.
+    pub priority: i64,
+    /// Makes it one of a group, such as the choices of one HTTP request. The oldest of a group has
+    /// the place of its age, and the others run only on what no such request of their priority needs.
+    pub group: Option<u64>,
+    /// Whether its caller bounds how many requests it has in the engine, and waits for them before
+    /// it submits more. Such a request takes no place in `max_queue`, and is never refused for load.
+    pub paced: bool,
 }
 
 impl Request {
     pub(crate) fn new(task: Task, sequence: Sequence) -> Self {
-        Self { task, sequences: vec![sequence], group: None }
+        Self { task, sequences: vec![sequence], scheduling: Scheduling::default() }
     }
 
-    /// Makes it one of a `group`, such as the choices of one HTTP request. The oldest of a group has
-    /// the priority of its age, and the others run only on what no such request needs.
+    /// Sets how it competes with other requests.
     #[must_use]
-    pub fn in_group(self, group: Option<u64>) -> Self {
-        Self { group, ..self }
+    pub fn scheduled(self, scheduling: Scheduling) -> Self {
+        Self { scheduling, ..self }
     }
 }
 

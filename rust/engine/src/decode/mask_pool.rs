@@ -40,7 +40,7 @@ pub(crate) const MIN_INLINE_STEPS: u64 = 1_000;
 pub(crate) struct MaskPoolOptions {
     /// The threads of a forward pass.
     pub threads: usize,
-    /// The most masks that may be queued or running.
+    /// The most masks that may be queued or running, besides those of paced requests.
     pub capacity: usize,
     /// Whether masks are computed during the forward pass, which leaves the CPU idle.
     pub overlaps: bool,
@@ -148,7 +148,7 @@ impl MaskPool {
         self.start_threads(&mut shared.threads)?;
         let job = Job { state, interest: Arc::clone(&interest), result: sender };
         let (id, limit) = (shared.queue.add(grammar, job), self.options.capacity);
-        let shed = if shared.queue.len() > limit { shared.queue.shed() } else { None };
+        let shed = shared.queue.shed(limit, |job| job.interest.output.paced);
         drop(shared);
         self.has_job[0].notify_one();
         if let Some(job) = shed {

@@ -86,12 +86,19 @@ impl<J> MaskQueue<J> {
         Some(job)
     }
 
-    /// Takes out the newest queued job of the grammar that has been served most, or among equals of
-    /// the one with the most jobs.
-    pub fn shed(&mut self) -> Option<J> {
+    /// If there are more than `limit` jobs, takes out the newest queued one of the grammar that has
+    /// been served most, or among equals of the one with the most jobs. A queued job that `is_exempt`
+    /// is neither counted nor taken out.
+    pub fn shed(&mut self, limit: usize, is_exempt: impl Fn(&J) -> bool) -> Option<J> {
+        let queued = self.accounts.values().flat_map(|it| &it.queued).flat_map(BTreeMap::values);
+        if self.len() <= limit || self.len() - queued.filter(|job| is_exempt(job)).count() <= limit
+        {
+            return None;
+        }
         let newest = |(&grammar, account): (&usize, &Account<J>)| {
-            let numbers = account.queued.iter().filter_map(|queued| queued.keys().next_back());
-            Some(((account.served, account.jobs), *numbers.max()?, grammar))
+            let levels = account.queued.iter();
+            let last = levels.filter_map(|level| level.iter().rfind(|(_, job)| !is_exempt(job)));
+            Some(((account.served, account.jobs), *last.map(|(number, _)| number).max()?, grammar))
         };
         let (_, number, grammar) = self.accounts.iter().filter_map(newest).max()?;
         self.remove(JobId { grammar, number })
@@ -127,8 +134,15 @@ mod tests {
     #[test]
     fn the_grammar_that_has_been_served_most_is_shed_first() {
         let mut queue = crowded();
-        let order: Vec<_> = std::iter::from_fn(|| queue.shed()).collect();
+        let order: Vec<_> = std::iter::from_fn(|| queue.shed(0, |_| false)).collect();
         assert_eq!(order, ["e", "d", "c", "b", "a", "other"]);
         assert_eq!((queue.len(), queue.accounts.len()), (0, 0));
+    }
+
+    #[test]
+    fn exempt_jobs_are_neither_counted_nor_shed() {
+        let mut queue = crowded();
+        let shed = || queue.shed(2, |job| ["d", "e"].contains(job));
+        assert_eq!(std::iter::from_fn(shed).collect::<Vec<_>>(), ["c", "b"]);
     }
 }

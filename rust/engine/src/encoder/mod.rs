@@ -65,7 +65,7 @@ impl EncoderModel {
             }
         }
         let deadline = timeout.and_then(|timeout| Instant::now().checked_add(timeout));
-        let output = OutputQueue::new(deadline, Thread::clone(self.thread.handle()));
+        let output = OutputQueue::new(deadline, Thread::clone(self.thread.handle()), false);
         let continues = request.continues;
         let job = Job::new(request, self.options.hidden_size, Arc::clone(&output))?;
 

@@ -220,7 +220,7 @@ mod tests {
         let texts = texts.into_iter().map(|tokens| (tokens, usize::MAX)).collect();
         let request =
             EncoderRequest { texts, modes: vec![Pooling::Mean], skipped: 0, continues: false };
-        let output = OutputQueue::new(None, std::thread::current());
+        let output = OutputQueue::new(None, std::thread::current(), false);
         packer.add([Job::new(request, 1, Arc::clone(&output)).unwrap()].into_iter());
         RequestHandle::new(output)
     }

@@ -1,17 +1,19 @@
 //! The far end of a long queue, which a step doesn't have to look at.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use super::request_state::RequestState;
 
 /// How many of its requests are checked for cancellations and timeouts in a step that runs a batch.
 pub(super) const SWEEP: usize = 256;
 
-/// Requests that have never been looked at, in order of arrival.
+/// Requests that have never been looked at.
 #[derive(Default)]
 pub(super) struct Backlog {
+    /// By their numbers, which is in order of arrival.
     requests: BTreeMap<u64, RequestState>,
-    arrivals: u64,
+    /// The priority and the number of each.
+    by_priority: BTreeSet<(i64, u64)>,
     /// Where the next sweep starts.
     cursor: u64,
 }
@@ -21,17 +23,27 @@ impl Backlog {
         self.requests.len()
     }
 
+    /// The requests, in order of arrival.
     pub fn iter(&self) -> impl Iterator<Item = &RequestState> {
         self.requests.values()
     }
 
     pub fn push(&mut self, request: RequestState) {
-        self.requests.insert(self.arrivals, request);
-        self.arrivals += 1;
+        self.by_priority.insert((request.scheduling.priority, request.number));
+        self.requests.insert(request.number, request);
     }
 
-    pub fn pop(&mut self) -> Option<RequestState> {
-        self.requests.pop_first().map(|(_, request)| request)
+    /// The priority and the number of the request that should run first.
+    pub fn most_urgent(&self) -> Option<(i64, u64)> {
+        self.by_priority.first().copied()
+    }
+
+    pub fn pop_most_urgent(&mut self) -> Option<RequestState> {
+        self.remove(self.most_urgent()?.1)
+    }
+
+    pub fn pop_oldest(&mut self) -> Option<RequestState> {
+        self.remove(*self.requests.first_key_value()?.0)
     }
 
     /// Checks the next `count` requests, going round, and takes out those that have been abandoned.
@@ -43,6 +55,12 @@ impl Backlog {
             abandoned.extend(request.output.abandoned().map(|_| number));
             self.cursor = number + 1;
         }
-        abandoned.iter().filter_map(|number| self.requests.remove(number)).collect()
+        abandoned.into_iter().filter_map(|number| self.remove(number)).collect()
+    }
+
+    fn remove(&mut self, number: u64) -> Option<RequestState> {
+        let request = self.requests.remove(&number)?;
+        self.by_priority.remove(&(request.scheduling.priority, number));
+        Some(request)
     }
 }

@@ -25,37 +25,62 @@ pub(super) struct Share {
 
 /// The shares of one batch, in the order of the queue.
 ///
-/// Every decoding stream gets its token. Of the rest, the oldest prompt is sure of half, so that it
-/// can't starve, and the shortest go first, so that none waits long behind a long one.
+/// Each priority divides what the more urgent ones have left. Every decoding stream gets its token.
+/// Of the rest, the oldest prompt is sure of half, so that it can't starve, and the shortest go
+/// first, so that none waits long behind a long one.
+///
+/// A prompt is read as fast as if no less urgent request were there: those get nothing until its last
+/// chunk, and beside that chunk they only decode.
 pub(super) fn divide(
     queue: &Queue,
     admitted: &[Admitted],
     limits: BatchLimits,
     max_chunk: usize,
 ) -> Vec<Share> {
-    let mut shares: Vec<_> = admitted.iter().map(|it| Share { id: it.id, tokens: 0 }).collect();
-    let (decoding, mut prefilling): (Vec<_>, Vec<_>) =
-        (0..admitted.len()).partition(|&at| queue[admitted[at].id].is_decoding());
-    let mut left = limits;
-    if !decoding.is_empty() {
-        left.tokens = left.tokens.min(decoding.len() + MIN_PREFILL_CHUNK.max(left.tokens / 4));
+    let shares = admitted.iter().map(|it| Share { id: it.id, tokens: 0 }).collect();
+    let mut batch = Batch { queue, shares, left: limits, max_chunk };
+    let rank = |it: &Admitted| queue.requests[it.id.request].rank;
+    let (mut start, mut has_streams, mut has_prompts) = (0, false, false);
+    for equals in admitted.chunk_by(|a, b| rank(a) == rank(b)) {
+        let (decoding, mut prefilling): (Vec<_>, Vec<_>) =
+            (start..start + equals.len()).partition(|&at| queue[admitted[at].id].is_decoding());
+        start += equals.len();
+        decoding.iter().for_each(|&at| batch.offer(at, batch.left.tokens));
+        has_streams |= !decoding.is_empty();
+        let Some(&oldest) = prefilling.first().filter(|_| !has_prompts) else { continue };
+
+        let chunk = if has_streams { MIN_PREFILL_CHUNK.max(limits.tokens / 4) } else { usize::MAX };
+        let withheld = batch.left.tokens.saturating_sub(chunk);
+        batch.offer(oldest, (batch.left.tokens - withheld).div_ceil(2));
+        prefilling.sort_by_key(|&at| admitted[at].tokens_to_go);
+        prefilling.iter().for_each(|&at| batch.offer(at, batch.left.tokens - withheld));
+        if prefilling.iter().any(|&at| batch.shares[at].tokens < queue[admitted[at].id].pending()) {
+            break;
+        }
+        has_prompts = true;
     }
-    // Offers a sequence the tokens that are left, divided by `divisor`, on top of those it has.
-    let mut offer = |at: usize, divisor: usize| {
-        let Share { id, tokens: had } = shares[at];
-        let sequence = &queue[id];
-        let logit_rows = left.outputs + sequence.logit_rows(had);
-        let tokens = sequence.fit(max_chunk.min(had + left.tokens.div_ceil(divisor)), logit_rows);
-        left.tokens -= tokens - had;
-        left.outputs = logit_rows - sequence.logit_rows(tokens);
-        shares[at].tokens = tokens;
-    };
-    decoding.iter().for_each(|&at| offer(at, 1));
-    if let Some(&oldest) = prefilling.first() {
-        offer(oldest, 2);
+    batch.shares.retain(|share| share.tokens > 0);
+    batch.shares
+}
+
+/// A batch that is being filled.
+struct Batch<'a> {
+    queue: &'a Queue,
+    /// One for each admitted sequence.
+    shares: Vec<Share>,
+    left: BatchLimits,
+    max_chunk: usize,
+}
+
+impl Batch<'_> {
+    /// Offers a share so many `more` tokens, of which its sequence takes those that it can run.
+    fn offer(&mut self, at: usize, more: usize) {
+        let Share { id, tokens: had } = self.shares[at];
+        let sequence = &self.queue[id];
+        let logit_rows = self.left.outputs + sequence.logit_rows(had);
+        let tokens = sequence.fit(self.max_chunk.min(had + more), logit_rows);
+        self.left.tokens -= tokens - had;
+        self.left.outputs = logit_rows - sequence.logit_rows(tokens);
+        self.shares[at].tokens = tokens;
     }
-    prefilling.sort_by_key(|&at| admitted[at].tokens_to_go);
-    prefilling.iter().for_each(|&at| offer(at, 1));
-    shares.retain(|share| share.tokens > 0);
-    shares
 }

@@ -7,7 +7,7 @@ use rushlight_grammar::{Grammar, Vocabulary};
 use rushlight_plan::{Error, Token};
 
 use super::fake_model::{FakeModel, VOCABULARY};
-use super::harness::{Harness, MASK_CAPACITY, Setup, shifting};
+use super::harness::{Harness, MASK_CAPACITY, Setup, has_ended, shifting};
 use crate::decode::{INLINE_STEPS_PER_BATCH, MIN_INLINE_STEPS};
 use crate::{Generation, RequestHandle, work};
 
@@ -39,10 +39,6 @@ fn run_until(harness: &mut Harness, mut is_done: impl FnMut(&Harness) -> bool) {
         }
     }
     panic!("the condition never came true");
-}
-
-fn has_ended(handle: &RequestHandle) -> bool {
-    !matches!(handle.poll_end(Waker::noop()), Ok(Poll::Pending))
 }
 
 #[test]
@@ -156,12 +152,12 @@ fn a_step_looks_at_only_the_head_of_a_long_queue_which_keeps_its_order() {
 fn a_group_that_fills_the_batch_or_the_memory_makes_room_for_a_later_request() {
     for (pages, slots) in [(100, 4), (8, 16)] {
         let mut harness = Harness::new(pages, 256, slots);
-        harness.group = Some(7);
+        harness.scheduling.group = Some(7);
         let choices = [1, 2, 3, 4].map(|token| harness.generate(&[token; 33], 30));
         (0..3).for_each(|_| _ = harness.step());
         assert_eq!(harness.batches().last().unwrap().len(), 4);
 
-        harness.group = None;
+        harness.scheduling.group = None;
         let other = harness.generate(&[5], 3);
         (0..4).for_each(|_| _ = harness.step());
         assert!(has_ended(&other) && !choices.iter().any(has_ended));
@@ -174,9 +170,9 @@ fn a_group_that_fills_the_batch_or_the_memory_makes_room_for_a_later_request() {
 #[test]
 fn a_group_does_not_starve_behind_later_requests() {
     let mut harness = Harness::new(100, 64, 1);
-    harness.group = Some(7);
+    harness.scheduling.group = Some(7);
     let choices = [1, 2, 3].map(|token| harness.generate(&[token], 2));
-    harness.group = None;
+    harness.scheduling.group = None;
     let later = [4; 10].map(|token| harness.generate(&[token], 2));
     (0..7).for_each(|_| _ = harness.step());
     assert!(choices.iter().all(has_ended) && !later.iter().any(has_ended));

@@ -15,7 +15,7 @@ use super::request_state::RequestState;
 use crate::cache::{CacheOptions, ContextShift};
 use crate::decode::{Collector, TokenDecoder, TokenTable};
 use crate::output_queue::{FinalOutput, OutputQueue, RequestHandle};
-use crate::request::{Request, Task};
+use crate::request::{Request, Scheduling, Task};
 use crate::sequence::{Sequence, Wants};
 use crate::snapshot::PendingSnapshot;
 use crate::{Backend, DraftParts, Generation, Identity, SchedulerOptions, Snapshot};
@@ -41,8 +41,8 @@ pub struct Harness {
     pub scheduler: Scheduler,
     pub model: FakeModel,
     pub now: Instant,
-    /// The group of the requests that are submitted from now on.
-    pub group: Option<u64>,
+    /// For the requests that are submitted from now on.
+    pub scheduling: Scheduling,
     tokens: Arc<TokenTable>,
     identity: Arc<Identity>,
     log: Log,
@@ -106,7 +106,7 @@ impl Harness {
             ),
             identity: Arc::new(Identity::new("fake", &plan, "", Path::new(""))),
             now: Instant::now(),
-            group: None,
+            scheduling: Scheduling::default(),
             model,
             tokens,
             log,
@@ -114,8 +114,9 @@ impl Harness {
     }
 
     fn submit(&mut self, request: Request) -> RequestHandle {
-        let output = OutputQueue::new(None, std::thread::current());
-        self.scheduler.add(RequestState::new(request.in_group(self.group), Arc::clone(&output)));
+        let output = OutputQueue::new(None, std::thread::current(), self.scheduling.paced);
+        self.scheduler
+            .add(RequestState::new(request.scheduled(self.scheduling), Arc::clone(&output)));
         RequestHandle::new(output)
     }
 
@@ -186,7 +187,7 @@ impl Harness {
             |tokens: &[Token]| Sequence::new(tokens.to_vec(), Wants::NextToken, options.clone());
         let sequences = vec![sequence(prompt), sequence(negative)];
         let task = self.generation(generation, prompt, count);
-        self.submit(Request { task, sequences, group: None })
+        self.submit(Request { task, sequences, scheduling: self.scheduling })
     }
 
     /// Asks for the logits of the second half of `prompt`.
@@ -256,6 +257,11 @@ impl Harness {
     pub fn batches(&self) -> Vec<Vec<usize>> {
         self.log.lock().unwrap().clone()
     }
+}
+
+/// Whether a request has ended. Asking lets it run to its end unread.
+pub fn has_ended(handle: &RequestHandle) -> bool {
+    !matches!(handle.poll_end(Waker::noop()), Ok(Poll::Pending))
 }
 
 pub fn salted(salt: &str) -> CacheOptions {

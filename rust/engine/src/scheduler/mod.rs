@@ -2,7 +2,7 @@
 //!
 //! `thread` is the loop and `step` is one turn of it. `status` lists the states of a request,
 //! `admission` chooses those that run, and `preemption` decides who gives up KV memory when there
-//! isn't enough.
+//! isn't enough. `queue` orders the requests by priority, and `turns` keeps the last from starving.
 
 mod admission;
 mod backlog;
@@ -17,8 +17,11 @@ mod fake_model;
 mod harness;
 mod outputs;
 mod preemption;
+#[cfg(test)]
+mod priority_tests;
 mod queue;
 mod request_state;
+mod seniority;
 #[cfg(test)]
 mod state_machine;
 mod status;
@@ -26,6 +29,7 @@ mod step;
 #[cfg(test)]
 mod tests;
 mod thread;
+mod turns;
 
 pub use self::draft_model::DraftParts;
 pub(crate) use self::step::Scheduler;

@@ -59,7 +59,8 @@ pub(super) fn reserve_pages(
 ///
 /// - Any request may preempt one that is paused or waits for a mask, once that one's grace period is
 ///   over.
-/// - Any sequence may preempt those after it in the queue: younger ones, and a group's later rounds.
+/// - Any sequence may preempt those after it in the queue: less urgent ones, younger ones, and a
+///   group's later rounds.
 /// - A negative sequence may preempt its own request's other one, if no earlier sequence has been
 ///   admitted in this step.
 ///

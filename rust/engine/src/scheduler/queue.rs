@@ -21,38 +21,50 @@ pub(super) struct SequenceId {
 pub(super) struct Queue {
     /// Those that a step looks at.
     pub requests: Vec<RequestState>,
-    /// The younger ones, until [`Self::refill`] moves them up.
+    /// The younger and less urgent ones, until [`Self::refill`] moves them up.
     pub backlog: Backlog,
 }
 
 impl Queue {
-    /// Moves requests up from the backlog, until `most` are waiting for their first admission.
-    /// Returns whether any moved.
+    /// Moves requests up from the backlog, until a step looks at the `most` most urgent of those that
+    /// wait for their first admission, and at the `most` oldest, which may be due a turn. Returns
+    /// whether any moved.
     pub fn refill(&mut self, most: usize) -> bool {
-        let before = self.requests.len();
-        if self.backlog.len() > 0 {
-            let waiting = self.requests.iter().filter(|it| it.status == Status::Waiting).count();
-            let oldest = std::iter::from_fn(|| self.backlog.pop());
-            self.requests.extend(oldest.take(most.saturating_sub(waiting)));
+        let Self { requests, backlog } = self;
+        let before = requests.len();
+        let is_waiting = |it: &&RequestState| it.status == Status::Waiting;
+        if let Some(next) = backlog.most_urgent() {
+            let waiting = requests.iter().filter(is_waiting);
+            let ahead = waiting.filter(|it| (it.scheduling.priority, it.number) < next).count();
+            let urgent = std::iter::from_fn(|| backlog.pop_most_urgent());
+            requests.extend(urgent.take(most.saturating_sub(ahead)));
         }
-        self.requests.len() > before
+        let oldest = backlog.iter().next().map(|it| it.number);
+        if let Some(next) = oldest {
+            let older = requests.iter().filter(is_waiting).filter(|it| it.number < next).count();
+            let old = std::iter::from_fn(|| backlog.pop_oldest());
+            requests.extend(old.take(most.saturating_sub(older)));
+        }
+        requests.len() > before
     }
 
-    /// Puts the oldest request of every group first, then the second of every group, and so on, each
-    /// round in order of arrival. A request without a group is one by itself.
+    /// Puts the request that has the [turn](super::turns) first, and the others by their `priority`.
+    /// Within a priority, the oldest request of every group comes first, then the second of every
+    /// group, and so on, each round in order of arrival. A request without a group is one by itself.
     ///
     /// So a group fills idle slots and memory, and gives them up to a later caller. None starves,
     /// since each request in turn becomes the oldest of its group.
     pub fn sort_by_priority(&mut self) {
+        let most_urgent = self.requests.iter().map(|it| it.scheduling.priority).min().unwrap_or(0);
         let mut members = HashMap::new();
         for request in &mut self.requests {
-            if let Some(group) = request.group {
+            let has_turn = request.seniority.has_turn();
+            request.rank = if has_turn { most_urgent } else { request.scheduling.priority };
+            if let Some(group) = request.scheduling.group {
                 request.round = *members.entry(group).and_modify(|round| *round += 1).or_insert(0);
             }
         }
-        if !members.is_empty() {
-            self.requests.sort_by_key(|request| (request.round, request.arrived));
-        }
+        self.requests.sort_by_key(|it| (it.rank, !it.seniority.has_turn(), it.round, it.number));
     }
 
     /// Moves the abandoned ones among the backlog's next `count` up, to be retired. Returns whether

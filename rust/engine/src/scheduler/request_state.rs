@@ -6,11 +6,12 @@ use std::time::Instant;
 use rushlight_plan::{Error, Result};
 
 use super::draft_state::DraftState;
+use super::seniority::Seniority;
 use super::status::Status;
 use crate::cache::Table;
 use crate::decode::{Collector, Logits, Sampler, TokenDecoder, TokenTable};
 use crate::output_queue::{CAPACITY, FinalOutput, OutputQueue};
-use crate::request::{Request, Task};
+use crate::request::{Request, Scheduling, Task};
 use crate::sequence::Sequence;
 use crate::{Finish, Summary, work};
 
@@ -22,11 +23,15 @@ pub(crate) struct RequestState {
     pub output: Arc<OutputQueue>,
     /// Its state in the draft model, if there is one.
     pub drafting: DraftState,
-    /// The requests of a group take turns with other callers' as if they were one.
-    pub group: Option<u64>,
+    pub scheduling: Scheduling,
+    /// The priority that it has in this step: its own, or in its turn the most urgent in the queue.
+    pub rank: i64,
+    pub(super) seniority: Seniority,
+    /// Counts up in order of arrival.
+    pub number: u64,
     /// How many unfinished requests of its group are older.
     pub round: usize,
-    pub arrived: Instant,
+    arrived: Instant,
     task: Task,
     final_output: FinalOutput,
     /// Whether it has stopped before a context shift until its caller has read every chunk.
@@ -49,14 +54,17 @@ pub(super) struct Drafting<'a> {
 }
 
 impl RequestState {
-    pub fn new(Request { task, sequences, group }: Request, output: Arc<OutputQueue>) -> Self {
+    pub fn new(Request { task, sequences, scheduling }: Request, output: Arc<OutputQueue>) -> Self {
         output.note(|it| (it.prompt, it.arrived) = (sequences[0].prompt_len, Some(Instant::now())));
         Self {
             status: Status::Waiting,
             sequences,
             output,
             drafting: DraftState::default(),
-            group,
+            scheduling,
+            rank: scheduling.priority,
+            seniority: Seniority::default(),
+            number: 0,
             round: 0,
             task,
             final_output: FinalOutput::None,

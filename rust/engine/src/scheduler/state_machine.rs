@@ -1,5 +1,5 @@
 //! A seeded state-machine test: random requests, reads, snapshots and cancellations, on every kind
-//! of cache group, with barely enough memory and with speculative decoding on.
+//! of cache group, with several priorities, barely enough memory and speculative decoding on.
 
 use std::sync::Arc;
 use std::task::Waker;
@@ -10,9 +10,10 @@ use rushlight_kernels::PAGE_TOKENS;
 use rushlight_plan::Token;
 
 use super::fake_model::{FakeModel, VOCABULARY};
-use super::harness::{Harness, Setup, salted, shifting};
+use super::harness::{Harness, Setup, has_ended, salted, shifting};
+use super::turns::{PATIENCE, TURN_TOKENS};
 use crate::cache::CacheOptions;
-use crate::{FinalOutput, RequestHandle, Snapshot};
+use crate::{FinalOutput, RequestHandle, Scheduling, Snapshot};
 
 const CONTEXT: usize = 250;
 const SEEDS: u64 = 24;
@@ -83,7 +84,8 @@ impl Machine {
     fn submit(&mut self) {
         let (prompt, negative) = (self.prompt(), self.prompt());
         let Self { harness, rng, .. } = self;
-        harness.group = [None, Some(0), Some(1)][prompt.len() % 3];
+        harness.scheduling.group = [None, Some(0), Some(1)][prompt.len() % 3];
+        harness.scheduling.priority = [0, 0, 1, -1, 7][negative.len() % 5];
         let shifts = harness.model.layout.recurrent_group().is_none() && rng.u8(..3) == 0;
         let mut options =
             if shifts { shifting(CONTEXT, rng.usize(..CONTEXT)) } else { CacheOptions::default() };
@@ -146,6 +148,32 @@ impl Machine {
         }
     }
 
+    /// Keeps every slot wanted by the most urgent requests, until one that is behind all others has
+    /// ended. Returns whether that took it two turns.
+    fn flood(&mut self, seed: u64) -> bool {
+        let (prompt, count) = (self.prompt(), TURN_TOKENS + 5);
+        let Self { harness, rng, .. } = self;
+        harness.scheduling = Scheduling { priority: i64::MAX, ..Scheduling::default() };
+        let last = harness.generate(&prompt, count);
+        harness.scheduling.priority = i64::MIN;
+        let (mut urgent, mut steps) = (Vec::new(), 0);
+        while !has_ended(&last) {
+            urgent.resize_with(6, || {
+                let prompt = vec![rng.u32(3..9); rng.usize(1..40)];
+                (harness.generate(&prompt, 20), harness.solo(&prompt, 20))
+            });
+            harness.step();
+            for (handle, expected) in urgent.extract_if(.., |(handle, _)| has_ended(handle)) {
+                assert_eq!(handle.received().unwrap().tokens, expected, "seed {seed}");
+            }
+            steps += 1;
+            // Each of its two turns may have to compute all its tokens, one in every other step.
+            assert!(steps <= 2 * (PATIENCE + 2 * CONTEXT + 1), "seed {seed} starves");
+        }
+        assert_eq!(last.received().unwrap().tokens, harness.solo(&prompt, count), "seed {seed}");
+        steps > 2 * PATIENCE
+    }
+
     fn check_answers(&mut self, seed: u64) {
         self.rng.shuffle(&mut self.requests);
         for Submitted { prompt, handle, expected, .. } in self.requests.drain(..) {
@@ -162,15 +190,16 @@ impl Machine {
 }
 
 fn any_load_gives_solo_answers_and_leaks_nothing(windowed: &[bool], recurrent: bool) {
-    let [mut recomputed, mut shared, mut accepted, mut rejected] = [0; 4];
+    let [mut recomputed, mut shared, mut accepted, mut rejected, mut took_turns] = [0; 5];
     for seed in 0..SEEDS {
         let mut machine = Machine::new(seed, windowed, recurrent);
         (0..REQUESTS).for_each(|_| machine.act());
         machine.check_answers(seed);
+        let stats = machine.harness.scheduler.stats();
+        took_turns += u64::from(machine.flood(seed));
         let harness = &mut machine.harness;
         harness.settle();
-        let stats = harness.scheduler.stats();
-        assert_eq!(stats.kv_bytes, 0, "seed {seed}");
+        assert_eq!(harness.scheduler.stats().kv_bytes, 0, "seed {seed}");
         // A request that needs all the memory gets it.
         assert_eq!(harness.cached(&[9; CONTEXT], CacheOptions::default()), 0);
         recomputed += u64::from(stats.prefill_tokens > stats.prompt_tokens);
@@ -178,7 +207,7 @@ fn any_load_gives_solo_answers_and_leaks_nothing(windowed: &[bool], recurrent: b
         accepted += u64::from(stats.accepted_tokens > 20);
         rejected += u64::from(stats.drafted_tokens > stats.accepted_tokens + 20);
     }
-    let covered = [recomputed, shared, accepted, rejected];
+    let covered = [recomputed, shared, accepted, rejected, took_turns];
     assert!(covered.iter().all(|&runs| runs > SEEDS / 4), "too tame a test: {covered:?}");
 }
 

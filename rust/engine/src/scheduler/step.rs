@@ -16,6 +16,7 @@ use super::preemption::grace_period_end;
 use super::queue::Queue;
 use super::request_state::RequestState;
 use super::status::Status;
+use super::turns::Turns;
 use crate::Stats;
 use crate::cache::CacheManager;
 use crate::decode::{MaskPool, MaskPoolOptions, Sampler, TokenTable};
@@ -62,6 +63,9 @@ pub(crate) struct Scheduler {
     draft_model: Option<DraftModel>,
     options: SchedulerOptions,
     queue: Queue,
+    /// The requests that it has been given so far.
+    arrivals: u64,
+    turns: Turns,
     totals: Stats,
 }
 
@@ -90,6 +94,8 @@ impl Scheduler {
             draft_model: draft_model.map(|parts| DraftModel::new(parts, options.limits)),
             options,
             queue: Queue::default(),
+            arrivals: 0,
+            turns: Turns::default(),
             totals: Stats::default(),
         }
     }
@@ -105,6 +111,8 @@ impl Scheduler {
     }
 
     pub fn add(&mut self, mut request: RequestState) {
+        request.number = self.arrivals;
+        self.arrivals += 1;
         if self.options.overlaps_masks {
             request.overlap_masks();
         }
@@ -231,11 +239,15 @@ impl Scheduler {
         });
         if let Err(error) = outcome {
             self.draft_model.iter_mut().for_each(|model| model.clear(&mut self.queue));
-            for share in shares {
+            for share in &shares {
                 self.queue[share.id].discard_states(self.cache.layout());
                 self.queue.requests[share.id.request].finish(Err(error.clone()));
             }
         }
+        let requests = &mut self.queue.requests;
+        let priorities = shares.iter().map(|it| requests[it.id.request].scheduling.priority);
+        let served = priorities.fold(i64::MIN, i64::max);
+        self.turns.record_step(requests, served);
         true
     }
 

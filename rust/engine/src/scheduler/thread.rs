@@ -12,23 +12,35 @@ use super::request_state::RequestState;
 use crate::Stats;
 use crate::output_queue::{OutputQueue, RequestHandle};
 use crate::process::Process;
-use crate::request::Request;
+use crate::request::{Request, Scheduling};
 
 /// What callers' threads and the engine thread share, under one lock.
 #[derive(Default)]
 struct Intake {
     /// Requests that the scheduler has yet to be given.
     arrivals: Vec<RequestState>,
-    /// The output queue of every request but the snapshots of streams, by its address.
-    in_flight: HashMap<usize, Arc<OutputQueue>>,
+    /// The priority and the output queue of every request that takes a place in `max_queue`, by the
+    /// queue's address.
+    in_flight: HashMap<usize, (i64, Arc<OutputQueue>)>,
     stats: Stats,
     closed: bool,
 }
 
 impl Intake {
-    /// Requests that wait for a mask don't count, since the mask pool has a capacity of its own.
-    fn is_full(&self, capacity: usize) -> bool {
-        self.in_flight.len().saturating_sub(self.stats.waiting_for_mask.min(capacity)) >= capacity
+    /// Whether a new request of this `priority` has to be refused.
+    ///
+    /// Less urgent requests don't count against it, and neither do those that wait for a mask, since
+    /// the mask pool has a capacity of its own. Ever lower numbers would then get round the limit, so
+    /// the priorities on one side of 0 have twice the `capacity` between them.
+    fn is_full(&self, capacity: usize, priority: i64) -> bool {
+        let places = |count: usize| count.saturating_sub(self.stats.waiting_for_mask.min(capacity));
+        if places(self.in_flight.len()) < capacity {
+            return false;
+        }
+        let others = || self.in_flight.values().map(|&(other, _)| other);
+        let as_urgent = others().filter(|&other| other <= priority).count();
+        let on_its_side = others().filter(|other| other.signum() == priority.signum()).count();
+        places(as_urgent) >= capacity || places(on_its_side) / 2 >= capacity
     }
 }
 
@@ -41,7 +53,7 @@ pub(crate) struct Engine {
     thread: Thread,
     joiner: Mutex<Option<JoinHandle<()>>>,
     process: Process,
-    /// The most requests running and waiting together.
+    /// The most requests of one priority, running and waiting together.
     capacity: usize,
 }
 
@@ -70,21 +82,22 @@ impl Engine {
     pub fn submit(&self, request: Request, timeout: Option<Duration>) -> Result<RequestHandle> {
         self.process.check()?;
         let deadline = timeout.and_then(|timeout| Instant::now().checked_add(timeout));
-        let output = OutputQueue::new(deadline, self.thread.clone());
+        let Scheduling { priority, paced, .. } = request.scheduling;
+        let output = OutputQueue::new(deadline, self.thread.clone(), paced);
         let mut intake = lock(&self.intake);
         if intake.closed {
             return Err(Error::Closed);
         }
-        // An abandoned request stops counting at once, though its step may still be running.
-        if intake.is_full(self.capacity) {
-            intake.in_flight.retain(|_, output| output.abandoned().is_none());
-        }
         // The snapshot of a stream doesn't count, since its stream does.
-        if request.sequences[0].options.stream.is_none() {
-            if intake.is_full(self.capacity) {
-                return Err(Error::Overloaded { limit: self.capacity });
+        if !paced && request.sequences[0].options.stream.is_none() {
+            // An abandoned request stops counting at once, though its step may still be running.
+            if intake.is_full(self.capacity, priority) {
+                intake.in_flight.retain(|_, (_, output)| output.abandoned().is_none());
+                if intake.is_full(self.capacity, priority) {
+                    return Err(Error::Overloaded { limit: self.capacity });
+                }
             }
-            intake.in_flight.insert(address(&output), Arc::clone(&output));
+            intake.in_flight.insert(address(&output), (priority, Arc::clone(&output)));
         }
         intake.arrivals.push(RequestState::new(request, Arc::clone(&output)));
         drop(intake);
