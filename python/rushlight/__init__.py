@@ -17,6 +17,7 @@ from ._errors import (
 )
 from ._generate.classify import Classification, ClassifyOptions
 from ._generate.embedding import EmbedOptions
+from ._generate.many import ManyOptions
 from ._generate.options import GenerateOptions, PrefillOptions, ResumeOptions
 from ._generate.perplexity import PerplexityOptions
 from ._generate.reranking import Ranked, RerankOptions
@@ -64,6 +65,7 @@ __all__ = [
     "GrammarError",
     "LoadOptions",
     "Logprob",
+    "ManyOptions",
     "Matcher",
     "Message",
     "MismatchError",

@@ -22,6 +22,7 @@ from ._generate.waiting import Procedure, arun, block, run, suspend
 from ._grammar.vocabulary import Vocabulary
 from ._load.loader import LoadedModel, LoadOptions, load
 from ._load.tokenizer import Prompt, Tokenizer
+from ._model_many import AsyncGeneratesMany, GeneratesMany
 from ._monitor.record import RequestRecord
 from ._progress import Progress
 from ._results import Divergence, ModelInfo, Reply, Stats
@@ -121,7 +122,7 @@ class _BaseModel:
         return perplexity.divergence(self._loaded, reference._loaded, text, options)
 
 
-class Model(_BaseModel):
+class Model(_BaseModel, GeneratesMany):
     """A language model with blocking calls. Threads may share it, and are batched together."""
 
     @classmethod
@@ -218,7 +219,7 @@ class Model(_BaseModel):
         return run(self._divergence(reference, text, options))
 
 
-class AsyncModel(_BaseModel):
+class AsyncModel(_BaseModel, AsyncGeneratesMany):
     """A language model for asyncio. Tasks, threads and event loops may share it."""
 
     @classmethod

@@ -34,7 +34,11 @@ class Progress:
 
             self.close()
             self._stage = stage
-            self._bar = tqdm(desc=stage, total=total, unit=self._unit, unit_scale=True, leave=False)
+            # Rows are counted exactly, and a total of 0 is one that isn't known.
+            scaled = self._unit != "row"
+            self._bar = tqdm(
+                desc=stage, total=total or None, unit=self._unit, unit_scale=scaled, leave=False
+            )
         self._bar.update(done - self._bar.n)
 
     async def in_thread(self, work: Callable[[], T]) -> T:
