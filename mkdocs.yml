@@ -19,6 +19,7 @@ nav:
       - structured.md
       - tools.md
       - search.md
+      - batch-jobs.md
       - fake-model.md
       - web.md
   - Models:

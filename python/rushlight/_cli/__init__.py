@@ -8,6 +8,7 @@ from collections.abc import Sequence
 
 from .. import RushlightError, __version__
 from . import (
+    batch,
     bench,
     cache,
     chat,
@@ -27,6 +28,7 @@ _COMMANDS = {
     "run": run,
     "chat": chat,
     "serve": serve,
+    "batch": batch,
     "classify": classify,
     "embed": embed,
     "grammar": grammar,
