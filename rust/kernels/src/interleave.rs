@@ -17,7 +17,7 @@ const QUAD: usize = 16;
 /// Calls `visit(bytes, element_size)` for each narrow field of a block, and for each stretch of
 /// words between them.
 #[inline(always)]
-fn for_fields<B: Block>(mut visit: impl FnMut(Range<usize>, usize)) {
+fn for_fields<B: Block>(block_bytes: usize, mut visit: impl FnMut(Range<usize>, usize)) {
     let mut offset = 0;
     unroll!(B::NARROW_FIELDS.len(), |index| {
         let (at, size) = B::NARROW_FIELDS[index];
@@ -25,7 +25,7 @@ fn for_fields<B: Block>(mut visit: impl FnMut(Range<usize>, usize)) {
         visit(at..at + size, size);
         offset = at + size;
     });
-    visit(offset..B::BYTES, 4);
+    visit(offset..block_bytes, 4);
 }
 
 /// The size of an element in a format whose block is one weight.
@@ -34,10 +34,11 @@ pub(crate) const fn dense_element<B: Block>() -> usize {
 }
 
 /// Fills `panel` from up to 32 `rows` of `row_bytes` each. The last of them stands in for any that
-/// are missing.
+/// are missing. `block_bytes` is that of `B`, or of a format that has the same narrow fields.
 #[inline(always)]
 pub(crate) fn interleave<S: Simd, B: Block>(
     simd: S,
+    block_bytes: usize,
     rows: &[u8],
     row_bytes: usize,
     panel: &mut [u8],
@@ -45,7 +46,7 @@ pub(crate) fn interleave<S: Simd, B: Block>(
     let element = dense_element::<B>();
     let last = rows.len() / row_bytes - 1;
     // Dense formats are taken several weights at a time.
-    let step = if B::WEIGHTS == 1 { 2 * QUAD } else { B::BYTES };
+    let step = if B::WEIGHTS == 1 { 2 * QUAD } else { block_bytes };
     let whole = row_bytes - row_bytes % step;
     for first in (0..PANEL).step_by(S::LANES) {
         let strip: [&[u8]; 16] =
@@ -61,6 +62,7 @@ pub(crate) fn interleave<S: Simd, B: Block>(
                 transpose(simd, &blocks, 0..step, element, first, out);
             } else {
                 for_fields::<B>(
+                    block_bytes,
                     #[inline(always)]
                     |field, element| transpose(simd, &blocks, field, element, first, out),
                 );
@@ -127,7 +129,7 @@ pub(crate) fn gather<B: Block>(panel: &[u8], row: usize, out: &mut [u8]) {
         return;
     }
     for (blocks, out) in panel.chunks_exact(B::BYTES * PANEL).zip(out.chunks_exact_mut(B::BYTES)) {
-        for_fields::<B>(|field, element| {
+        for_fields::<B>(B::BYTES, |field, element| {
             for at in field.step_by(element) {
                 out[at..][..element]
                     .copy_from_slice(&blocks[at * PANEL + row * element..][..element]);

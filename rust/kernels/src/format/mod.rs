@@ -120,7 +120,17 @@ impl Entry {
             grid: B::GRID,
             row_alignment: if B::WEIGHTS == 1 { dense_element::<B>() } else { 1 },
             interleave: |isa, rows, row_bytes, panel| {
-                dispatch!(isa, |simd| interleave::<_, B>(simd, rows, row_bytes, panel))
+                if const { B::GRID.is_some() } {
+                    grid::interleave(isa, B::BYTES, rows, row_bytes, panel)
+                } else {
+                    dispatch!(isa, |simd| interleave::<_, B>(
+                        simd,
+                        B::BYTES,
+                        rows,
+                        row_bytes,
+                        panel
+                    ))
+                }
             },
             gather: gather::<B>,
             multiply,

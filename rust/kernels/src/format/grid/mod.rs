@@ -18,7 +18,7 @@ use super::bytes::read_half;
 use crate::activations::RUN;
 use crate::block::Block;
 use crate::quantized::{Lanes, Quantized, Run};
-use crate::simd::{Scalar, Simd};
+use crate::simd::{Isa, Scalar, Simd, dispatch};
 
 impl<L: Layout> Block for L {
     const WEIGHTS: usize = 256;
@@ -55,6 +55,20 @@ impl<L: Layout> Quantized for L {
             run,
         )
     }
+}
+
+/// Interleaves rows of any of these formats. They share one copy, as five would take longer to
+/// compile than all of their matmuls.
+#[inline(never)]
+pub(super) fn interleave(
+    isa: Isa,
+    block_bytes: usize,
+    rows: &[u8],
+    row_bytes: usize,
+    panel: &mut [u8],
+) {
+    use crate::interleave::interleave;
+    dispatch!(isa, |simd| interleave::<_, Iq3S>(simd, block_bytes, rows, row_bytes, panel));
 }
 
 /// The grid's vectors one after another, with a byte for each weight.
