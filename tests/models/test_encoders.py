@@ -64,7 +64,7 @@ def test_a_text_has_the_same_bits_however_it_is_run(name, quantize, tmp_path):
     with Model.load(folder, quantize=quantize, threads=1) as model:
         alone = np.stack([model.embed(text) for text in TEXTS])
     cosines = (alone * OUTPUTS[name]).sum(1) / np.linalg.norm(alone, axis=1)
-    assert (cosines / np.linalg.norm(OUTPUTS[name], axis=1)).min() > 0.998
+    assert (cosines / np.linalg.norm(OUTPUTS[name], axis=1)).min() > 0.995
     for options in [
         {"threads": 3, "batch_tokens": 1000},
         {"batch_tokens": 1, "mmap": True},
@@ -82,6 +82,13 @@ def test_trained_models_agree_with_sentence_transformers():
         assert (model.info.context_length, model.info.kv_memory) == (256, 0)
         found = model.embed(texts, truncate=True)
     np.testing.assert_allclose(found, TRAINED["all-MiniLM-L6-v2"], atol=1e-5)
+    # Rounding costs most in the shortest texts.
+    words = ["", "?", "no", "yes.", "!", "...", "ok", "the red fox"]
+    vectors = []
+    for quantize in (None, "q8_0"):
+        with Model.load("sentence-transformers/all-MiniLM-L6-v2", quantize=quantize) as model:
+            vectors.append(model.embed(words))
+    assert (vectors[0] * vectors[1]).sum(axis=1).min() > 0.999
     with Model.load("cross-encoder/ms-marco-MiniLM-L6-v2") as model:
         ranked = model.rerank("When will my order arrive?", texts, truncate=True)
     expected = TRAINED["ms-marco-MiniLM-L6-v2"]

@@ -1,22 +1,19 @@
 //! Runs an encoder on the CPU kernels. Texts lie back to back in a batch, with no padding.
 
+mod blocks;
+mod refinement;
+
 use std::io;
 use std::ops::Range;
 
-use rushlight_kernels::{
-    Bidirectional, Buffer, Cpu, Heads, LayerNorm, Linear, Matrix, Operand, PackedText, Rotated,
-    Rounding, ScratchSize, Write,
-};
+use rushlight_kernels::{Bidirectional, Buffer, Cpu, Heads, PackedText, Rotated};
 use rushlight_plan::{
-    Context, Encoder, EncoderExecutor, EncoderInput, EncoderLayer, Error, Plan, Progress, Result,
-    Rope, RowReader,
+    Context, Encoder, EncoderExecutor, EncoderInput, Error, Plan, Progress, Result, Rope, RowReader,
 };
 
+use self::blocks::{Blocks, CHUNK};
+use self::refinement::SHORT_TEXT;
 use crate::matrices::{self, Matrices, Residence};
-
-/// The most rows that go through the matmuls at once. Only attention needs all rows of a text, so
-/// the wide activations of a long one needn't be held, or leave the cache.
-const CHUNK: usize = 512;
 
 /// The executor of encoders. A text has the same bits in any batch, and on every machine.
 pub struct CpuEncoder {
@@ -37,15 +34,6 @@ pub struct CpuEncoder {
     warnings: Vec<String>,
 }
 
-/// Runs the parts of a layer that treat each row by itself, on one chunk of rows.
-struct Blocks {
-    cpu: Cpu,
-    linear: Linear,
-    matrices: Vec<Matrix>,
-    normed: Buffer<f32>,
-    inner: Buffer<f32>,
-}
-
 impl CpuEncoder {
     /// Loads the weights of an encoder's plan, for batches of up to `tokens`, in texts of up to
     /// `context` tokens.
@@ -61,9 +49,6 @@ impl CpuEncoder {
         let Plan { sizes, ropes, encoder, weights, .. } = plan;
         let encoder = encoder.expect("the plan is an encoder's");
         let (hidden, heads, threads) = (sizes.hidden, sizes.heads, cpu.pool.threads());
-        let inner = matrices[encoder.layers[0].up.start].shape().rows;
-        let size = (encoder.matmuls())
-            .fold(ScratchSize::default(), |size, ids| size.and(CHUNK, &matrices[ids]));
         let with_table = |rope: Rope| {
             Buffer::zeroed(tokens * 2 * rope.frequencies.len()).map(|cos_sin| (rope, cos_sin))
         };
@@ -75,13 +60,7 @@ impl CpuEncoder {
                 qkv: Buffer::zeroed(tokens * 3 * hidden)?,
                 attended: Buffer::zeroed(tokens * hidden)?,
                 attention: Bidirectional::new(heads.queries, heads.dim, context, threads)?,
-                blocks: Blocks {
-                    linear: Linear::new(size, threads)?,
-                    normed: Buffer::zeroed(CHUNK * hidden)?,
-                    inner: Buffer::zeroed(CHUNK * inner)?,
-                    cpu,
-                    matrices,
-                },
+                blocks: Blocks::new(&encoder, &weights, matrices, cpu)?,
                 texts: Vec::new(),
                 encoder,
                 heads,
@@ -110,7 +89,7 @@ impl CpuEncoder {
             reader.read(tokens, x)?;
         } else {
             for (token, row) in tokens.zip(x.chunks_exact_mut(hidden)) {
-                self.blocks.matrices[*table].read_row(token as usize, row);
+                self.blocks.matmuls.matrices[*table].read_row(token as usize, row);
             }
         }
 
@@ -124,7 +103,7 @@ impl CpuEncoder {
                 row.iter_mut().zip(addend).for_each(|(x, addend)| *x += addend);
             }
         }
-        self.blocks.cpu.layer_norm(None, &self.encoder.embedding_norm, x);
+        self.blocks.matmuls.cpu.layer_norm(None, &self.encoder.embedding_norm, x);
         for (rope, cos_sin) in &mut self.ropes {
             rope.fill_cos_sin(places.clone().map(|(position, _)| position), cos_sin);
         }
@@ -135,15 +114,15 @@ impl CpuEncoder {
     fn run_layer(&mut self, index: usize, rows: usize) -> usize {
         let (hidden, encoder) = (self.hidden(), &self.encoder);
         let (layer, qkv) = (&encoder.layers[index], &mut self.qkv[..rows * 3 * hidden]);
-        let before = layer.attention_norm.as_ref().filter(|_| encoder.is_pre_norm);
         for chunk in chunks(rows) {
+            short_ends(&self.texts, |it| it.len, &chunk, &mut self.blocks.matmuls.refinement.rows);
             let x = &self.x[scaled(&chunk, hidden)];
-            self.blocks.project(x, before, layer, &mut qkv[scaled(&chunk, 3 * hidden)]);
+            self.blocks.begin_layer(encoder, layer, x, &mut qkv[scaled(&chunk, 3 * hidden)]);
         }
         if let Some((rope, cos_sin)) = layer.rope.map(|index| &self.ropes[index]) {
             let parts = Rotated { start: 0, count: 2 * self.heads.queries, stride: self.heads.dim };
             let cos_sin = &cos_sin[..rows * 2 * rope.frequencies.len()];
-            self.blocks.cpu.rotate(qkv, 3 * hidden, parts, cos_sin, rope.pairing);
+            self.blocks.matmuls.cpu.rotate(qkv, 3 * hidden, parts, cos_sin, rope.pairing);
         }
 
         let mut kept = 0;
@@ -157,70 +136,45 @@ impl CpuEncoder {
             kept += text.queries;
         }
         let attended = &mut self.attended[..kept * hidden];
-        self.attention.attend(&mut self.blocks.cpu, qkv, &self.texts, layer.reach, attended);
-        for chunk in chunks(kept).map(|chunk| scaled(&chunk, hidden)) {
+        self.attention.attend(
+            &mut self.blocks.matmuls.cpu,
+            qkv,
+            &self.texts,
+            layer.reach,
+            attended,
+        );
+        for chunk in chunks(kept) {
+            short_ends(
+                &self.texts,
+                |it| it.queries,
+                &chunk,
+                &mut self.blocks.matmuls.refinement.rows,
+            );
+            let chunk = scaled(&chunk, hidden);
             self.blocks.finish_layer(encoder, layer, &attended[chunk.clone()], &mut self.x[chunk]);
         }
         kept
     }
 }
 
-impl Blocks {
-    /// Computes the queries, keys and values of `x`, or of its `norm`.
-    fn project(
-        &mut self,
-        x: &[f32],
-        norm: Option<&LayerNorm>,
-        layer: &EncoderLayer,
-        qkv: &mut [f32],
-    ) {
-        let Self { cpu, linear, matrices, normed, .. } = self;
-        let x = normalized(cpu, x, norm, normed);
-        linear.apply(cpu, x, &matrices[layer.qkv.clone()], qkv, Write::Replace);
+/// The rows of `chunk` that are the ends of short texts, counted from its start. Each text has as
+/// many rows as `rows_of` says.
+fn short_ends(
+    texts: &[PackedText],
+    rows_of: fn(&PackedText) -> usize,
+    chunk: &Range<usize>,
+    ends: &mut Vec<usize>,
+) {
+    ends.clear();
+    let mut start = 0;
+    for text in texts {
+        let is_end = |&position: &usize| position == 0 || position + 1 == text.len;
+        if text.len <= SHORT_TEXT {
+            let rows = (0..rows_of(text)).filter(is_end).map(|position| start + position);
+            ends.extend(rows.filter(|row| chunk.contains(row)).map(|row| row - chunk.start));
+        }
+        start += rows_of(text);
     }
-
-    /// Adds attention's output to the residual stream `x`, and then the feed-forward block's.
-    fn finish_layer(
-        &mut self,
-        encoder: &Encoder,
-        layer: &EncoderLayer,
-        attended: &[f32],
-        x: &mut [f32],
-    ) {
-        let Self { cpu, linear, matrices, normed, inner } = self;
-        linear.apply(cpu, attended, &matrices[layer.attention_out.clone()], x, Write::Add);
-        if let Some(norm) = layer.attention_norm.as_ref().filter(|_| !encoder.is_pre_norm) {
-            cpu.layer_norm(None, norm, x);
-        }
-
-        let before = encoder.is_pre_norm.then_some(&layer.feed_forward_norm);
-        let input = normalized(cpu, x, before, normed);
-        let (up, down) = (&matrices[layer.up.clone()], &matrices[layer.down.clone()]);
-        if let Some(rounding) = Rounding::of(down) {
-            let input = Operand::Floats(input);
-            let rounded = linear.gated_rounded(cpu, input, up, encoder.activation, rounding);
-            linear.apply_rounded(cpu, rounded, down, x, Write::Add);
-        } else {
-            let inner = &mut inner[..input.len() / up[0].shape().columns * up[0].shape().rows];
-            linear.gated(cpu, input, up, encoder.activation, inner);
-            linear.apply(cpu, inner, down, x, Write::Add);
-        }
-        if !encoder.is_pre_norm {
-            cpu.layer_norm(None, &layer.feed_forward_norm, x);
-        }
-    }
-}
-
-/// Returns `x` itself, or its `norm` in `scratch`.
-fn normalized<'a>(
-    cpu: &mut Cpu,
-    x: &'a [f32],
-    norm: Option<&LayerNorm>,
-    scratch: &'a mut [f32],
-) -> &'a [f32] {
-    let Some(norm) = norm else { return x };
-    cpu.layer_norm(Some(x), norm, &mut scratch[..x.len()]);
-    &scratch[..x.len()]
 }
 
 /// Divides so many rows evenly into as few chunks as possible.
@@ -259,7 +213,7 @@ impl EncoderExecutor for CpuEncoder {
         }
         let values = rows * self.hidden();
         if let Some(norm) = &self.encoder.final_norm {
-            self.blocks.cpu.layer_norm(None, norm, &mut self.x[..values]);
+            self.blocks.matmuls.cpu.layer_norm(None, norm, &mut self.x[..values]);
         }
         Ok(&self.x[..values])
     }
