@@ -5,7 +5,7 @@
 mod packer;
 
 use std::sync::{Arc, Mutex};
-use std::thread::{self, Thread};
+use std::thread;
 use std::time::{Duration, Instant};
 
 use rushlight_plan::{EncoderExecutor, Error, Result, lock};
@@ -65,7 +65,7 @@ impl EncoderModel {
             }
         }
         let deadline = timeout.and_then(|timeout| Instant::now().checked_add(timeout));
-        let output = OutputQueue::new(deadline, Thread::clone(self.thread.handle()), false);
+        let output = OutputQueue::new(deadline, self.thread.handle().clone(), false);
         let continues = request.continues;
         let job = Job::new(request, self.options.hidden_size, Arc::clone(&output))?;
 

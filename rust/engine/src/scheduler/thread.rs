@@ -1,8 +1,8 @@
 //! The engine thread, and the intake through which requests reach it from other threads.
 
 use std::collections::HashMap;
-use std::sync::{Arc, Mutex, mpsc};
-use std::thread::{self, JoinHandle, Thread};
+use std::sync::{Arc, Mutex};
+use std::thread;
 use std::time::{Duration, Instant};
 
 use rushlight_plan::{Error, Result, lock};
@@ -10,8 +10,8 @@ use rushlight_plan::{Error, Result, lock};
 use super::Scheduler;
 use super::request_state::RequestState;
 use crate::Stats;
+use crate::engine_thread::EngineThread;
 use crate::output_queue::{OutputQueue, RequestHandle};
-use crate::process::Process;
 use crate::request::{Request, Scheduling};
 
 /// What callers' threads and the engine thread share, under one lock.
@@ -50,9 +50,7 @@ fn address(output: &Arc<OutputQueue>) -> usize {
 
 pub(crate) struct Engine {
     intake: Arc<Mutex<Intake>>,
-    thread: Thread,
-    joiner: Mutex<Option<JoinHandle<()>>>,
-    process: Process,
+    thread: EngineThread,
     /// The most requests of one priority, running and waiting together.
     capacity: usize,
 }
@@ -61,29 +59,21 @@ impl Engine {
     pub fn start(scheduler: Scheduler, capacity: usize) -> Result<Self> {
         let intake = Arc::<Mutex<Intake>>::default();
         let shared = CloseOnExit(Arc::clone(&intake));
-        let (report, bound) = mpsc::channel();
-        let run = move || {
-            _ = report.send(scheduler.bind_thread());
-            serve(scheduler, &shared);
-        };
-        let failed = |error| Error::Failed(format!("can't start the engine thread: {error}"));
-        let joiner = thread::Builder::new().name("rushlight".into()).spawn(run).map_err(failed)?;
-        let (thread, process) = (joiner.thread().clone(), Process::current());
-        let engine = Self { intake, thread, joiner: Mutex::new(Some(joiner)), process, capacity };
-        bound.iter().take(1).try_for_each(|result| result.map_err(failed))?;
-        Ok(engine)
+        let run = move |scheduler| serve(scheduler, &shared);
+        let thread = EngineThread::start(scheduler, Scheduler::bind_thread, run)?;
+        Ok(Self { intake, thread, capacity })
     }
 
     /// Fails in the child of a fork.
     pub fn check(&self) -> Result<()> {
-        self.process.check()
+        self.thread.check()
     }
 
     pub fn submit(&self, request: Request, timeout: Option<Duration>) -> Result<RequestHandle> {
-        self.process.check()?;
+        self.thread.check()?;
         let deadline = timeout.and_then(|timeout| Instant::now().checked_add(timeout));
         let Scheduling { priority, paced, .. } = request.scheduling;
-        let output = OutputQueue::new(deadline, self.thread.clone(), paced);
+        let output = OutputQueue::new(deadline, self.thread.handle().clone(), paced);
         let mut intake = lock(&self.intake);
         if intake.closed {
             return Err(Error::Closed);
@@ -101,41 +91,34 @@ impl Engine {
         }
         intake.arrivals.push(RequestState::new(request, Arc::clone(&output)));
         drop(intake);
-        self.thread.unpark();
+        self.thread.handle().unpark();
         Ok(RequestHandle::new(output))
     }
 
     pub fn stats(&self) -> Result<Stats> {
-        self.process.check()?;
+        self.thread.check()?;
         let intake = lock(&self.intake);
         Ok(Stats { waiting: intake.stats.waiting + intake.arrivals.len(), ..intake.stats })
     }
 
     /// Fails every request after the current step, and waits until the model's memory is freed.
     pub fn close(&self) {
-        if self.close_intake() {
-            // A panic of the thread has been printed, and has failed its requests.
-            let _ = lock(&self.joiner).take().map(JoinHandle::join);
-        }
+        self.close_intake();
+        self.thread.join();
     }
 
-    fn close_intake(&self) -> bool {
-        let ours = self.process.check().is_ok();
-        if ours {
+    fn close_intake(&self) {
+        if self.check().is_ok() {
             lock(&self.intake).closed = true;
-            self.thread.unpark();
+            self.thread.handle().unpark();
         }
-        ours
     }
 }
 
 /// Doesn't wait for the thread: a garbage collector may drop a model anywhere.
 impl Drop for Engine {
     fn drop(&mut self) {
-        if !self.close_intake() {
-            // The child of a fork has no such thread to detach.
-            std::mem::forget(self.joiner.get_mut().map(Option::take));
-        }
+        self.close_intake();
     }
 }
 
