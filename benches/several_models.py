@@ -11,7 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 from statistics import median
 from unittest.mock import patch
 
-from rushlight import Model
+from rushlight import Model, _core
 from rushlight._load import loader
 from search_texts import passages
 
@@ -69,8 +69,8 @@ def measure(chat: Model, embedder: Model) -> dict[str, float]:
 
 def main(turns: int) -> None:
     pairs = {"taking turns": load()}
-    # Without its cache, each model is told that it has the cores to itself.
-    with patch.object(loader, "_cores", loader._cores.__wrapped__):
+    # Each of these is told that it has the cores to itself.
+    with patch.object(loader, "_cores", lambda: _core.Cores(1)):
         pairs["competing"] = load()
     results: dict[str, list[dict[str, float]]] = {name: [] for name in pairs}
     for name in [name for _ in range(turns) for name in pairs]:

@@ -21,6 +21,12 @@ EMBEDDERS = [
     "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2",
     "ibm-granite/granite-embedding-small-english-r2",
 ]
+# Models without sentence-transformers' files. They are larger, and get only the first 40 texts.
+BASE_MODELS = [
+    "google-bert/bert-base-uncased",
+    "FacebookAI/roberta-base",
+    "FacebookAI/xlm-roberta-base",
+]
 RERANKER = "cross-encoder/ms-marco-MiniLM-L6-v2"
 QUERY = "When will my order arrive?"
 TEXTS = varied(500)
@@ -50,6 +56,15 @@ def check_embedder(name, scratch):
     return expected
 
 
+def check_base_model(name):
+    peer, texts = SentenceTransformer(name, **IN_FLOAT32), TEXTS[:40]
+    expected = peer.encode(texts, batch_size=4, normalize_embeddings=True)
+    with rushlight.Model.load(name) as model:
+        cosine = (model.embed(texts, truncate=True) * expected).sum(axis=1, dtype=np.float64).min()
+    print(f"{name}: the least cosine is {cosine:.7f}", flush=True)
+    assert cosine > 0.9999
+
+
 def check_reranker(name, scratch):
     pairs = [(QUERY, text) for text in TEXTS]
     expected = CrossEncoder(name, **IN_FLOAT32).predict(pairs, batch_size=16)
@@ -66,7 +81,10 @@ def check_reranker(name, scratch):
 def main():
     path = EXPECTED / "trained_encoders.npz"
     recorded = dict(np.load(path)) if path.exists() else {}
-    for name in sys.argv[1:] or [*EMBEDDERS, RERANKER]:
+    for name in sys.argv[1:] or [*EMBEDDERS, RERANKER, *BASE_MODELS]:
+        if name in BASE_MODELS:
+            check_base_model(name)
+            continue
         with tempfile.TemporaryDirectory() as scratch:
             expected = (check_reranker if name == RERANKER else check_embedder)(name, scratch)
         if name in (EMBEDDERS[0], RERANKER):

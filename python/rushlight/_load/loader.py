@@ -6,7 +6,6 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass
 from datetime import timedelta
-from functools import cache
 from pathlib import Path
 from typing import Any, TypeAlias, TypedDict
 
@@ -25,6 +24,8 @@ from .tokenizer import Tokenizer
 from .topology import Numa
 
 MAX_CONCURRENCY, MAX_QUEUE = 16, 256
+
+_cores_by_process: dict[int, _core.Cores] = {}
 
 Adapter: TypeAlias = Source | tuple[Source, float]
 
@@ -177,13 +178,14 @@ def _name(source: Source) -> str:
     return disk_cache.label(source).partition("?")[0]
 
 
-@cache
-def _cores(process: int) -> _core.Cores:
-    """The cores that the models of a process take turns on.
+def _cores() -> _core.Cores:
+    """The cores that the models of this process take turns on.
 
     The child of a fork needs its own, since the parent's may have been taken at that moment.
     """
-    return _core.Cores(system.default_threads())
+    if (process := os.getpid()) not in _cores_by_process:
+        _cores_by_process.setdefault(process, _core.Cores(system.default_threads()))
+    return _cores_by_process[process]
 
 
 def _adapters(options: LoadOptions, progress: Progress) -> list[tuple[Path, float]]:
@@ -234,7 +236,7 @@ def _core_settings(options: LoadOptions) -> dict[str, object]:
         "cache": system.cache_folder(),
         "context_length": optional("context_length"),
         "threads": system.default_threads(nodes) if threads is None else threads,
-        "cores": _cores(os.getpid()),
+        "cores": _cores(),
         "kernels": options.get("kernels"),
         "mmap": options.get("mmap"),
         "kv_type": options.get("kv_type") or "f16",
