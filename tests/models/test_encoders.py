@@ -167,6 +167,8 @@ def test_sentence_transformers_files_are_followed_or_refused(files, cause, tmp_p
     encoders.write_json(EMBEDDERS["dense layers"]().write_folder(tmp_path), files)
     with pytest.raises(ModelLoadError, match=cause):
         Model.load(tmp_path)
+    # That is how a download is refused before its weights.
+    assert _core.inspect(tmp_path)["memory"] is None
 
 
 def test_a_decoder_with_a_module_that_is_not_implemented_still_generates(tmp_path):

@@ -59,18 +59,15 @@ pub fn inspect(
                 bytes: tensor.bytes(),
             }
         };
-        let planned = checkpoint.plan();
-        let memory = planned.as_ref().ok().map(|planned| {
-            let plan = &planned.plan;
-            let context_length = context_length.unwrap_or(default_context(plan));
+        let planned = checkpoint
+            .plan()
+            .and_then(|planned| Ok((default_context(&checkpoint, &planned)?, planned.plan)));
+        let memory = planned.as_ref().ok().map(|(usual_context, plan)| {
+            let context_length = context_length.unwrap_or(*usual_context);
             let weights = plan.resident_weights().map(|weight| weight.shape.bytes()).sum();
             Memory { weights, context_length, kv: context_bytes(&plan.cache, context_length) }
         });
-        let usable = planned.and_then(|planned| match planned.plan.encoder {
-            Some(_) => checkpoint.sentence_settings(&planned).map(drop),
-            None => Ok(()),
-        });
-        let problem = usable.and_then(|()| checkpoint.tokenizer()).err().map(|it| it.to_string());
+        let problem = planned.and_then(|_| checkpoint.tokenizer()).err().map(|it| it.to_string());
         checkpoint.check_unchanged()?;
         let tensors = checkpoint.tensors.iter().map(row).collect();
         let architecture = checkpoint.architecture().to_owned();

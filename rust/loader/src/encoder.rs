@@ -3,26 +3,25 @@
 use rushlight_cpu::CpuEncoder;
 use rushlight_engine::{EncoderModel, EncoderOptions};
 use rushlight_kernels::{Cpu, KvType};
-use rushlight_models::{Checkpoint, ModelPlan, SentenceSettings};
+use rushlight_models::{Checkpoint, ModelPlan};
 use rushlight_plan::{Error, Progress, Result};
 
 use crate::LoadOptions;
 use crate::info::{Info, describe};
-use crate::memory::Budget;
+use crate::memory::{Budget, default_context};
 use crate::prepare::prepare;
 
 pub(crate) fn start(
     checkpoint: &Checkpoint,
-    (mut planned, sentences): (ModelPlan, &SentenceSettings),
+    mut planned: ModelPlan,
     mut cpu: Cpu,
     options: &LoadOptions,
     progress: &mut Progress<'_>,
 ) -> Result<(EncoderModel, Info)> {
     check_options(options)?;
+    let context_length = options.context_length.unwrap_or(default_context(checkpoint, &planned)?);
     let warning = prepare(&mut planned, checkpoint, options, &mut cpu, progress)?;
     let ModelPlan { mut plan, warnings, .. } = planned;
-    let own_limit = sentences.max_length.unwrap_or(usize::MAX).min(plan.sizes.context);
-    let context_length = options.context_length.unwrap_or(own_limit);
     let budget = Budget::without_cache(&plan, context_length, options)?;
     let mut info = describe(checkpoint, &plan, &cpu, options, budget)?;
     plan.set_context(context_length);

@@ -48,9 +48,8 @@ impl LoadedModel {
         options.context_length.map_or(Ok(()), |length| plan.check_context(length))?;
         let sentences = checkpoint.sentence_settings(&plan).map(Arc::new);
         if plan.plan.encoder.is_some() {
-            let settings = sentences.clone()?;
             let (tokenizer, (model, info)) = with_tokenizer(&checkpoint, || {
-                encoder::start(&checkpoint, (plan, &settings), cpu, options, progress)
+                encoder::start(&checkpoint, plan, cpu, options, progress)
             })?;
             let tokens = Arc::new(TokenTable::new(Arc::clone(&tokenizer) as _));
             let runner = Runner::Encoder(Box::new(model));

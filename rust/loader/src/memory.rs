@@ -1,6 +1,7 @@
 //! Divides the memory between the weights and the KV cache, and sizes the context to fit.
 
 use rushlight_kernels::{PAGE_TOKENS, Shape};
+use rushlight_models::{Checkpoint, ModelPlan};
 use rushlight_plan::{CacheGroup, CacheLayout, Device, Error, Plan, Result, refuse};
 
 use crate::LoadOptions;
@@ -23,7 +24,7 @@ pub(crate) struct Budget {
 impl Budget {
     pub fn new(plan: &Plan, draft: Option<&Plan>, options: &LoadOptions) -> Result<Self> {
         let cache = &plan.cache;
-        let wanted = options.context_length.unwrap_or(default_context(plan));
+        let wanted = options.context_length.unwrap_or(plan.sizes.context.min(DEFAULT_CONTEXT));
         let (mmap, kv_memory) = match &options.device {
             None => {
                 let one_context = cache.bytes(&cache.peak_pages(wanted, options.batch_tokens));
@@ -84,9 +85,14 @@ impl Budget {
     }
 }
 
-/// The context that a model gets without being asked, if there is memory for it.
-pub fn default_context(plan: &Plan) -> usize {
-    plan.sizes.context.min(DEFAULT_CONTEXT)
+/// The context that a model gets without being asked, if there is memory for it. An encoder's is the
+/// maximum length in its sentence-transformers files, so it fails if those can't be followed.
+pub fn default_context(checkpoint: &Checkpoint, planned: &ModelPlan) -> Result<usize> {
+    let limit = match planned.plan.encoder {
+        Some(_) => checkpoint.sentence_settings(planned)?.max_length,
+        None => None,
+    };
+    Ok(planned.plan.sizes.context.min(limit.unwrap_or(DEFAULT_CONTEXT)))
 }
 
 /// The least memory in which one sequence fills a context.
