@@ -12,7 +12,7 @@ use rushlight_plan::{
 };
 
 use self::blocks::{Blocks, CHUNK};
-use self::refinement::SHORT_TEXT;
+use self::refinement::is_refined;
 use crate::matrices::{self, Matrices, Residence};
 
 /// The executor of encoders. A text has the same bits in any batch, and on every machine.
@@ -115,7 +115,12 @@ impl CpuEncoder {
         let (hidden, encoder) = (self.hidden(), &self.encoder);
         let (layer, qkv) = (&encoder.layers[index], &mut self.qkv[..rows * 3 * hidden]);
         for chunk in chunks(rows) {
-            short_ends(&self.texts, |it| it.len, &chunk, &mut self.blocks.matmuls.refinement.rows);
+            find_refined(
+                &self.texts,
+                |it| it.len,
+                &chunk,
+                &mut self.blocks.matmuls.refinement.rows,
+            );
             let x = &self.x[scaled(&chunk, hidden)];
             self.blocks.begin_layer(encoder, layer, x, &mut qkv[scaled(&chunk, 3 * hidden)]);
         }
@@ -144,7 +149,7 @@ impl CpuEncoder {
             attended,
         );
         for chunk in chunks(kept) {
-            short_ends(
+            find_refined(
                 &self.texts,
                 |it| it.queries,
                 &chunk,
@@ -157,22 +162,20 @@ impl CpuEncoder {
     }
 }
 
-/// The rows of `chunk` that are the ends of short texts, counted from its start. Each text has as
+/// Lists the rows of `chunk` that are refined, counted from its start. Each text has as
 /// many rows as `rows_of` says.
-fn short_ends(
+fn find_refined(
     texts: &[PackedText],
     rows_of: fn(&PackedText) -> usize,
     chunk: &Range<usize>,
-    ends: &mut Vec<usize>,
+    refined: &mut Vec<usize>,
 ) {
-    ends.clear();
+    refined.clear();
     let mut start = 0;
     for text in texts {
-        let is_end = |&position: &usize| position == 0 || position + 1 == text.len;
-        if text.len <= SHORT_TEXT {
-            let rows = (0..rows_of(text)).filter(is_end).map(|position| start + position);
-            ends.extend(rows.filter(|row| chunk.contains(row)).map(|row| row - chunk.start));
-        }
+        let positions = (0..rows_of(text)).filter(|&position| is_refined(position, text.len));
+        let rows = positions.map(|position| start + position).filter(|row| chunk.contains(row));
+        refined.extend(rows.map(|row| row - chunk.start));
         start += rows_of(text);
     }
 }

@@ -1,9 +1,10 @@
-//! Gives the special tokens of short texts twice the bits in a quantized matmul.
+//! Gives some tokens of short texts twice the bits in a quantized matmul.
 //!
-//! BERT's first and last tokens have a few huge activations, beside which the others of their runs
-//! round badly to 8 bits. In a long text that averages out. In one of a few words it took the cosine
-//! with the unquantized embedding down to 0.9975. So such a row is split into its rounded value and
-//! the remainder, which goes through the matmul as one more row, and the two results are added.
+//! BERT's special tokens and punctuation have a few huge activations, beside which the others of
+//! their runs round badly to 8 bits. In a long text that averages out. In one of a few words it can
+//! take the cosine with the unquantized embedding down to 0.9975. So such a row is split into its
+//! rounded value and the remainder, which goes through the matmul as one more row, and the two
+//! results are added.
 
 use std::io;
 use std::ops::Range;
@@ -11,8 +12,13 @@ use std::ops::Range;
 use rushlight_kernels::{Buffer, Cpu, Linear, Matrix, RUN, Rounding, Write};
 use rushlight_plan::{Weight, WeightId};
 
-/// The most tokens of a text whose ends are refined.
-pub(super) const SHORT_TEXT: usize = 16;
+/// Whether a token of a text of this length is refined: each of a tiny one, and the ends of a short
+/// one. It depends on nothing else, so that a text has the same bits in any batch.
+pub(super) fn is_refined(position: usize, len: usize) -> bool {
+    const TINY: usize = 6;
+    const SHORT: usize = 32;
+    len <= TINY || len <= SHORT && (position == 0 || position + 1 == len)
+}
 
 pub(super) struct Refinement {
     /// The rows to refine in the current chunk.
