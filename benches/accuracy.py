@@ -10,8 +10,7 @@ from numpy.typing import NDArray
 from transformers import AutoModelForCausalLM
 
 from models import gguf_file, original
-from rushlight import Model, Tokenizer
-from rushlight._types import Quantization
+from rushlight import Model, Quantization, Tokenizer
 
 Logits = NDArray[np.float32]
 WINDOW = 512

@@ -20,8 +20,7 @@ import numpy as np
 
 import rushlight
 from published_shapes import MODELS, Decoder, Gemma4, Qwen35
-from rushlight import _cli
-from rushlight._types import Quantization
+from rushlight import Quantization, _cli
 
 RECIPES: tuple[Quantization, ...] = ("q8_0", "q4_k_m")
 CONTEXTS = (4096, 32_768)

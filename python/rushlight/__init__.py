@@ -1,8 +1,7 @@
 """Open language models inside an async Python service."""
 
 from . import _pickles
-from ._chat.history import Message
-from ._chat.tools import Tool, ToolChoice
+from ._chat.tools import ToolChoice
 from ._core import VERSION as _VERSION
 from ._errors import (
     ContextLengthError,
@@ -43,6 +42,7 @@ from ._results import (
     Usage,
 )
 from ._snapshot import Snapshot
+from ._types import Device, Message, Quantization, Role, Tool
 
 __version__ = _VERSION
 _pickles.alias_modules()
@@ -56,6 +56,7 @@ __all__ = [
     "ClassifyOptions",
     "ContextLengthError",
     "ConvertOptions",
+    "Device",
     "DeviceError",
     "Divergence",
     "EmbedOptions",
@@ -77,10 +78,12 @@ __all__ = [
     "PerplexityOptions",
     "PrefillOptions",
     "Prompt",
+    "Quantization",
     "Ranked",
     "Reply",
     "RerankOptions",
     "ResumeOptions",
+    "Role",
     "RushlightError",
     "Snapshot",
     "SnapshotError",

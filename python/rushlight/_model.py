@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Self, TypeVar, Unpack, overload
 
 from . import _checks, _core
-from ._chat.tools import Tool, ToolChoice
+from ._chat.tools import ToolChoice
 from ._generate import embedding, perplexity
 from ._generate.classify import Classification, ClassifyOptions, classify
 from ._generate.embedding import EmbedOptions, Texts
@@ -27,6 +27,7 @@ from ._monitor.record import RequestRecord
 from ._progress import Progress
 from ._results import Divergence, ModelInfo, Reply, Stats
 from ._snapshot import Snapshot
+from ._types import Tool, TypeExpression
 
 if TYPE_CHECKING:
     import numpy as np
@@ -132,7 +133,19 @@ class Model(_BaseModel, GeneratesMany):
 
     @overload
     def generate(
-        self, prompt: Prompt, *, response_format: type[T], **options: Unpack[GenerateOptions]
+        self,
+        prompt: Prompt,
+        *,
+        response_format: type[T],
+        **options: Unpack[GenerateOptions],
+    ) -> Reply[T]: ...
+    @overload
+    def generate(
+        self,
+        prompt: Prompt,
+        *,
+        response_format: TypeExpression[T],
+        **options: Unpack[GenerateOptions],
     ) -> Reply[T]: ...
     @overload
     def generate(
@@ -144,7 +157,19 @@ class Model(_BaseModel, GeneratesMany):
 
     @overload
     def stream(
-        self, prompt: Prompt, *, response_format: type[T], **options: Unpack[GenerateOptions]
+        self,
+        prompt: Prompt,
+        *,
+        response_format: type[T],
+        **options: Unpack[GenerateOptions],
+    ) -> Stream[T]: ...
+    @overload
+    def stream(
+        self,
+        prompt: Prompt,
+        *,
+        response_format: TypeExpression[T],
+        **options: Unpack[GenerateOptions],
     ) -> Stream[T]: ...
     @overload
     def stream(
@@ -160,6 +185,10 @@ class Model(_BaseModel, GeneratesMany):
     @overload
     def classify(
         self, prompt: Prompt, labels: type[T], **options: Unpack[ClassifyOptions]
+    ) -> Classification[T]: ...
+    @overload
+    def classify(
+        self, prompt: Prompt, labels: TypeExpression[T], **options: Unpack[ClassifyOptions]
     ) -> Classification[T]: ...
 
     @overload
@@ -230,7 +259,19 @@ class AsyncModel(_BaseModel, AsyncGeneratesMany):
 
     @overload
     async def generate(
-        self, prompt: Prompt, *, response_format: type[T], **options: Unpack[GenerateOptions]
+        self,
+        prompt: Prompt,
+        *,
+        response_format: type[T],
+        **options: Unpack[GenerateOptions],
+    ) -> Reply[T]: ...
+    @overload
+    async def generate(
+        self,
+        prompt: Prompt,
+        *,
+        response_format: TypeExpression[T],
+        **options: Unpack[GenerateOptions],
     ) -> Reply[T]: ...
     @overload
     async def generate(
@@ -242,7 +283,19 @@ class AsyncModel(_BaseModel, AsyncGeneratesMany):
 
     @overload
     def stream(
-        self, prompt: Prompt, *, response_format: type[T], **options: Unpack[GenerateOptions]
+        self,
+        prompt: Prompt,
+        *,
+        response_format: type[T],
+        **options: Unpack[GenerateOptions],
+    ) -> AsyncStream[T]: ...
+    @overload
+    def stream(
+        self,
+        prompt: Prompt,
+        *,
+        response_format: TypeExpression[T],
+        **options: Unpack[GenerateOptions],
     ) -> AsyncStream[T]: ...
     @overload
     def stream(
@@ -258,6 +311,10 @@ class AsyncModel(_BaseModel, AsyncGeneratesMany):
     @overload
     async def classify(
         self, prompt: Prompt, labels: type[T], **options: Unpack[ClassifyOptions]
+    ) -> Classification[T]: ...
+    @overload
+    async def classify(
+        self, prompt: Prompt, labels: TypeExpression[T], **options: Unpack[ClassifyOptions]
     ) -> Classification[T]: ...
 
     @overload

@@ -7,6 +7,7 @@ from ._generate.many import ManyOptions, Rows, areplies, replies
 from ._load.loader import LoadedModel
 from ._load.tokenizer import Prompt
 from ._results import Reply
+from ._types import TypeExpression
 
 T = TypeVar("T")
 
@@ -21,7 +22,7 @@ class GeneratesMany:
         self,
         prompts: Iterable[Prompt],
         *,
-        response_format: type[T],
+        response_format: TypeExpression[T],
         return_exceptions: Literal[False] = False,
         **options: Unpack[ManyOptions],
     ) -> Generator[Reply[T], None, None]: ...
@@ -39,7 +40,7 @@ class GeneratesMany:
         self,
         prompts: Iterable[Prompt],
         *,
-        response_format: type[T],
+        response_format: TypeExpression[T],
         return_exceptions: bool,
         **options: Unpack[ManyOptions],
     ) -> Generator[Reply[T] | Exception, None, None]: ...
@@ -74,7 +75,7 @@ class AsyncGeneratesMany:
         self,
         prompts: Iterable[Prompt] | AsyncIterable[Prompt],
         *,
-        response_format: type[T],
+        response_format: TypeExpression[T],
         return_exceptions: Literal[False] = False,
         **options: Unpack[ManyOptions],
     ) -> AsyncGenerator[Reply[T], None]: ...
@@ -92,7 +93,7 @@ class AsyncGeneratesMany:
         self,
         prompts: Iterable[Prompt] | AsyncIterable[Prompt],
         *,
-        response_format: type[T],
+        response_format: TypeExpression[T],
         return_exceptions: bool,
         **options: Unpack[ManyOptions],
     ) -> AsyncGenerator[Reply[T] | Exception, None]: ...

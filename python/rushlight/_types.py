@@ -43,20 +43,29 @@ class PlainDict(Protocol):
 if TYPE_CHECKING:
     from typing_extensions import ReadOnly, TypedDict, TypeForm
 
-    # Read-only keys make the `openai` package's own types subtypes of these. A key that some of
-    # them lack has to be an `object`.
+    class _OpenAIMessage(TypedDict, total=False):
+        """The keys that all of the `openai` package's messages have, which makes them subtypes."""
 
-    class _Message(TypedDict, total=False):
         role: Required[ReadOnly[Role]]
         content: ReadOnly[Any]
-        name: ReadOnly[object]
-        tool_calls: ReadOnly[object]
-        tool_call_id: ReadOnly[object]
-        function_call: ReadOnly[object]
-        refusal: ReadOnly[object]
-        reasoning_content: ReadOnly[object]
-        reasoning: ReadOnly[object]
-        thinking: ReadOnly[object]
+
+    class _Message(TypedDict, total=False):
+        """Every key that a literal may have.
+
+        With Llama's role for tools it is no subtype of `_OpenAIMessage`, into which mypy would
+        otherwise merge it.
+        """
+
+        role: Required[ReadOnly[Role | Literal["ipython"]]]
+        content: ReadOnly[Any]
+        name: ReadOnly[Any]
+        tool_calls: ReadOnly[Any]
+        tool_call_id: ReadOnly[Any]
+        function_call: ReadOnly[Any]
+        refusal: ReadOnly[Any]
+        reasoning_content: ReadOnly[Any]
+        reasoning: ReadOnly[Any]
+        thinking: ReadOnly[Any]
 
     class _Function(TypedDict, total=False):
         name: Required[ReadOnly[str]]
@@ -68,14 +77,17 @@ if TYPE_CHECKING:
         type: ReadOnly[Literal["function"]]
         function: ReadOnly[_Function | Mapping[str, Never] | PlainDict]
 
-    Message: TypeAlias = _Message | Mapping[str, Never]
+    Message: TypeAlias = _Message | _OpenAIMessage | Mapping[str, Never]
     """An OpenAI-style message: a `role`, and a `content` that is a string or a list of parts."""
 
     Tool: TypeAlias = _FunctionTool | Mapping[str, Never] | PlainDict | Callable[..., Any]
     """A tool for a model: a definition in OpenAI's shape, a function, or a Pydantic model."""
 
-    TypeExpression: TypeAlias = type[T] | TypeForm[T]
-    """A class, or any other type, such as a union or a `Literal`."""
+    TypeExpression: TypeAlias = TypeForm[T]
+    """A class, or any other type, such as a union or a `Literal`.
+
+    An overload with `type[T]` comes before one with this, for checkers that don't know `TypeForm`.
+    """
 else:
     Message = Mapping[str, Any]
     Tool = Mapping[str, Any] | Callable[..., Any]

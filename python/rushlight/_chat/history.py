@@ -6,7 +6,6 @@ from contextlib import suppress
 from typing import Any
 
 from .. import _checks
-from .._types import Message as Message
 from .._work.json_size import MAX_NODES, count
 from .sizes import InputSize
 
