@@ -3,6 +3,7 @@
 import argparse
 import asyncio
 import json
+import logging
 import multiprocessing
 import os
 import random
@@ -37,6 +38,8 @@ def serve(listener: socket.socket) -> None:
     @asynccontextmanager
     async def lifespan(app: FastAPI) -> AsyncIterator[None]:
         nonlocal lags
+        # The service still makes each request's log record, which would drown the table.
+        logging.getLogger("rushlight.requests").propagate = False
         async with service.lifespan(app), ticker() as lags:
             yield
 
@@ -46,7 +49,7 @@ def serve(listener: socket.socket) -> None:
         )
         lags.clear()
         counts = {name: count(name) for name in ("task", "fd")}
-        kv = service.app.state.desk.model.stats()
+        kv = (await service.app.state.opening).model.stats()
         return {**figures, **counts, "rss": memory("VmRSS"), "kv": kv.kv_bytes + kv.cache_bytes}
 
     service.app.router.lifespan_context = lifespan

@@ -41,7 +41,9 @@ def service(model_file, tmp_path):
         finally:
             process.terminate()
             errors = process.communicate()[1]
-        assert errors == b""
+        lines = errors.decode().splitlines()
+        assert [line for line in lines if " INFO " not in line] == []
+        assert any(" rushlight.requests request_id=" in line for line in lines)
 
     return run
 
@@ -71,4 +73,4 @@ def test_the_example_tests_pass_with_a_fake_model():
     example = Path(__file__).parents[2] / "examples/test_service.py"
     command = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", example]
     done = subprocess.run(command, capture_output=True, text=True, check=False)
-    assert "3 passed" in done.stdout, done.stdout + done.stderr
+    assert "10 passed" in done.stdout, done.stdout + done.stderr
