@@ -22,6 +22,7 @@ nav:
       - batch-jobs.md
       - fake-model.md
       - web.md
+      - monitoring.md
   - Models:
       - models.md
       - reasoning.md

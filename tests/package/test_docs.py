@@ -1,6 +1,7 @@
 """The manual's examples run, its commands parse, and its links lead somewhere."""
 
 import json
+import logging
 import re
 import runpy
 import shlex
@@ -38,6 +39,8 @@ def test_an_example_runs(code, model_file, shared_cache, tmp_path, monkeypatch, 
     monkeypatch.syspath_prepend(tmp_path)
     # An example may call `gc.freeze()`, which would last for the rest of the tests.
     monkeypatch.setattr("gc.freeze", lambda: None)
+    # So would the level that an example gives to this logger.
+    request.addfinalizer(lambda: logging.getLogger("rushlight.requests").setLevel(logging.NOTSET))
     shutil.copy(model_file, "model.gguf")
     page = page_with(code)
     for name, text in saved_files(page).items():
