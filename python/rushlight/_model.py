@@ -124,11 +124,20 @@ class _BaseModel:
 
 
 class Model(_BaseModel, GeneratesMany):
-    """A language model with blocking calls. Threads may share it, and are batched together."""
+    """A language model with blocking methods. Get one from `Model.load`.
+
+    Threads may share it, and their requests are batched together. Use it in a `with` block, or call
+    `close`, to free its memory. For asyncio, use `AsyncModel`.
+    """
 
     @classmethod
     def load(cls, source: str | os.PathLike[str], **options: Unpack[LoadOptions]) -> Self:
-        """Loads a GGUF or llama2.c file, a folder of safetensors, a hub id or `hub/id:Q4_K_M`."""
+        """Loads a model, and downloads it first if that is needed.
+
+        `source` is a Hugging Face Hub id such as `"owner/name"` or `"owner/name:Q4_K_M"`, a GGUF or
+        llama2.c file, or a folder of safetensors. `LoadOptions` describes the options. A model that
+        is missing, damaged or unsupported raises `ModelLoadError`.
+        """
         return cls(load(source, options, Progress(options.get("progress"))))
 
     @overload
@@ -152,7 +161,12 @@ class Model(_BaseModel, GeneratesMany):
         self, prompt: Prompt, *, response_format: object = None, **options: Unpack[GenerateOptions]
     ) -> Reply: ...
     def generate(self, prompt: Prompt, **options: Any) -> Reply:
-        """Answers a list of messages, or continues a string or a list of token ids."""
+        """Returns the model's reply to a list of messages, or its continuation of a text.
+
+        With a type or a JSON Schema as `response_format`, the reply is JSON that matches it, and
+        `Reply.parsed` is its value. `GenerateOptions` describes the other options. A prompt that is
+        too long raises `ContextLengthError`, and a full queue `OverloadedError`.
+        """
         return self.stream(prompt, **options).result()
 
     @overload
@@ -176,9 +190,10 @@ class Model(_BaseModel, GeneratesMany):
         self, prompt: Prompt, *, response_format: object = None, **options: Unpack[GenerateOptions]
     ) -> Stream: ...
     def stream(self, prompt: Prompt, **options: Any) -> Stream:
-        """Like `generate`, but yields the reply chunk by chunk.
+        """Returns a stream that yields the model's reply chunk by chunk, while it is generated.
 
-        No work is done until the stream is started, entered or iterated.
+        It takes the same arguments as `generate`. No work is done until the stream is started,
+        entered or iterated.
         """
         return Stream(Generation(self._loaded, prompt, options))
 
@@ -204,14 +219,19 @@ class Model(_BaseModel, GeneratesMany):
     def classify(
         self, prompt: Prompt, labels: object, **options: Unpack[ClassifyOptions]
     ) -> Classification[Any]:
-        """Scores each of `labels`, a list, a `Literal` or an `Enum`, as the whole reply."""
+        """Returns the label that the model is likeliest to reply with, and each probability.
+
+        `labels` is a list of strings, a `Literal` or an `Enum`. They aren't added to the prompt, so
+        name them in it.
+        """
         with RequestRecord(self._loaded.totals, "classify", options) as record:
             return run(classify(self._loaded, prompt, labels, options, record), record)
 
     def prefill(self, prompt: Prompt, **options: Unpack[PrefillOptions]) -> Snapshot:
-        """Computes the KV cache of a prompt, for later requests to pass as `snapshot=`.
+        """Reads a prompt, and returns a snapshot that later requests can pass as `snapshot=`.
 
-        Messages are rendered without the header that opens the assistant's turn.
+        Those requests skip the work for the beginning that they share with it. Messages are
+        rendered without the header that opens the assistant's turn, so that more can follow.
         """
         request = (pending := Prefill(self._loaded, prompt, options)).start()
         return Snapshot._of(block(request, request.poll_snapshot), pending.borrows)
@@ -249,11 +269,20 @@ class Model(_BaseModel, GeneratesMany):
 
 
 class AsyncModel(_BaseModel, AsyncGeneratesMany):
-    """A language model for asyncio. Tasks, threads and event loops may share it."""
+    """A language model for asyncio. Get one from `await AsyncModel.load`.
+
+    Tasks, threads and event loops may share it, and their requests are batched together. Use it in
+    an `async with` block, or await `aclose`, to free its memory.
+    """
 
     @classmethod
     async def load(cls, source: str | os.PathLike[str], **options: Unpack[LoadOptions]) -> Self:
-        """Loads a GGUF or llama2.c file, a folder of safetensors, a hub id or `hub/id:Q4_K_M`."""
+        """Loads a model, and downloads it first if that is needed.
+
+        `source` is a Hugging Face Hub id such as `"owner/name"` or `"owner/name:Q4_K_M"`, a GGUF or
+        llama2.c file, or a folder of safetensors. `LoadOptions` describes the options. A model that
+        is missing, damaged or unsupported raises `ModelLoadError`.
+        """
         progress = Progress(options.get("progress"))
         return cls(await progress.in_thread(lambda: load(source, options, progress)))
 
@@ -278,7 +307,12 @@ class AsyncModel(_BaseModel, AsyncGeneratesMany):
         self, prompt: Prompt, *, response_format: object = None, **options: Unpack[GenerateOptions]
     ) -> Reply: ...
     async def generate(self, prompt: Prompt, **options: Any) -> Reply:
-        """Answers a list of messages, or continues a string or a list of token ids."""
+        """Returns the model's reply to a list of messages, or its continuation of a text.
+
+        With a type or a JSON Schema as `response_format`, the reply is JSON that matches it, and
+        `Reply.parsed` is its value. `GenerateOptions` describes the other options. A prompt that is
+        too long raises `ContextLengthError`, and a full queue `OverloadedError`.
+        """
         return await self.stream(prompt, **options).result()
 
     @overload
@@ -302,9 +336,10 @@ class AsyncModel(_BaseModel, AsyncGeneratesMany):
         self, prompt: Prompt, *, response_format: object = None, **options: Unpack[GenerateOptions]
     ) -> AsyncStream: ...
     def stream(self, prompt: Prompt, **options: Any) -> AsyncStream:
-        """Like `generate`, but yields the reply chunk by chunk.
+        """Returns a stream that yields the model's reply chunk by chunk, while it is generated.
 
-        No work is done until the stream is started, entered or iterated.
+        It takes the same arguments as `generate`. No work is done until the stream is started,
+        entered or iterated.
         """
         return AsyncStream(Generation(self._loaded, prompt, options))
 
@@ -330,15 +365,20 @@ class AsyncModel(_BaseModel, AsyncGeneratesMany):
     async def classify(
         self, prompt: Prompt, labels: object, **options: Unpack[ClassifyOptions]
     ) -> Classification[Any]:
-        """Scores each of `labels`, a list, a `Literal` or an `Enum`, as the whole reply."""
+        """Returns the label that the model is likeliest to reply with, and each probability.
+
+        `labels` is a list of strings, a `Literal` or an `Enum`. They aren't added to the prompt, so
+        name them in it.
+        """
         with RequestRecord(self._loaded.totals, "classify", options) as record:
             scoring = classify(self._loaded, prompt, labels, options, record)
             return await arun(scoring, (prompt, labels), record)
 
     async def prefill(self, prompt: Prompt, **options: Unpack[PrefillOptions]) -> Snapshot:
-        """Computes the KV cache of a prompt, for later requests to pass as `snapshot=`.
+        """Reads a prompt, and returns a snapshot that later requests can pass as `snapshot=`.
 
-        Messages are rendered without the header that opens the assistant's turn.
+        Those requests skip the work for the beginning that they share with it. Messages are
+        rendered without the header that opens the assistant's turn, so that more can follow.
         """
         request = await (pending := Prefill(self._loaded, prompt, options)).astart()
         return Snapshot._of(await suspend(request, request.poll_snapshot), pending.borrows)
@@ -379,7 +419,7 @@ class AsyncModel(_BaseModel, AsyncGeneratesMany):
         return await arun(self._divergence(reference, text, options), text)
 
     async def aclose(self) -> None:
-        """Like `close`, without blocking the event loop."""
+        """Fails the requests in progress and frees the weights, without blocking the event loop."""
         import asyncio
 
         await asyncio.to_thread(self.close)
