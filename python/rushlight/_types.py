@@ -23,14 +23,14 @@ _Recipe: TypeAlias = Literal["f32", "f16", "q8_0", "q6_k", "q5_k_m", "q5_0", "q4
 Quantization: TypeAlias = Literal[
     _Recipe, "F32", "F16", "Q8_0", "Q6_K", "Q5_K_M", "Q5_0", "Q4_K_M", "Q4_0"
 ]
-"""The values of `quantize`."""
+"""The recipes that `quantize` may name, in `Model.load` and `convert`."""
 
 Device: TypeAlias = (
     Literal["cpu", "auto", "cuda", "metal", "metal:0", "candle-cpu"]
     | Literal["cuda:0", "cuda:1", "cuda:2", "cuda:3", "cuda:4", "cuda:5", "cuda:6", "cuda:7"]
     | Literal["cuda:8", "cuda:9", "cuda:10", "cuda:11", "cuda:12", "cuda:13", "cuda:14", "cuda:15"]
 )
-"""The values of `device`. A higher index needs a `cast`."""
+"""The values of `Model.load`'s `device`. A GPU index that isn't listed needs a `cast`."""
 
 
 class PlainDict(Protocol):

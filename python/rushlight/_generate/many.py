@@ -41,7 +41,7 @@ _CHECKED_ONCE = ("tools", "stop", "negative_prompt")
 
 
 class ManyOptions(GenerateOptions, total=False):
-    """The options of `generate_many`. Those of `generate` hold for each prompt by itself."""
+    """The keyword arguments of `Model.generate_many`. Those of `generate` apply to each prompt."""
 
     progress: bool | None
     """Whether to show a progress bar on stderr: by default, if that is a terminal."""
