@@ -91,6 +91,24 @@ def test_a_signature_and_a_docstring_give_the_definition(tool, name):
     assert check_tools("tools", [tool]) == [{"type": "function", "function": function}]
 
 
+@pytest.mark.parametrize(
+    "text",
+    [
+        "Looks.\n\nExamples:\n    look(1)\n\n    look(2)\n\nUse it once.\n\nArgs:\n    at: Where.",
+        "Looks.\n\nArgs:\n    at: Where.\n\nExamples:\n    >>> look(1)\nUse it once.",
+        "Looks.\n\nExamples:\n>>> look(1)\n2\n\nUse it once.\n\nArgs:\n    at: Where.",
+        "Looks.\n\nExamples:\nUse it once.\n\nArgs:\n    at: Where.\n\nReturns:\n    A view.",
+    ],
+)
+def test_prose_after_a_section_is_part_of_the_description(text):
+    def look(at: int): ...
+
+    look.__doc__ = text
+    [tool] = check_tools("tools", [look])
+    assert tool["function"]["description"] == "Looks.\n\nUse it once."
+    assert tool["function"]["parameters"]["properties"]["at"]["description"] == "Where."
+
+
 class Tree(BaseModel):
     copy_of: list["Tree"] = Field(max_length=1)
 

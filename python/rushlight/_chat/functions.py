@@ -3,6 +3,7 @@
 import dataclasses
 import inspect
 import json
+import re
 import typing
 from collections.abc import Callable
 from contextlib import suppress
@@ -12,6 +13,7 @@ from typing import Annotated, Any
 
 try:
     import docstring_parser
+    import docstring_parser.google
     import pydantic
 except ImportError as error:
     raise TypeError(
@@ -21,6 +23,13 @@ except ImportError as error:
 
 from .._grammar.pydantic_schema import Generator
 from . import schemas
+
+_TITLES = "|".join(section.title for section in docstring_parser.google.DEFAULT_SECTIONS)
+# A section in Google's style is its title and the indented lines after it. Doctests, which end at
+# an empty line, are often not indented.
+_SECTION = re.compile(
+    rf"^(?:{_TITLES}):[ \t]*$(?:\n(?:[ \t].*|>>>.*(?:\n.+)*|$))*", flags=re.MULTILINE
+)
 
 
 def definition(tool: Callable[..., Any]) -> dict[str, Any]:
@@ -45,6 +54,10 @@ def definition(tool: Callable[..., Any]) -> dict[str, Any]:
             found.setdefault("description", parameter.description)
     paragraphs = filter(None, (docstring.short_description, docstring.long_description))
     description = ("\n" + "\n" * docstring.blank_after_short_description).join(paragraphs)
+    if docstring.style is docstring_parser.DocstringStyle.GOOGLE:
+        # The parser drops the prose that follows a section, such as `Examples:`.
+        later = _SECTION.split(inspect.cleandoc(text or ""))[1:]
+        description = "\n\n".join(filter(None, [description, *map(str.strip, later)]))
     function = {"name": name, "description": description, "parameters": schema}
     return {"type": "function", "function": function}
 
