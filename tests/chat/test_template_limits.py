@@ -82,7 +82,7 @@ def test_a_model_goes_on_after_its_template_met_a_limit(model_file):
 
 def test_a_limit_is_not_tried_again_with_other_forms_of_the_chat(with_template, monkeypatch):
     budgets = []
-    monkeypatch.setattr(jinja, "Budget", lambda it: budgets.append(Budget(it)) or budgets[-1])
+    monkeypatch.setattr(jinja, "Budget", lambda *it: budgets.append(Budget(*it)) or budgets[-1])
     with pytest.raises(ValueError, match="needs more than"):
         with_template("{{ 'a' * 10**9 }}").encode_chat(USER, tools=cases.tools(1))
     assert len(budgets) == 1

@@ -16,7 +16,7 @@ from jinja2.runtime import LoopContext, Macro
 
 from .._work.job import checkpoint
 from . import sizes
-from .sizes import InputSize, LimitError
+from .sizes import InputSize, LimitError, Size
 
 T = TypeVar("T")
 
@@ -95,10 +95,12 @@ class Budget:
     each large value, and takes its memory back when no other reference is left.
     """
 
-    def __init__(self, variables: Mapping[str, object]) -> None:
-        given = InputSize()
+    def __init__(self, variables: Mapping[str, object], tools_size: Size | None = None) -> None:
+        """`tools_size` is that of the variable `tools`, if the caller has measured it already."""
+        given = InputSize(tools_size)
         for name, value in variables.items():
-            given.add(name, value)
+            if name != "tools" or tools_size is None:
+                given.add(name, value)
         linear = STEPS_PER_CHARACTER * given.characters + STEPS_PER_VALUE * given.values
         self.max_steps = min(BASE_STEPS + linear + _quadratic_steps(variables), MAX_STEPS)
         self.max_memory = (

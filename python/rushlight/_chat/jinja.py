@@ -15,7 +15,7 @@ from .budget import CURRENT, Budget
 from .compiler import too_deep
 from .operators import text
 from .sandbox import MeteredSandbox
-from .sizes import LimitError
+from .sizes import LimitError, Size
 
 # A template can put all of its input in the message of an error.
 _MAX_MESSAGE = 2_000
@@ -83,7 +83,12 @@ def _compile(source: str) -> jinja2.Template | str:
     return f"{cause[:_MAX_MESSAGE]}; {advice}"
 
 
-def render(source: str, variables: Mapping[str, object], budget: Budget | None = None) -> str:
+def render(
+    source: str,
+    variables: Mapping[str, object],
+    budget: Budget | None = None,
+    tools_size: Size | None = None,
+) -> str:
     """Renders a template, by default within the budget that `variables` give it.
 
     Every failure is a `ValueError`.
@@ -91,7 +96,7 @@ def render(source: str, variables: Mapping[str, object], budget: Budget | None =
     template = _compile(source)
     if isinstance(template, str):
         raise ValueError(template)
-    token = CURRENT.set(budget := budget or Budget(variables))
+    token = CURRENT.set(budget := budget or Budget(variables, tools_size))
     try:
         # `Template.render` would also rewrite the traceback of an error, which has no budget.
         context = template.new_context(dict(variables))

@@ -1,6 +1,7 @@
 """Limits the size and nesting of what a caller passes to a chat template."""
 
 from collections.abc import Collection, Mapping
+from typing import NamedTuple
 
 MAX_CHARACTERS = 2**26
 MAX_VALUES = 2**22
@@ -14,15 +15,21 @@ class LimitError(ValueError):
     """A template or its input is beyond a limit, so no other form of the chat is worth trying."""
 
 
+class Size(NamedTuple):
+    """What an `InputSize` has counted."""
+
+    characters: int = 0
+    values: int = 0
+
+
 class InputSize:
     """The total size of JSON-like values, as if each shared reference were a copy.
 
     A large container is walked only once, so a tree of exponential size is refused at once.
     """
 
-    def __init__(self) -> None:
-        self.characters = 0
-        self.values = 0
+    def __init__(self, counted: Size | None = None) -> None:
+        self.characters, self.values = counted or Size()
         # The items that were visited, but for those in containers that need no second walk.
         self._visits = 0
         # By id: a container, which is kept so that its id is not reused, and its characters, values

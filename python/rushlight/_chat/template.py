@@ -16,7 +16,7 @@ from .formats import FORMATS
 from .history import SYSTEM_ROLES, Chat, copied
 from .mends import Mender
 from .schemas import Schema
-from .sizes import LimitError
+from .sizes import LimitError, Size
 from .tools import Definition
 from .tools_as_text import as_plain_turns, with_instructions
 
@@ -71,13 +71,19 @@ class Template:
         tools: Sequence[Definition],
         arguments: Mapping[str, Any],
         protect: Callable[[str], str],
+        tools_size: Size | None = None,
     ) -> str:
-        """Renders the first of `forms` that the template accepts."""
+        """Renders the first of `forms` that the template accepts.
+
+        `tools_size` saves measuring `tools` again for the template's budget.
+        """
         self._log_unknown_roles(chat)
         refusal = None
         for form in self.forms(chat, tools, arguments, protect):
+            # A rewrite can make a schema much larger, and `arguments` may have their own `tools`.
+            is_as_given = "tools" in form and "tools" not in arguments and not self._schema_rewrites
             try:
-                return self._render(form)
+                return self._render(form, tools_size if is_as_given else None)
             # A limit is final, or each attempt would spend a budget.
             except LimitError:
                 raise
@@ -230,13 +236,13 @@ class Template:
                 continue
         return None
 
-    def _render(self, given: Variables) -> str:
+    def _render(self, given: Variables, tools_size: Size | None = None) -> str:
         from .jinja import render  # Jinja takes a while to import.
 
         variables = {**_DEFAULTS, **self._variables, **given}
         if variables["tools"] is None and self._loops_over_tools:
             variables["tools"] = []
-        return render(self.source, variables)
+        return render(self.source, variables, tools_size=tools_size)
 
     @cached_property
     def _loops_over_tools(self) -> bool:

@@ -10,7 +10,7 @@ from .. import _checks, _core
 from .._work.job import native_checkpoint
 from . import history, reasoning
 from .format import token_like
-from .sizes import InputSize
+from .sizes import InputSize, Size
 from .template import Template, template_of
 from .tools import Tool, check_tools
 from .tools_as_text import RESULT_TAGS
@@ -54,6 +54,7 @@ class ChatTemplates:
         offered = [] if tools is None else check_tools("tools", tools)
         template, size = self._template(bool(offered)), InputSize()
         size.add("tools", offered)
+        tools_size = Size(size.characters, size.values)
         size.add("template_args", template_args)
         chat = [history.normalize(message, index, size) for index, message in enumerate(messages)]
         if not chat:
@@ -67,7 +68,7 @@ class ChatTemplates:
             chat = [_as_data(it, partial(_protected, guarded, guard)) for it in chat]
         # Most of the strings in tools' schemas are the same few keywords.
         protect = lru_cache(maxsize=256)(partial(_protected, self._core, guard))
-        render = partial(template.render, protect=protect)
+        render = partial(template.render, protect=protect, tools_size=tools_size)
         if continue_final_message:
             marks = reasoning.detect(self._core, template.source)
             last = _protected(self._core, guard, _text_to_continue(chat))

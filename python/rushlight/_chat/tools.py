@@ -33,13 +33,19 @@ class Parameters:
     """Whether a keyword that can't be enforced is refused, and not let through."""
 
 
+class _CheckedTools(list[Definition]):
+    """What `check_tools` returns, so that a request's later steps needn't check it again."""
+
+
 def check_tools(name: str, value: object) -> list[Definition]:
     """Validates a list of tools. `name` is the argument's name, for error messages."""
+    if isinstance(value, _CheckedTools):
+        return value
     if isinstance(value, str) or not isinstance(value, Sequence):
         raise TypeError(f"{name} must be a list, not {type(value).__name__}")
     if len(value) > MAX_TOOLS:
         raise ValueError(f"{name} has {len(value)} tools, but may have at most {MAX_TOOLS}")
-    seen, tools = set(), list(map(_definition, value))
+    seen, tools = set(), _CheckedTools(map(_definition, value))
     for index, tool in enumerate(tools):
         called = _function_name(f"{name}[{index}]", tool)
         if called in seen:
@@ -108,19 +114,24 @@ def _function_name(place: str, value: object) -> str:
     raise ValueError(f'{place} must be like {{"type": "function", "function": {{"name": ...}}}}')
 
 
-def callable_schemas(offered: Sequence[Definition], chosen: ToolChoice) -> dict[str, Parameters]:
-    """Maps the name of each tool that `chosen` allows to the schema of its arguments."""
-    functions = (tool["function"] for tool in offered)
-    schemas = {it["name"]: Parameters(_arguments(it), bool(it.get("strict"))) for it in functions}
+def callable_functions(offered: Sequence[Definition], chosen: ToolChoice) -> dict[str, Any]:
+    """Maps the name of each tool that `chosen` allows to its function."""
+    functions = {tool["function"]["name"]: tool["function"] for tool in offered}
     if isinstance(chosen, Mapping):
         named = chosen["allowed_tools"]["tools"] if "allowed_tools" in chosen else [chosen]
         try:
-            return {(name := tool["function"]["name"]): schemas[name] for tool in named}
+            return {(name := tool["function"]["name"]): functions[name] for tool in named}
         except KeyError as error:
             raise ValueError(f"tool_choice names {error}, which is not among the tools") from None
-    if chosen == "required" and not schemas:
+    if chosen == "required" and not functions:
         raise ValueError('tool_choice is "required", but there are no tools')
-    return schemas
+    return functions
+
+
+def callable_schemas(offered: Sequence[Definition], chosen: ToolChoice) -> dict[str, Parameters]:
+    """Maps the name of each tool that `chosen` allows to the schema of its arguments."""
+    functions = callable_functions(offered, chosen).items()
+    return {name: Parameters(_arguments(it), bool(it.get("strict"))) for name, it in functions}
 
 
 def _arguments(function: Mapping[str, Any]) -> dict[str, Any]:

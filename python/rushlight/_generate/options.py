@@ -9,7 +9,7 @@ from itertools import islice
 from typing import Any, Literal, TypedDict
 
 from .. import _checks
-from .._chat.tools import Tool, ToolChoice, callable_schemas, check_choice, check_tools
+from .._chat.tools import Tool, ToolChoice, callable_functions, check_choice, check_tools
 from .._grammar import Grammar
 from .._load.tokenizer import Prompt
 from .._snapshot import Snapshot
@@ -245,7 +245,7 @@ def resolve_options(
         raise ValueError("give either grammar or response_format, not both")
     if resolved["negative_prompt"] is not None and options.get("guidance_scale") is None:
         raise ValueError("negative_prompt needs a guidance_scale, such as 1.5")
-    callable_schemas(resolved["tools"], resolved["tool_choice"])
+    callable_functions(resolved["tools"], resolved["tool_choice"])
     if resolved["seed"] is None:
         # 53 bits survive a trip through JavaScript.
         resolved["seed"] = int.from_bytes(os.urandom(7)) >> 3
