@@ -75,9 +75,7 @@ class _Exchange:
     async def end_stream(self, error: HttpError) -> None:
         """Ends a stream with its protocol's error event. JSON that has begun can only be cut."""
         if isinstance(self.response, Events) and not self._has_ended:
-            await self.send(
-                {"type": "http.response.body", "body": self.response.error_event(error)}
-            )
+            await self.send({"type": "http.response.body", "body": self.response.cut_short(error)})
 
     def release(self) -> None:
         """Gives up its memory and its place among the requests in progress."""

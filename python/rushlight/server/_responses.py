@@ -13,6 +13,7 @@ from starlette.types import Receive, Scope, Send
 from .. import Logprob, Reply
 from .._generate.logprobs import LogprobTable
 from ._errors import HttpError, to_http_error
+from ._pacing import PacedWriter
 
 T = TypeVar("T")
 Json = dict[str, Any]
@@ -83,28 +84,23 @@ class Events(Response):
         """With `done`, `[DONE]` ends the events. With `named`, each has its `type` as its name."""
         self.status_code, self._produce, self._done = 200, produce, done
         self._as_event, self._on_error = as_named_event if named else as_event, on_error
+        self._writer = PacedWriter()
         self.media_type = "text/event-stream"
         self.init_headers({"cache-control": "no-cache", "x-accel-buffering": "no"})
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        turn = asyncio.Lock()
-
-        async def emit(event: object) -> None:
-            body = self._as_event(event)
-            async with turn:
-                await send({"type": "http.response.body", "body": body, "more_body": True})
-
         await send({"type": "http.response.start", "status": 200, "headers": self.raw_headers})
         end = b"data: [DONE]\n\n" * self._done
-        try:
-            await self._produce(emit)
-        except Exception as error:
-            end = self.error_event(to_http_error(error))
-        await send({"type": "http.response.body", "body": end})
+        with self._writer.sending_to(send):
+            try:
+                await self._produce(lambda event: self._writer.write(self._as_event(event)))
+            except Exception as error:
+                end = self._as_event(self._on_error(to_http_error(error)))
+            await self._writer.finish(end)
 
-    def error_event(self, error: HttpError) -> bytes:
-        """Returns the event that ends the stream after a failure."""
-        return self._as_event(self._on_error(error))
+    def cut_short(self, error: HttpError) -> bytes:
+        """Stops sending, and returns the rest of the body, which ends with the error's event."""
+        return self._writer.close() + self._as_event(self._on_error(error))
 
 
 class Deferred(Response):
