@@ -7,6 +7,7 @@ import socket
 import sys
 import time
 from contextlib import redirect_stdout, suppress
+from pathlib import Path
 
 import httpx
 import psutil
@@ -14,6 +15,7 @@ import ray
 from pydantic import BaseModel
 from ray import serve
 
+from encoders import RERANKERS
 from manual import blocks
 from rushlight import ContextLengthError, Model
 from rushlight.ray import classify, deployment, extract
@@ -91,6 +93,9 @@ def check_serving(path, model):
     assert (response["store"], refusal["error"]["param"]) == (False, "previous_response_id")
     message = http.post("/v1/messages", json={"messages": ASK, "max_tokens": 2}).json()
     assert message["type"] == "message"
+    named = http.post("/v1/messages", json={}, headers={"x-request-id": "mine"}).headers
+    assert (named["x-request-id"], named["request-id"]) == ("mine", "mine")
+    assert http.get("/live").headers["x-request-id"]
 
     def answer_all():
         replies = [handle.generate.remote(chat, **SEEDED).result() for chat in CHATS]
@@ -138,7 +143,23 @@ def check_serving(path, model):
     ray.kill(ray.get_actor(**next(it for it in names if "#Replica#" in it["name"])))
     answer_all()
     check_listeners()
+    serve.delete("default")
+    check_reranking(http)
     serve.shutdown()
+
+
+def check_reranking(http):
+    folder, documents = (
+        RERANKERS["bert reranker"]().write_folder(Path("reranker").resolve()),
+        ["a", "the fox"],
+    )
+    serve.run(deployment(folder))
+    results = http.post("/v1/rerank", json={"query": "fox", "documents": documents}).json()[
+        "results"
+    ]
+    with Model.load(folder) as model:
+        expected = [(it.index, it.score) for it in model.rerank("fox", documents)]
+    assert [(it["index"], it["relevance_score"]) for it in results] == expected
 
 
 def check_extraction(path, model):

@@ -69,6 +69,26 @@ def test_vllms_spellings_are_taken(constraint):
     assert model.requests[0].options["repeat_penalty"] == 1.5
 
 
+def test_vllms_older_spellings_and_its_defaults_are_taken():
+    body = {"messages": ASK, "min_tokens": 0, "stop_token_ids": [], "skip_special_tokens": True}
+    body |= {"use_beam_search": False, "length_penalty": 1.0, "echo": False, "top_k": -1}
+    guided = {
+        "json": {"type": "integer", "const": 7},
+        "regex": "7",
+        "choice": ["7"],
+        "grammar": 'root ::= "7"',
+    }
+    with serving(create_app(model := fake_model(seed=0))) as http:
+        for kind, source in guided.items():
+            asked = body | {f"guided_{kind}": source, "thinking_token_budget": 5}
+            assert said(http.post(CHAT, json=asked))[1] == "7"
+        assert http.post(CHAT, json=asked | {"guided_regex": "7"}).status_code == 400
+        assert (
+            http.post(CHAT, json=body | {"min_tokens": 2}).json()["error"]["param"] == "min_tokens"
+        )
+    assert model.requests[0].options["reasoning_budget"] == 5
+
+
 def test_a_completion_names_the_word_that_stopped_it():
     with serving(create_app(fake_model(["a, b; c"] * 2))) as http:
         stopped, whole = (

@@ -20,6 +20,7 @@ from . import (
     inspect,
     logs,
     perplexity,
+    rerank,
     run,
     serve,
 )
@@ -31,6 +32,7 @@ _COMMANDS = {
     "batch": batch,
     "classify": classify,
     "embed": embed,
+    "rerank": rerank,
     "grammar": grammar,
     "convert": convert,
     "perplexity": perplexity,

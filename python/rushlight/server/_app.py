@@ -14,7 +14,7 @@ from starlette.responses import Response
 from starlette.routing import Route
 
 from .. import LoadOptions, Snapshot, _checks
-from . import _anthropic, _embeddings, _llama_cpp, _openai, _playground, _responses_api
+from . import _anthropic, _embeddings, _llama_cpp, _openai, _playground, _rerank, _responses_api
 from ._access import ROUTE_KEY, AccessLog
 from ._call import Call
 from ._errors import HttpError
@@ -51,6 +51,8 @@ _ROUTES: list[tuple[str, str, Handler]] = [
     ("POST", "/v1/messages", _anthropic.messages),
     ("POST", "/v1/messages/count_tokens", _anthropic.count_tokens),
     ("POST", "/v1/embeddings", _embeddings.embeddings),
+    # Cohere's current clients ask for the second, and llama.cpp's and vLLM's may ask for the third.
+    *(("POST", path, _rerank.rerank) for path in ("/v1/rerank", "/v2/rerank", "/rerank")),
     ("GET", "/v1/models", _openai.models),
     ("GET", "/v1/models/{name:path}", _openai.model),
     ("POST", "/completion", _llama_cpp.completion),
@@ -121,7 +123,10 @@ def _services(
         raise ValueError("the mapping of models needs at least one, and a name for each")
     if name is not None or (snapshots and len(given) > 1):
         raise ValueError(f"{'snapshots are' if name is None else 'name is'} for a single model")
-    return [Service(source, each, snapshots, options) for each, source in given.items()]
+    return [
+        Service(source, each, snapshots, options, shares_options=len(given) > 1)
+        for each, source in given.items()
+    ]
 
 
 async def _no_route(request: Request, error: Exception) -> Response:

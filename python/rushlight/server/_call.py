@@ -24,6 +24,7 @@ from ._errors import HttpError
 from ._models import Models
 from ._parameters import (
     COMPILERS,
+    GUIDED,
     IGNORED,
     NEUTRAL,
     SAMPLING,
@@ -205,6 +206,9 @@ class Call:
 
     async def _take_structured_outputs(self) -> Grammar | None:
         """Takes vLLM's parameter. A schema is left for `take_grammar`, as `json_schema`."""
+        for name, kind in GUIDED.items():
+            if (source := self.take_any(name)) is not None:
+                self.give("structured_outputs", {kind: source})
         given = _checks.instance(
             "structured_outputs", await self.take_grammar_source("structured_outputs") or {}, dict
         )
@@ -224,6 +228,7 @@ class Call:
     async def take_options(self) -> dict[str, Any]:
         """Takes the generation options that all routes share, in llama.cpp's spellings too."""
         self.give("repeat_penalty", self.take_any("repetition_penalty"))
+        self.give("reasoning_budget", self.take_any("thinking_token_budget"))
         options = {name: self.take_any(name) for name in SAMPLING}
         for name, meaning in (("seed", None), ("top_k", 0), ("repeat_last_n", 2**31)):
             options[name] = meaning if options[name] == -1 else options[name]

@@ -17,6 +17,8 @@ COMPILERS: Mapping[str, Callable[[Any], Grammar]] = {
     "abnf": Grammar.abnf,
 }
 _WRAPPERS = ("text", "json_object", "json_schema")
+# vLLM's older parameters, each with its key in `structured_outputs`.
+GUIDED = {f"guided_{kind}": kind for kind in ("json", "regex", "choice", "grammar")}
 # These go to `stream` as they are, which checks them.
 SAMPLING = ["temperature", "top_k", "top_p", "min_p", "repeat_penalty", "repeat_last_n"]
 SAMPLING += ["presence_penalty", "frequency_penalty", "logit_bias", "seed", "stop", "ignore_eos"]
@@ -26,7 +28,7 @@ SAMPLING += ["negative_prompt", "guidance_scale", "reasoning_budget", "close_at_
 # chosen the model already.
 IGNORED = {"model", "user", "metadata", "safety_identifier", "prompt_cache_key"}
 IGNORED |= {"prompt_cache_retention", "prompt_cache_options", "prediction"}
-IGNORED |= {"n_cache_reuse", "sse_ping_interval"}
+IGNORED |= {"n_cache_reuse", "sse_ping_interval", "service_tier", "guided_decoding_backend"}
 # These only tune features that the next table keeps switched off.
 IGNORED |= {"dynatemp_exponent", "xtc_threshold", "dry_base"}
 IGNORED |= {"dry_allowed_length", "dry_penalty_last_n", "dry_sequence_breakers"}
@@ -34,13 +36,19 @@ _LLAMA_CPP_SAMPLERS = ["dry", "top_k", "typ_p", "top_p", "min_p", "xtc", "temper
 # Unsupported parameters, each with the values that leave it switched off and so are accepted.
 NEUTRAL: Mapping[str, Sequence[object]] = {
     "background": [False],
+    "bad_words": [[]],
     "best_of": [1],
     "dry_multiplier": [0],
     "dynatemp_range": [0],
+    "echo": [False],
     "id_slot": [-1],
+    "include_reasoning": [True],
+    "include_stop_str_in_output": [False],
     "input_extra": [[]],
+    "length_penalty": [1],
     "lora": [[]],
     "min_keep": [0, 1],
+    "min_tokens": [0],
     "modalities": [["text"]],
     "n_cmpl": [1],
     "n_indent": [0],
@@ -52,7 +60,9 @@ NEUTRAL: Mapping[str, Sequence[object]] = {
         _LLAMA_CPP_SAMPLERS,
         ["penalties", _LLAMA_CPP_SAMPLERS[0], "top_n_sigma", *_LLAMA_CPP_SAMPLERS[1:]],
     ],
-    "service_tier": ["auto", "default"],
+    "skip_special_tokens": [True],
+    "spaces_between_special_tokens": [True],
+    "stop_token_ids": [[]],
     "store": [False],
     "suffix": [""],
     "t_max_predict_ms": [0, -1],
@@ -61,6 +71,7 @@ NEUTRAL: Mapping[str, Sequence[object]] = {
     "timings_per_token": [False],
     "top_logprobs": [0],
     "top_n_sigma": [-1, 0],
+    "use_beam_search": [False],
     "verbosity": ["medium"],
     "xtc_probability": [0],
 }

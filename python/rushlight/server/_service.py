@@ -13,6 +13,7 @@ from .. import AsyncModel, LoadOptions, Model, RushlightError, Snapshot, _checks
 from .._results import restore_fields
 from .._work import pool
 from ._errors import HttpError
+from ._load_options import options_for
 from ._metrics import Metrics
 
 _log = logging.getLogger("rushlight")
@@ -60,6 +61,8 @@ class Service:
         name: str | None,
         snapshots: Iterable[Snapshot | str | os.PathLike[str]],
         options: LoadOptions,
+        *,
+        shares_options: bool = False,
     ) -> None:
         if isinstance(snapshots, str):
             raise TypeError("snapshots must be a list, not a string")
@@ -70,6 +73,7 @@ class Service:
             _checks.known_options(options, LoadOptions.__annotations__)
             self.name = name or name_of(source)
         self._source, self._options, self._named = source, options, list(snapshots)
+        self._shares_options = shares_options
         self.metrics = Metrics()
         self.scoring_slots = asyncio.Semaphore(_MOST_SCORING)
         self._loading: asyncio.Task[AsyncModel] | None = None
@@ -112,7 +116,10 @@ class Service:
         if isinstance(self._source, Model | AsyncModel):
             model = AsyncModel(self._source._loaded)
         else:
-            model = await AsyncModel.load(self._source, **self._options)
+            options = self._options
+            if self._shares_options:
+                options = await asyncio.to_thread(options_for, self._source, options)
+            model = await AsyncModel.load(self._source, **options)
         self._snapshots = [(snapshot, snapshot.tokens) for snapshot in snapshots]
         await asyncio.to_thread(check_snapshots, Model(model._loaded), snapshots)
         return model
