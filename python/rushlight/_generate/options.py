@@ -17,18 +17,18 @@ from . import prompts
 
 
 class PrefillOptions(TypedDict, total=False):
-    """The options of `prefill`, which `generate` has too."""
+    """The keyword arguments of `Model.prefill`. `Model.generate` takes them too."""
 
     tools: Sequence[Tool] | None
-    """What the model may call: OpenAI's definitions, functions or Pydantic models."""
+    """The tools that the model may call: OpenAI's definitions, functions or Pydantic models."""
     tool_choice: ToolChoice | None
     """Which tools may be called: `"auto"` by default. It constrains the reply, not the prompt."""
     template_args: Mapping[str, Any] | None
     """Variables for the chat template."""
     snapshot: Snapshot | None
-    """A snapshot whose KV cache is used for the tokens that it and the prompt begin with."""
+    """A saved prompt. The request reuses its work for the beginning that the two share."""
     cache_salt: str | None
-    """Only requests with equal salts share cached prefixes."""
+    """A key for the prefix cache, which only requests with the same salt share."""
     timeout: float | None
     """The limit in seconds for the whole request, queueing included."""
     priority: int | None
@@ -36,35 +36,45 @@ class PrefillOptions(TypedDict, total=False):
 
 
 class ResumeOptions(TypedDict, total=False):
-    """The options of `resume`. All other options stay as the stream had them."""
+    """The keyword arguments of `Model.resume`. Other options stay as the first stream had them."""
 
     max_tokens: int | None
     """The limit on new tokens: by default, what was left of the stream's limit."""
     seed: int | None
+    """The sampler's seed from here on. By default, the first stream's."""
     cache_salt: str | None
+    """A key for the prefix cache, which only requests with the same salt share."""
     timeout: float | None
+    """The limit in seconds for the resumed request, queueing included."""
     priority: int | None
+    """The resumed request's priority, where a lower number goes first: 0 by default."""
     request_id: str | None
+    """The resumed request's id in its reply, its log record and its span."""
 
 
 class GenerateOptions(PrefillOptions, total=False):
-    """The options of `generate` and `stream`, but for `response_format`, which types the reply.
+    """The keyword arguments of `Model.generate` and `Model.stream`.
 
-    `None` always means the default.
+    Those methods also take `response_format`, which decides the type of `Reply.parsed`. For any
+    option, `None` means the default.
     """
 
     max_tokens: int | None
     """The limit on new tokens. By default, generation ends at the end token or a full context."""
     temperature: float | None
-    """The sampling temperature, where 0 is greedy: by default, as the model recommends."""
+    """The sampling temperature. 0 always takes the likeliest token. The default is the model's own
+    recommendation, or else 0.8."""
     top_k: int | None
-    """Keeps this many likeliest tokens, or all for 0: by default, as the model recommends."""
+    """How many of the likeliest tokens may be sampled, or 0 for all. The default is the model's own
+    recommendation, or else 40."""
     top_p: float | None
-    """Keeps the likeliest tokens that add up to this: by default, as the model recommends."""
+    """The total probability of the likeliest tokens that may be sampled. The default is the model's
+    own recommendation, or else 0.95."""
     min_p: float | None
-    """Drops tokens below this share of the top probability: by default, as the model recommends."""
+    """The least probability of a token that may be sampled, as a share of the likeliest token's.
+    The default is the model's own recommendation, or else 0.05."""
     typical_p: float | None
-    """Typical sampling: keeps this much probability, from the tokens of the most usual surprise."""
+    """The share of probability that locally typical sampling keeps. The default, 1, is off."""
     mirostat: int | None
     """Mirostat's version, 1 or 2. It replaces `top_k`, `top_p`, `min_p` and `typical_p`."""
     mirostat_tau: float | None
@@ -74,17 +84,18 @@ class GenerateOptions(PrefillOptions, total=False):
     negative_prompt: "Prompt | None"
     """A prompt to steer away from. By default, the prompt's last token alone."""
     guidance_scale: float | None
-    """Classifier-free guidance: above 1, steers away from `negative_prompt`."""
+    """The strength of classifier-free guidance. Above 1, it steers away from `negative_prompt`."""
     repeat_penalty: float | None
-    """Scales down the logits of the last `repeat_last_n` tokens, the prompt's included."""
+    """A penalty on the last `repeat_last_n` tokens, the prompt's included. 1, the default, is
+    off."""
     repeat_last_n: int | None
     """How many of the latest tokens `repeat_penalty` looks at: 64 by default."""
     presence_penalty: float | None
-    """Subtracted once from the logit of each token that has been generated."""
+    """An amount subtracted once from the logit of each token that has been generated."""
     frequency_penalty: float | None
-    """Subtracted from a token's logit for each time that it has been generated."""
+    """An amount subtracted from a token's logit for each time that it has been generated."""
     logit_bias: Mapping[int, float] | Mapping[str, float] | None
-    """Added to the logits of token ids. `-inf` bans a token."""
+    """Amounts to add to the logits of tokens, by token id. `-inf` bans a token."""
     seed: int | None
     """The sampler's seed. By default a random one, which the reply reports."""
     stop: str | Sequence[str] | None
@@ -92,31 +103,33 @@ class GenerateOptions(PrefillOptions, total=False):
     ignore_eos: bool | None
     """Whether to go on past the end token."""
     logprobs: int | None
-    """Reports each token's log-probability, with this many of the likeliest alternatives."""
+    """How many alternatives to report with each token's log-probability. `None` reports nothing."""
     prompt_logprobs: bool | None
-    """Whether the reply reports those of the prompt's tokens too, which takes a second pass."""
+    """Whether to report the log-probabilities of the prompt's tokens, which takes a second pass."""
     grammar: Grammar | None
-    """Keeps the text within a grammar. It adds nothing to the prompt."""
+    """A grammar that the reply must match. It adds nothing to the prompt."""
     parallel_tool_calls: bool | None
-    """Whether a turn may have several calls, which is the default."""
+    """Whether a reply may have several tool calls. By default it may."""
     describe_format: bool | None
     """Whether to put the schema or the grammar into the system message."""
     continue_final_message: bool | None
     """Whether the reply goes on from the last message, which is the assistant's."""
     truncation: Literal["auto", "disabled"] | None
-    """`"auto"` drops the oldest turns of a chat that doesn't fit the context."""
+    """What happens to a chat that doesn't fit the context: `"auto"` drops its oldest turns, and
+    `"disabled"`, the default, raises `ContextLengthError`."""
     close_at_limit: bool | None
     """Whether to steer a grammar, schema or call to its end within `max_tokens` and the context."""
     reasoning_budget: int | None
     """The most tokens of reasoning, after which the answer is made to begin. 0 allows none."""
     suffix: str | None
-    """The text after the reply. With it, a code model fills in between a string prompt and this."""
+    """The text that follows the reply. A code model writes what goes between the prompt and it."""
     overflow: Literal["stop", "shift"] | None
-    """What a full context does: `"stop"` ends the reply, `"shift"` drops the older half."""
+    """What happens when the reply fills the context: `"stop"`, the default, ends the reply, and
+    `"shift"` drops the older half of the context and goes on."""
     keep_tokens: int | None
-    """How many tokens at the start a shift never drops: 4 by default."""
+    """How many tokens at the start `overflow="shift"` never drops: 4 by default."""
     request_id: str | None
-    """Names the request in its reply, its log record and its span. By default a random one."""
+    """The request's id in its reply, its log record and its span. By default, a random one."""
 
 
 _LONGEST_SALT = 64
