@@ -13,7 +13,7 @@ import pytest
 
 import samples
 import tiny
-from families import POSITIONS, VARIANTS, family, is_recurrent, kl
+from families import POSITIONS, VARIANTS, can_shift, family, kl
 from platforms import on_posix
 from recorded import BOUND, LOGITS
 from rushlight import DeviceError, Grammar, Model, Snapshot, _core
@@ -88,8 +88,7 @@ def test_every_architecture_matches_transformers_and_the_cpu(device, name, tmp_p
         assert kl(LOGITS[name], model.logits(tiny.TOKENS)[POSITIONS]) < BOUND
         snapshot = Snapshot.from_buffer(model.prefill(tiny.TOKENS[:70]).to_bytes())
 
-    # Nothing can be shifted out of a recurrent state.
-    overflow, last, shifted = ("stop", 85, 0) if is_recurrent(name) else ("shift", 95, 48)
+    overflow, last, shifted = ("shift", 95, 48) if can_shift(name) else ("stop", 85, 0)
 
     def scenario(model):
         streams = [

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import tiny
-from families import POSITIONS, VARIANTS, YARN, checksum, family, is_recurrent, kl
+from families import POSITIONS, VARIANTS, YARN, can_shift, checksum, family, kl
 from recorded import BOUND, CONVERTED, LOGITS, bound
 from rushlight import Model, ModelLoadError, Snapshot, SnapshotError, _core
 
@@ -27,8 +27,8 @@ def test_it_matches_transformers_and_itself(name, container, tmp_path):
     if container == "gguf":
         assert checksum(path) == CONVERTED[name]["tensors"]
     prompts = [tiny.TOKENS[start:end] for start, end in [(0, 290), (7, 8), (50, 180), (9, 45)]]
-    # Nothing can be shifted out of a recurrent state, so those models stop before the end.
-    length = {"max_tokens": 100} if is_recurrent(name) else {"overflow": "shift", "max_tokens": 300}
+    # A model that can't shift stops short of the context's end.
+    length = {"overflow": "shift", "max_tokens": 300} if can_shift(name) else {"max_tokens": 100}
     read = length["max_tokens"] - 50
     with Model.load(path, context_length=512, threads=1, batch_tokens=512) as model:
         logits = model.logits(tiny.TOKENS)

@@ -50,6 +50,7 @@ VARIANT_OF = {
     "lfm2": "lfm2 lfm2-odd",
     "lfm2_moe": "lfm2-moe",
     "lfm3": "lfm3",
+    "gpt2": "gpt2",
 }
 # Settings without which others aren't looked at.
 SWITCHES: dict[str, dict[str, Any]] = {
@@ -59,10 +60,14 @@ SWITCHES: dict[str, dict[str, Any]] = {
 }
 FOR_TRAINING = {"initializer_range", "attention_dropout", "resid_pdrop", "embd_pdrop"}
 FOR_TRAINING |= {"pretraining_tp", "output_router_logits", "router_aux_loss_coef", "use_cache"}
+FOR_TRAINING |= {"attn_pdrop"}
 FOR_THE_TOKENIZER = {"bos_token_id", "eos_token_id", "pad_token_id"}
 # These only say which tensors there are, and of what shape. Every tensor is used or refused.
 SHOWN_BY_TENSORS = {"vocab_size", "attention_bias", "mlp_bias", "conv_bias"}
+SUMMARY = ["type", "use_proj", "activation", "proj_to_labels", "first_dropout"]
 NO_EFFECT_IN = {
+    # The summary is the head for multiple choice. Upcasting changes nothing in F32.
+    "gpt2": {"reorder_and_upcast_attn", *(f"summary_{name}" for name in SUMMARY)},
     "qwen3_moe": {"decoder_sparse_step", "mlp_only_layers"},  # Shown by tensors too.
     "gemma4_text": {"vocab_size_per_layer_input"},  # Likewise.
     # Latent attention has keys and values for every head, of sizes that other keys give.

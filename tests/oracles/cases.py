@@ -14,6 +14,7 @@ import torch
 from transformers import AutoModelForImageTextToText
 
 import gemma4_cases
+import gpt2_cases
 import gpt_oss_cases
 import lfm_cases
 import qwen35_cases
@@ -78,7 +79,14 @@ def check_large_residual(name, scratch):
 
 def main():
     print("| variant | case | KL from the recorded logits |\n| --- | --- | --- |")
-    for cases in (relatives_cases, qwen35_cases, gemma4_cases, gpt_oss_cases, lfm_cases):
+    for cases in (
+        relatives_cases,
+        qwen35_cases,
+        gemma4_cases,
+        gpt_oss_cases,
+        lfm_cases,
+        gpt2_cases,
+    ):
         if sys.argv[1:] and cases.__name__.removesuffix("_cases") not in sys.argv[1:]:
             continue
         with tempfile.TemporaryDirectory() as folder:

@@ -11,6 +11,7 @@ import tiny
 from families import family
 
 PROJECTIONS = [f"{name}_proj" for name in ("q", "k", "v", "o", "gate", "up", "down")]
+TABLES = ("embed_tokens", "wte")
 
 
 @dataclass
@@ -25,11 +26,12 @@ class Adapter:
         self.config |= {"target_modules": self.targets} | self.settings
         rng, self.pairs = np.random.RandomState(self.seed), {}
         shapes = {name.removesuffix(".weight"): w.shape for name, w in self.base.weights.items()}
-        shapes.setdefault("lm_head", shapes["model.embed_tokens"])
+        shapes.setdefault("lm_head", next(iter(shapes.values())))
         for name, shape in shapes.items():
             if (kind := name.rpartition(".")[2]) in self.targets:
                 rank = self.config.get("rank_pattern", {}).get(kind, self.config["r"])
-                rows, columns = shape[::-1] if kind == "embed_tokens" else shape
+                # A table has a row for each input, and so has GPT-2's Conv1D.
+                rows, columns = shape[::-1] if kind.startswith((*TABLES, "c_")) else shape
                 sizes = [(rank, columns), (rows, rank)]
                 self.pairs[name] = [np.float32(0.08 * rng.standard_normal(size)) for size in sizes]
 
@@ -38,7 +40,9 @@ class Adapter:
         tensors = {}
         for name, pair in self.pairs.items():
             for half, values in zip("AB", pair, strict=True):
-                ending = f"lora_embedding_{half}" if "embed" in name else f"lora_{half}.weight"
+                ending = (
+                    f"lora_embedding_{half}" if name.endswith(TABLES) else f"lora_{half}.weight"
+                )
                 tensors[f"base_model.model.{name}.{ending}"] = values
         safetensors.numpy.save_file(tensors, folder / "adapter_model.safetensors")
         (folder / "adapter_config.json").write_text(json.dumps(self.config))
@@ -75,6 +79,9 @@ VARIANTS = {
     "gpt-oss": lambda: Adapter(family("gpt-oss-odd"), PROJECTIONS[:4]),
     "lfm2": lambda: Adapter(family("lfm2"), ["q_proj", "in_proj", "out_proj", "w1", "w2", "w3"]),
     "lfm3": lambda: Adapter(family("lfm3"), ["k_proj", "g_proj", "o_proj", "in_proj", "w2"]),
+    "gpt2": lambda: Adapter(
+        family("gpt2"), ["c_attn", "c_proj", "c_fc", "wte"], {"fan_in_fan_out": True}
+    ),
     "gemma4-e": lambda: Adapter(family("gemma4-e"), [*PROJECTIONS, *PER_LAYER]),
     # Where keys are values, an adapter of the keys changes both.
     "gemma4-keys": lambda: Adapter(family("gemma4-dense"), ["k_proj", "v_proj"]),

@@ -12,6 +12,7 @@ import gguf
 import numpy as np
 
 import gemma4
+import gpt2
 import gpt_oss
 import lfm
 import qwen35
@@ -314,11 +315,17 @@ BUILDERS = dict.fromkeys(qwen35.VARIANTS, qwen35.Qwen35) | dict.fromkeys(
 )
 VARIANTS |= {name: (config, {}) for name, config in (qwen35.VARIANTS | gemma4.VARIANTS).items()}
 BUILDERS |= dict.fromkeys(gpt_oss.VARIANTS, gpt_oss.GptOss) | dict.fromkeys(lfm.VARIANTS, lfm.Lfm)
-VARIANTS |= gpt_oss.VARIANTS | lfm.VARIANTS
+BUILDERS |= dict.fromkeys(gpt2.VARIANTS, gpt2.Gpt2)
+VARIANTS |= gpt_oss.VARIANTS | lfm.VARIANTS | gpt2.VARIANTS
 
 
 def is_recurrent(name: str) -> bool:
     return name.startswith(("qwen35", "lfm"))
+
+
+def can_shift(name: str) -> bool:
+    """No token can be taken out of a recurrent state, or moved from a learned position."""
+    return not is_recurrent(name) and not name.startswith("gpt2")
 
 
 def family(name, **changes):

@@ -89,6 +89,7 @@ def tiny_models() -> dict[str, RandomModel]:
         "Gemma 4": gemma4(replace(sizes, layers=4), period=2, shared_layers=2, window=_WINDOW),
         "Phi-3": _model("phi3", sizes, [phi3] * 2),
         "DeepSeek": _deepseek(sizes),
+        "GPT-2": _gpt2(sizes),
         "gpt-oss": _gpt_oss(sizes),
         "LFM2 MoE": _lfm(sizes, "lfm2moe"),
         "LFM3": _lfm(sizes, "lfm3"),
@@ -160,6 +161,19 @@ def _deepseek(sizes: Sizes) -> RandomModel:
         "expert_weights_norm": True,
     }
     return _model("deepseek2", sizes, [attention | block for block in blocks], settings)
+
+
+def _gpt2(sizes: Sizes) -> RandomModel:
+    hidden, inner, context = sizes.hidden, sizes.inner, 2048
+    block = _norms(hidden, "attn_norm", "ffn_norm")
+    block |= {"attn_qkv": (3 * hidden, hidden), "attn_output": (hidden, hidden)}
+    block |= {"ffn_up": (inner, hidden), "ffn_down": (hidden, inner)}
+    block |= {f"{name}.bias": shape[:1] for name, shape in block.items()}
+    own = replace(sizes, kv_heads=sizes.heads, head_size=hidden // sizes.heads)
+    model = _model("gpt2", own, [block] * 2, {"context_length": context})
+    model.shapes["output_norm.bias"] = (hidden,)
+    model.shapes["position_embd.weight"] = (context, hidden)
+    return model
 
 
 def _gpt_oss(sizes: Sizes) -> RandomModel:

@@ -13,6 +13,8 @@ use crate::upload::{Upload, indexes};
 
 pub(crate) struct Batch {
     pub tokens: Tensor,
+    /// Each row's position in its sequence.
+    pub positions: Tensor,
     /// The rows that want logits, if any do.
     pub outputs: Option<Tensor>,
     /// For each rope, cosines and sines of `[token][1][pairs]`.
@@ -41,6 +43,7 @@ impl Batch {
         let mut upload = Upload::default();
         let tokens =
             upload.add(segments.iter().flat_map(|it| it.tokens).map(|&token| token as usize));
+        let row_positions = upload.add(segments.iter().flat_map(positions));
         let mut end = 0;
         let outputs = upload.add(segments.iter().flat_map(|segment| {
             end += segment.tokens.len();
@@ -71,6 +74,7 @@ impl Batch {
         let split = |(cos_sin, rope)| split_cos_sin(&read(cos_sin)?, rope);
         Ok(Self {
             tokens: indexes(read(&tokens)?)?,
+            positions: indexes(read(&row_positions)?)?,
             outputs: (!outputs.is_empty()).then(|| indexes(read(&outputs)?)).transpose()?,
             cos_sin: cos_sin.iter().zip(ropes).map(split).collect::<Result<_>>()?,
             paging: paging.into_iter().zip(caches).map(finish).collect::<Result<_>>()?,

@@ -114,6 +114,21 @@ fn step(op: Op, attends_after_last_write: bool, uploader: &mut Uploader<'_, '_>)
                 Ok((table.rows(&pass.batch.tokens)? * f64::from(scale))?)
             })
         }
+        Op::EmbedPositions { table, out } => {
+            let table = uploader.matrix(table..table + 1)?;
+            writing(out, Replace, move |_, pass| table.rows(&pass.batch.positions))
+        }
+        Op::LayerNorm { input, norm, out } => {
+            let (weight, bias) = (uploader.vector(&norm.weight)?, uploader.vector(&norm.bias)?);
+            let epsilon = norm.epsilon;
+            writing(out, Replace, move |model, pass| {
+                let centred = pass.get(input).broadcast_sub(&pass.get(input).mean_keepdim(1)?)?;
+                Ok((model.operations.norm)(&centred, &weight, epsilon)?.broadcast_add(&bias)?)
+            })
+        }
+        Op::Activate { slot, activation } => writing(slot, Replace, move |_, pass| {
+            activate(pass.get(slot), activation, &pass.get(slot).ones_like()?)
+        }),
         Op::RmsNorm { input, weight, epsilon, out, write } => {
             let weight = uploader.vector(&weight)?;
             writing(out, write, move |model, pass| {

@@ -167,6 +167,18 @@ impl CpuExecutor {
                 }
                 cpu.scale(out, scale);
             }
+            Op::EmbedPositions { table, out } => {
+                let (positions, width) =
+                    (batch.iter().flat_map(Segment::positions), slots.width(out));
+                for (position, row) in positions.zip(slots.get(out).chunks_exact_mut(width)) {
+                    matrices[table].read_row(position, row);
+                }
+            }
+            Op::LayerNorm { input, ref norm, out } => {
+                let (input, out) = slots.pair(input, out);
+                cpu.layer_norm(Some(input), norm, out);
+            }
+            Op::Activate { slot, activation } => cpu.activate(slots.get(slot), activation),
             Op::Scale { slot, factor } => cpu.scale(slots.get(slot), factor),
             Op::RmsNorm { input, ref weight, epsilon, out, write } => {
                 let (input, out) = slots.pair(input, out);

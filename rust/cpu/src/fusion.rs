@@ -48,11 +48,12 @@ fn use_of(op: &Op, slot: Slot) -> Option<Use> {
     };
     let reads = |inputs: &[Slot]| inputs.contains(&slot).then_some(Use::Reads);
     match *op {
-        Op::Embed { out, .. } => uses(&[], out, Write::Replace),
+        Op::Embed { out, .. } | Op::EmbedPositions { out, .. } => uses(&[], out, Write::Replace),
         Op::RmsNorm { input, out, write, .. } | Op::Linear { input, out, write, .. } => {
             uses(&[input], out, write)
         }
         Op::Gated { input, out, .. }
+        | Op::LayerNorm { input, out, .. }
         | Op::PerHead { input, out, .. }
         | Op::Recurrent { input, out, .. } => uses(&[input], out, Write::Replace),
         Op::Copy { from, out, write } => uses(&[from.slot], out, write),
@@ -64,6 +65,7 @@ fn use_of(op: &Op, slot: Slot) -> Option<Use> {
         Op::HeadGate { gates, slot: gated } => reads(&[gates, gated]),
         Op::HeadNorm { slot: own, .. }
         | Op::Rope { slot: own, .. }
+        | Op::Activate { slot: own, .. }
         | Op::Scale { slot: own, .. }
         | Op::SoftCap { slot: own, .. }
         | Op::States { slot: own } => reads(&[own]),

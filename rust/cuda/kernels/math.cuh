@@ -35,6 +35,15 @@ DEVICE float silu(float x) { return x / (1.0f + exponential(-x)); }
 DEVICE float gelu(float x) { return x / (1.0f + exponential(-1.5957692f * x * fmaf(x * x, 0.044715f, 1.0f))); }
 DEVICE float hyperbolic_tangent(float x) { return 1.0f - 2.0f / (1.0f + exponential(2.0f * x)); }
 
+DEVICE float exact_gelu(float x) {
+    const float terms[] = {4.889064e-5f, 3.8003575e-5f, 3.2776263e-3f, 2.1141006e-2f, 4.9867347e-2f, 1.0f};
+    const float t = fabsf(x) > 8.0f ? 8.0f : fabsf(x);
+    float power = 5.382975e-6f;
+    UNROLL for (const float term : terms) power = fmaf(power, t, term);
+    UNROLL for (u32 squaring = 0; squaring < 4; ++squaring) power *= power;
+    return fmaf(t / power, -0.5f, greater(x, 0.0f));
+}
+
 DEVICE float softplus(float x) {
     const float y = exponential(-fabsf(x)), s = y / (2.0f + y);
     float series = 0.0f;

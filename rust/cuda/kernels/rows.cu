@@ -9,7 +9,7 @@ constexpr u32 STAGED_VALUES = 4096;
 
 struct RowScratch {
     float staged[STAGED_VALUES];
-    float inverse_rms;
+    float mean, inverse_rms;
 };
 
 DEVICE u32 width_of(const Columns& columns) { return columns.count * columns.len; }
@@ -42,22 +42,53 @@ DEVICE float inverse_rms(float partial_squares, u32 len, float epsilon) {
     return 1.0f / sqrtf(fold_partials(partial_squares) / float(len) + epsilon);
 }
 
-// Only 16 lanes can add up the squares in the CPU's order, so all threads bring the row near first.
-DEVICE void run(const NormStep& step, RowScratch& scratch) {
-    const float* x = run_of(step.x, 0);
-    float *out = run_of(step.out, 0), partial = 0.0f;
-    for (u32 first = 0; first < step.x.len; first += STAGED_VALUES) {
-        const u32 count = lesser(STAGED_VALUES, step.x.len - first);
+// Only 16 lanes can add up a row in the CPU's order, so all threads bring it near first, less `shift`.
+// The first warp's lanes return their partial sums.
+template <class Add>
+DEVICE float sum_staged(const float* x, u32 len, float shift, RowScratch& scratch, Add add) {
+    float partial = 0.0f;
+    for (u32 first = 0; first < len; first += STAGED_VALUES) {
+        const u32 count = lesser(STAGED_VALUES, len - first);
         if (first > 0) __syncthreads();
-        for (u32 at = threadIdx.x; at < count; at += blockDim.x) scratch.staged[at] = x[first + at];
+        for (u32 at = threadIdx.x; at < count; at += blockDim.x) scratch.staged[at] = x[first + at] - shift;
         __syncthreads();
-        if (warp() == 0) partial = add_squares(partial, scratch.staged, count);
+        if (warp() == 0) partial = add(partial, count);
     }
+    return partial;
+}
+
+// Leaves in `scratch` the inverse of the root mean square of `x - shift`.
+DEVICE void find_inverse_rms(const float* x, u32 len, float shift, float epsilon, RowScratch& scratch) {
+    const float partial = sum_staged(x, len, shift, scratch, [&](float sum, u32 count) { return add_squares(sum, scratch.staged, count); });
     if (warp() == 0) {
-        const float scale = inverse_rms(partial, step.x.len, step.epsilon);
+        const float scale = inverse_rms(partial, len, epsilon);
         if (lane() == 0) scratch.inverse_rms = scale;
     }
     __syncthreads();
+}
+
+DEVICE void run(const LayerNormStep& step, RowScratch& scratch) {
+    const float* x = run_of(step.x, 0);
+    float* out = run_of(step.out, 0);
+    const float partial = sum_staged(x, step.x.len, 0.0f, scratch, [&](float sum, u32 count) {
+        for (u32 at = lane() % PARTIALS; at < count; at += PARTIALS) sum += scratch.staged[at];
+        return sum;
+    });
+    if (warp() == 0) {
+        const float mean = fold_partials(partial) / float(step.x.len);
+        if (lane() == 0) scratch.mean = mean;
+    }
+    __syncthreads();
+    find_inverse_rms(x, step.x.len, scratch.mean, step.epsilon, scratch);
+    for (u32 at = threadIdx.x; at < step.x.len; at += blockDim.x) {
+        out[at] = fmaf((x[at] - scratch.mean) * scratch.inverse_rms, step.weight[at], step.bias[at]);
+    }
+}
+
+DEVICE void run(const NormStep& step, RowScratch& scratch) {
+    const float* x = run_of(step.x, 0);
+    float* out = run_of(step.out, 0);
+    find_inverse_rms(x, step.x.len, 0.0f, step.epsilon, scratch);
     for (u32 at = threadIdx.x; at < step.x.len; at += blockDim.x) {
         const float normed = x[at] * scratch.inverse_rms * step.weight[at];
         out[at] = step.adds ? out[at] + normed : normed;
@@ -98,12 +129,18 @@ DEVICE void run(const RowParams& p, const CopyStep& step) {
     });
 }
 
+DEVICE float activated(float x, u32 activation) {
+    return activation == SILU ? silu(x) : activation == GELU ? gelu(x) : activation == SIGMOID ? sigmoid(x) : exact_gelu(x);
+}
+
 DEVICE void run(const RowParams& p, const GateStep& step) {
     Share(p, width_of(step.out)).for_each([&](u32 index) {
-        const float gate = element(step.gates, index);
-        const float factor = step.activation == SILU ? silu(gate) : step.activation == GELU ? gelu(gate) : sigmoid(gate);
-        element(step.out, index) = element(step.x, index) * factor;
+        element(step.out, index) = element(step.x, index) * activated(element(step.gates, index), step.activation);
     });
+}
+
+DEVICE void run(const RowParams& p, const ActivateStep& step) {
+    Share(p, width_of(step.x)).for_each([&](u32 index) { element(step.x, index) = activated(element(step.x, index), step.activation); });
 }
 
 DEVICE void run(const RowParams& p, const ClampedGateStep& step) {
@@ -225,11 +262,13 @@ KERNEL(row_steps, RowParams, MAX_ROW_THREADS) {
         const RowStep& step = p.steps[index];
         switch (step.kind) {
             case NORM: run(fields_of<NormStep>(step), scratch); break;
+            case LAYER_NORM: run(fields_of<LayerNormStep>(step), scratch); break;
             case HEAD_NORM: run(fields_of<HeadNormStep>(step)); break;
             case ROPE: run(fields_of<RopeStep>(step)); break;
             case STORE_KV: run(fields_of<StoreKvStep>(step)); break;
             case COPY: run(p, fields_of<CopyStep>(step)); break;
             case GATE: run(p, fields_of<GateStep>(step)); break;
+            case ACTIVATE: run(p, fields_of<ActivateStep>(step)); break;
             case CLAMPED_GATE: run(p, fields_of<ClampedGateStep>(step)); break;
             case HEAD_GATE: run(p, fields_of<HeadGateStep>(step)); break;
             case SCALE: run(p, fields_of<ScaleStep>(step)); break;

@@ -51,6 +51,7 @@ shared_with_kernels! {
     const SILU = 0;
     const GELU = 1;
     const SIGMOID = 2;
+    const EXACT_GELU = 3;
 
     /// The kinds of `RowStep`.
     const NORM = 0;
@@ -67,6 +68,8 @@ shared_with_kernels! {
     const ALIGN = 11;
     const CLAMPED_GATE = 12;
     const HEAD_GATE = 13;
+    const LAYER_NORM = 14;
+    const ACTIVATE = 15;
     ---
     /// One of the matrices whose results lie side by side. An unused one has no rows.
     struct MatrixPart {
@@ -140,6 +143,13 @@ shared_with_kernels! {
         epsilon: f32,
         adds: bool,
     }
+    struct LayerNormStep {
+        x: Columns,
+        out: Columns,
+        weight: Ptr<f32>,
+        bias: Ptr<f32>,
+        epsilon: f32,
+    }
     struct HeadNormStep {
         x: Columns,
         weight: Ptr<f32>,
@@ -171,7 +181,12 @@ shared_with_kernels! {
         out: Columns,
         activation: u32,
     }
-    /// The same for `Activation::ClampedSwish`.
+    /// `x = activation(x)`
+    struct ActivateStep {
+        x: Columns,
+        activation: u32,
+    }
+    /// A `GateStep` for `Activation::ClampedSwish`.
     struct ClampedGateStep {
         gates: Columns,
         x: Columns,

@@ -21,6 +21,7 @@ pub(crate) fn is_on_device(weight: &Weight) -> bool {
 fn vectors_of(op: &Op) -> [&[f32]; 3] {
     match op {
         Op::RmsNorm { weight, .. } | Op::HeadNorm { weight, .. } => [weight, &[], &[]],
+        Op::LayerNorm { norm, .. } => [&norm.weight, &norm.bias, &[]],
         Op::Attention { sinks, .. } => [sinks, &[], &[]],
         Op::Recurrent { recurrence: Recurrence::Convolution(layer), .. } => {
             [&layer.weights, &layer.bias, &[]]

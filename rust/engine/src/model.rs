@@ -245,6 +245,13 @@ impl Model {
                     .into(),
             ));
         }
+        if keep_tokens.is_some() && self.layout.has_learned_positions {
+            return Err(Error::Invalid(
+                "overflow=\"shift\" can't move tokens in a model with learned positions; leave it \
+                 out, or start again from the end of the text"
+                    .into(),
+            ));
+        }
         let options = CacheOptions {
             salt: salt.map(Arc::from),
             snapshot,

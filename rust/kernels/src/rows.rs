@@ -214,6 +214,12 @@ impl Cpu {
         });
     }
 
+    /// Replaces each value with its activation.
+    pub fn activate(&mut self, x: &mut [f32], activation: Activation) {
+        let isa = self.isa;
+        self.pool.for_chunks(x, VALUES_PER_TASK, |_, x| activation.apply(isa, x));
+    }
+
     /// Multiplies each value by `factor`.
     pub fn scale(&mut self, x: &mut [f32], factor: f32) {
         self.pool.for_chunks(x, VALUES_PER_TASK, |_, x| x.iter_mut().for_each(|x| *x *= factor));

@@ -104,7 +104,7 @@ fn entries(ModelPlan { plan, gguf, .. }: &ModelPlan, recipe: Recipe) -> Vec<Entr
             entries.push(Entry { name, shape, format: Format::F32, parts: Vec::new() });
         }
         // The last part decides, which in a fused tensor is the values.
-        if weight.role != Role::Router {
+        if !matches!(weight.role, Role::Router | Role::Positions) {
             entries[index].format = recipe.shape(weight, plan.sizes.layers, Use::File).format;
         }
         entries[index].parts.push(part);

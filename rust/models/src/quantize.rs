@@ -77,7 +77,7 @@ impl Recipe {
         let favoured =
             |layer| layer < eighth || layer >= 7 * layers / 8 || (layer - eighth) % 3 == 2;
         let wanted = match weight.role {
-            Role::Router | Role::TrainedQuantized => return weight.shape,
+            Role::Router | Role::Positions | Role::TrainedQuantized => return weight.shape,
             Role::Classifier | Role::Lookup => self.classifier,
             Role::HighPrecision if self.ordinary.is_quantized() => Format::Q8_0,
             Role::Sensitive { layer } if favoured(layer) => self.sensitive,

@@ -50,6 +50,9 @@ pub struct CacheLayout {
     pub groups: Vec<CacheGroup>,
     /// The layers that keep nothing, and read an earlier layer's keys and values.
     pub shared_layers: Vec<usize>,
+    /// Whether keys and values come from embeddings of their positions. Then they can't be shifted,
+    /// and no group's `rope` is used.
+    pub has_learned_positions: bool,
 }
 
 impl CacheGroup {

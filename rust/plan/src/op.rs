@@ -3,7 +3,7 @@
 
 use std::ops::Range;
 
-use rushlight_kernels::{Activation, Rotated, Routing, Runs, Write};
+use rushlight_kernels::{Activation, LayerNorm, Rotated, Routing, Runs, Write};
 
 use crate::{CacheLayer, Recurrence};
 
@@ -43,6 +43,16 @@ pub enum Op {
         scale: f32,
         out: Slot,
     },
+    /// Looks up the row of each token's position. It comes before `KeepOutputs`.
+    EmbedPositions {
+        table: WeightId,
+        out: Slot,
+    },
+    LayerNorm {
+        input: Slot,
+        norm: LayerNorm,
+        out: Slot,
+    },
     RmsNorm {
         input: Slot,
         weight: Vec<f32>,
@@ -70,6 +80,11 @@ pub enum Op {
         gate: WeightId,
         activation: Activation,
         out: Slot,
+    },
+    /// Applies an activation to a slot, in place.
+    Activate {
+        slot: Slot,
+        activation: Activation,
     },
     /// Multiplies a slot by `activation(gates)`, in place.
     Gate {

@@ -25,6 +25,8 @@ pub enum Role {
     HighPrecision,
     /// A table of embeddings that is never multiplied, and so may stay in its file.
     Lookup,
+    /// A table of learned positions. It is small, and llama.cpp needs it in F32.
+    Positions,
     /// It was trained in its block format, so another would only be larger or less accurate.
     TrainedQuantized,
     Ordinary,

@@ -2,8 +2,8 @@
 
 use fastrand::Rng;
 use rushlight_kernels::{
-    Activation, DeltaShape, DeltaWeights, Format, Heads, Pairing, Rotated, Routing, Shape,
-    ShortConvolution, Write,
+    Activation, DeltaShape, DeltaWeights, Format, Heads, LayerNorm, Pairing, Rotated, Routing,
+    Shape, ShortConvolution, Write,
 };
 use rushlight_plan::{CacheKind, Columns, Op, Plan, Recurrence, Rope, Sizes, Slot, Weight};
 
@@ -95,6 +95,26 @@ impl Builder {
             Op::Scale { slot: out, factor: 0.8 },
             Op::SoftCap { slot: out, cap: 3.0 },
         ]);
+        out
+    }
+
+    /// Its rows are longer than what a block of threads stages at once, and their mean isn't 0.
+    pub fn layer_norm(&mut self) -> Slot {
+        const LEN: usize = 4096 + 70;
+        let (input, out) = (self.embed(Format::F32, LEN), self.slot(LEN));
+        let norm = LayerNorm { weight: self.noise(LEN), bias: self.noise(LEN), epsilon: 0.1 };
+        self.plan.ops.extend([
+            Op::Activate { slot: input, activation: Activation::Gelu },
+            Op::LayerNorm { input, norm, out },
+            Op::Activate { slot: out, activation: Activation::ExactGelu },
+        ]);
+        out
+    }
+
+    /// The table has a row for every position that the probe reaches.
+    pub fn positions(&mut self) -> Slot {
+        let (table, out) = (self.weight(Format::F32, 100, 40), self.slot(40));
+        self.plan.ops.push(Op::EmbedPositions { table, out });
         out
     }
 

@@ -79,10 +79,12 @@ impl Probe {
         Self::new(&format!("product of {kind}{format}"), bound, move |b| b.matmul(format))
     }
 
-    /// Norms, RoPE, gates and copies.
-    pub fn row_operations() -> [Self; 7] {
+    /// Norms, positions, gates and copies.
+    pub fn row_operations() -> [Self; 9] {
         [
             Self::new("norm", SINGLE, Builder::norms),
+            Self::new("layer norm", SINGLE, Builder::layer_norm),
+            Self::new("learned positions", SINGLE, Builder::positions),
             Self::new("rope, adjacent", SINGLE, |b| b.rope(Pairing::Adjacent)),
             Self::new("rope, halves", SINGLE, |b| b.rope(Pairing::Halves)),
             Self::new("gate, SiLU", SINGLE, |b| b.gated(Activation::Silu)),

@@ -27,6 +27,7 @@ pub(crate) struct Describer {
     readers: Vec<(RowReader, usize)>,
     /// Whether any operation after `Op::KeepOutputs` depends on positions.
     has_second_phase: bool,
+    embeds_positions: bool,
 }
 
 impl Describer {
@@ -38,6 +39,7 @@ impl Describer {
         let mut last_ops = plan.ops.iter().skip_while(|op| !matches!(op, Op::KeepOutputs { .. }));
         Self {
             readers: plan.ops.iter().filter_map(reader).collect(),
+            embeds_positions: plan.ops.iter().any(|op| matches!(op, Op::EmbedPositions { .. })),
             has_second_phase: last_ops
                 .any(|op| matches!(op, Op::Rope { .. } | Op::Attention { .. })),
         }
@@ -54,6 +56,10 @@ impl Describer {
         upload.clear();
         let tokens: Vec<_> = batch.iter().flat_map(|segment| segment.tokens).copied().collect();
         let mut layout = Layout { to_states, tokens: upload.array(&tokens), ..Layout::default() };
+        if self.embeds_positions {
+            let positions = batch.iter().flat_map(Segment::positions).map(|it| it as u32);
+            layout.positions = Some(upload.array(&Vec::from_iter(positions)));
+        }
         for (reader, width) in &mut self.readers {
             let (start, rows) = upload.floats(tokens.len() * *width);
             reader.read(tokens.iter().copied(), rows)?;

@@ -11,6 +11,8 @@ pub(crate) struct Layout {
     /// Whether the pass ends at the hidden states.
     pub to_states: bool,
     pub tokens: Ptr<u32>,
+    /// Each token's position, if the model has learned positions.
+    pub positions: Option<Ptr<u32>>,
     /// The rows of each table that stays in its file, in the order of the operations.
     pub looked_up: Vec<Ptr<f32>>,
     /// For each cache group with keys and values, where each token's go.

@@ -10,8 +10,8 @@ use crate::abi::{Field, Ptr};
 use crate::driver::Launch;
 use crate::model::Model;
 use crate::params::{
-    CLAMPED_GATE, COPY, ClampedGateStep, CopyStep, GATE, GELU, GateStep, SCALE, SIGMOID, SILU,
-    ScaleStep,
+    ACTIVATE, ActivateStep, CLAMPED_GATE, COPY, ClampedGateStep, CopyStep, EXACT_GELU, GATE, GELU,
+    GateStep, SCALE, SIGMOID, SILU, ScaleStep,
 };
 use crate::programs::Program;
 
@@ -92,17 +92,27 @@ impl<'a> LaunchList<'a> {
     pub fn gate(&mut self, gates: View, x: View, activation: Activation, out: View) {
         let (reads, written) = ([gates, x], out);
         let [gates, x, out] = [gates, x, out].map(View::columns);
-        let activation = match activation {
-            Activation::Silu => SILU,
-            Activation::Gelu => GELU,
-            Activation::Sigmoid => SIGMOID,
-            Activation::ExactGelu => unreachable!("only encoders have it, and they run on the CPU"),
-            Activation::ClampedSwish { alpha, limit } => {
-                let step = ClampedGateStep { gates, x, out, alpha, limit };
-                return self.elementwise(CLAMPED_GATE, &step, &reads, written);
-            }
-        };
-        let step = GateStep { gates, x, out, activation: activation as u32 };
+        if let Activation::ClampedSwish { alpha, limit } = activation {
+            let step = ClampedGateStep { gates, x, out, alpha, limit };
+            return self.elementwise(CLAMPED_GATE, &step, &reads, written);
+        }
+        let step = GateStep { gates, x, out, activation: number_of(activation) };
         self.elementwise(GATE, &step, &reads, written);
     }
+
+    pub fn activate(&mut self, x: View, activation: Activation) {
+        let step = ActivateStep { x: x.columns(), activation: number_of(activation) };
+        self.elementwise(ACTIVATE, &step, &[], x);
+    }
+}
+
+/// The kernels' number for an activation that is a function of one value.
+fn number_of(activation: Activation) -> u32 {
+    (match activation {
+        Activation::Silu => SILU,
+        Activation::Gelu => GELU,
+        Activation::Sigmoid => SIGMOID,
+        Activation::ExactGelu => EXACT_GELU,
+        Activation::ClampedSwish { .. } => unreachable!("it comes only with what it gates"),
+    }) as u32
 }

@@ -11,8 +11,8 @@ use crate::driver::Launch;
 use crate::model::Model;
 use crate::params::{
     COLUMN_THREADS, EMBED_THREADS, EmbedParams, HEAD_GATE, HEAD_NORM, HeadGateStep, HeadNormStep,
-    KeepRowsParams, NORM, NormStep, ROPE, RopeStep, SOFT_CAP, SoftCapStep, TOKEN_CLASSES,
-    TOP_THREADS, TopLogitsParams, TopRequest, WARP,
+    KeepRowsParams, LAYER_NORM, LayerNormStep, NORM, NormStep, ROPE, RopeStep, SOFT_CAP,
+    SoftCapStep, TOKEN_CLASSES, TOP_THREADS, TopLogitsParams, TopRequest, WARP,
 };
 use crate::programs::Program;
 
@@ -43,7 +43,20 @@ impl Pass<'_> {
     fn add(&mut self, op: &Op, vectors: [Ptr<f32>; 3]) {
         let (list, layout) = (&mut self.list, self.layout);
         match *op {
-            Op::Embed { table, scale, out } => self.embed(table, scale, out),
+            Op::Embed { table, scale, out } => self.embed((table, layout.tokens), scale, out),
+            Op::EmbedPositions { table, out } => {
+                self.embed((table, layout.positions.expect("the plan asks for them")), 1.0, out);
+            }
+            Op::LayerNorm { input, ref norm, out } => {
+                let (x, out) = (list.slot(input).columns(), list.output(out).columns());
+                let [weight, bias, _] = vectors;
+                let step = LayerNormStep { x, out, weight, bias, epsilon: norm.epsilon };
+                list.step(LAYER_NORM, &step, Access::Row(x.len as usize));
+            }
+            Op::Activate { slot, activation } => {
+                let x = list.output(slot);
+                list.activate(x, activation);
+            }
             Op::RmsNorm { input, epsilon, out, write, .. } => {
                 let (x, out) = (list.slot(input).columns(), list.output(out).columns());
                 let step =
@@ -126,7 +139,8 @@ impl Pass<'_> {
         }
     }
 
-    fn embed(&mut self, table: WeightId, scale: f32, out: Slot) {
+    /// Looks up one of `indexes` for each row.
+    fn embed(&mut self, (table, indexes): (WeightId, Ptr<u32>), scale: f32, out: Slot) {
         let (list, layout) = (&mut self.list, self.layout);
         let (table, out) = (list.model.weights.matrix(table), list.output(out));
         // The host has read the rows of a table that stays in its file.
@@ -135,7 +149,7 @@ impl Pass<'_> {
             list.copy(View::whole(layout.locate(rows), out.row_stride), out, false);
             return list.scale(out, scale);
         }
-        let (tokens, columns) = (layout.locate(layout.tokens), out.row_stride as u32);
+        let (tokens, columns) = (layout.locate(indexes), out.row_stride as u32);
         let params = EmbedParams { table: table.panels, tokens, out: out.buffer, columns, scale };
         let threads = out.row_stride.div_ceil(8).next_multiple_of(WARP).min(EMBED_THREADS);
         list.launch(

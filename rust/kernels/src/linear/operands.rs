@@ -26,7 +26,7 @@ pub enum Activation {
     /// what it gates to within `limit` of 0, and adds 1 to that.
     #[allow(missing_docs)]
     ClampedSwish { alpha: f32, limit: f32 },
-    /// GELU by the error function. Only encoders have it, so CUDA's kernels don't.
+    /// GELU by the error function.
     ExactGelu,
 }
 

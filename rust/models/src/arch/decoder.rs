@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use rushlight_kernels::{Activation, Heads, Rotated, Write};
+use rushlight_kernels::{Activation, Heads, LayerNorm, Rotated, Write};
 use rushlight_plan::Role::{Classifier, Ordinary, Sensitive};
 use rushlight_plan::{
     CacheKind, Columns, Dialect, Op, Order, Result, Rope, Sizes, Slot, Weight, WeightId, refuse,
@@ -37,6 +37,8 @@ pub(super) struct Decoder<'a, 'b> {
     /// The residual stream, and its latest norm.
     pub x: Slot,
     pub normed: Slot,
+    /// Whether [`Self::norm`] is LayerNorm with a bias, and not RMS norm.
+    pub has_layer_norm: bool,
     /// Added to the weights of every norm.
     pub norm_offset: f32,
     /// Whether GGUF has the rows of queries and keys in pairs that transformers has in halves.
@@ -119,6 +121,7 @@ impl<'a, 'b> Decoder<'a, 'b> {
             live_slots: Vec::new(),
             x,
             normed,
+            has_layer_norm: false,
             norm_offset: 0.0,
             reorders: false,
             attention_scale: stated_scale.unwrap_or(1.0 / (heads.dim as f32).sqrt()),
@@ -132,7 +135,18 @@ impl<'a, 'b> Decoder<'a, 'b> {
     }
 
     pub fn norm(&mut self, name: Name<'_>) -> Result<()> {
-        self.norm_into(name, self.x, self.normed, Write::Replace)
+        if !self.has_layer_norm {
+            return self.norm_into(name, self.x, self.normed, Write::Replace);
+        }
+        let hidden = self.sizes.hidden;
+        let weight = self.norm_weight(name, hidden)?;
+        let Some(bias) = self.b.optional_vector(name, ".bias", hidden)? else {
+            refuse!("tensor {}.bias is missing", name.spell(self.config.dialect));
+        };
+        self.b.state_vector(name, ".bias", &bias);
+        let norm = LayerNorm { weight, bias, epsilon: self.epsilon };
+        self.b.push(Op::LayerNorm { input: self.x, norm, out: self.normed });
+        Ok(())
     }
 
     pub fn norm_into(
@@ -383,7 +397,9 @@ impl<'a, 'b> Decoder<'a, 'b> {
         ] {
             self.b.state(key, size);
         }
-        self.b.state(EPSILON, self.epsilon);
+        if !self.has_layer_norm {
+            self.b.state(EPSILON, self.epsilon);
+        }
         Ok(())
     }
 }

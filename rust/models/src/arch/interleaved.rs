@@ -104,6 +104,12 @@ fn mxfp4([codes, scales]: [Extent; 2], shape: Shape, way: Way) -> Source {
     Source::Repacked(inputs, Arc::new(repack))
 }
 
+/// The transpose of a matrix of floats, which has `shape`.
+pub(super) fn transposed_whole(tensor: &Tensor, shape: Shape) -> Source {
+    let read = if shape.format == Format::F32 { transposed::<4> } else { transposed::<2> };
+    read(tensor.data.clone(), shape, Way { index: 0, of: 1 })
+}
+
 /// Makes rows of the columns of a matrix whose values have `SIZE` bytes.
 fn transposed<const SIZE: usize>(stored: Extent, shape: Shape, way: Way) -> Source {
     /// The file's rows that are read together: 64 bytes or more of each row that is written.

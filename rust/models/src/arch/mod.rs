@@ -11,6 +11,7 @@ mod gemma;
 mod gemma3;
 mod gemma4;
 mod glm4_moe_lite;
+mod gpt2;
 mod gpt_oss;
 mod granite;
 mod interleaved;
@@ -57,6 +58,7 @@ const ARCHITECTURES: &[(&str, &[&str], Architecture)] = &[
     ("phi3", &["phi3"], phi3::plan),
     ("deepseek2", &["deepseek_v2", "deepseek_v3"], deepseek::plan),
     ("deepseek2", &["glm4_moe_lite"], glm4_moe_lite::plan),
+    ("gpt2", &["gpt2"], gpt2::plan),
     ("gpt-oss", &["gpt_oss"], gpt_oss::plan),
     ("lfm2", &["lfm2", "lfm2_vl"], lfm2::plan),
     ("lfm2moe", &["lfm2_moe"], lfm2::plan),

@@ -125,6 +125,8 @@ fn from_peft(
         let is_bare =
             ["layers.", "embed_tokens", "per_layer_"].iter().any(|start| name.starts_with(start));
         let name = if is_bare { format!("model.{name}") } else { name };
+        // GPT-2's table goes by the usual name.
+        let name = name.replace("transformer.wte", "model.embed_tokens");
         halves.entry(name.clone()).or_default()[half % 2] = Some(Dense::read(tensor)?);
         modules.insert(name, module);
     }
