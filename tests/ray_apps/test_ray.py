@@ -18,7 +18,8 @@ def test_replicas_and_extraction_on_a_local_instance(model_file, tmp_path):
     patient = {f"RAY_SERVE_PROXY_{check}_CHECK_TIMEOUT_S": "120" for check in ("READY", "HEALTH")}
     patient["RAY_SERVE_QUEUE_LENGTH_RESPONSE_DEADLINE_S"] = "20"
     patient["RAY_SERVE_MAX_QUEUE_LENGTH_RESPONSE_DEADLINE_S"] = "20"
-    paths = {"HOME": str(tmp_path), "PYTHONPATH": str(Path(__file__).parents[1] / "support")}
+    folders = filter(None, [str(Path(__file__).parents[1] / "support"), os.getenv("PYTHONPATH")])
+    paths = {"HOME": str(tmp_path), "PYTHONPATH": os.pathsep.join(folders)}
     done = subprocess.run(
         [sys.executable, Path(__file__).with_name("on_ray.py"), model_file],
         env=os.environ | quiet | patient | paths,

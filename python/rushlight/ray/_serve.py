@@ -116,6 +116,8 @@ class Front:
         identity = request_id(request.headers)
         response = await self._answer(request, identity)
         response.headers.update(id_headers(request.url.path, identity))
+        # Serve's proxy draws an id for a request that has none, and puts it on the response itself.
+        del response.headers["x-request-id"]
         return response
 
     async def _answer(self, request: Request, identity: str) -> Response:
