@@ -331,6 +331,9 @@ class Cores:
 @final
 class SentenceSettings:
     @property
+    def problem(self) -> str | None:
+        """Why a decoder's files can't be followed, in which case the rest are defaults."""
+    @property
     def include_prompt(self) -> bool:
         """Whether the tokens of a prompt are pooled too."""
     @property

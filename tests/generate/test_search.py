@@ -49,6 +49,17 @@ def test_a_prompt_goes_before_each_text(embedder):
     assert not np.array_equal(embedder.embed("the fox"), expected)
 
 
+def test_ids_are_refused_where_a_prompts_length_would_be_left_out_of_them(tmp_path):
+    with Model.load(
+        encoders.EMBEDDERS["a prompt that isn't pooled"]().write_folder(tmp_path)
+    ) as model:
+        with pytest.raises(ValueError, match="pass prompt=''"):
+            model.embed([model.tokenize("the fox")])
+        assert np.array_equal(
+            model.embed([model.tokenize("fox")], prompt=""), model.embed(["fox"], prompt="")
+        )
+
+
 def test_vectors_are_cut_and_normalized_on_request(embedder):
     whole = embedder.embed("fox")
     assert not math.isclose(np.linalg.norm(whole), 1, rel_tol=0.1)
@@ -213,5 +224,7 @@ def test_qwen3_reranker_keeps_the_end_of_its_prompt_when_a_document_is_cut(tmp_p
     with Model.load(qwen3_reranker().write_folder(tmp_path), context_length=400) as model:
         with pytest.raises(ContextLengthError, match="document 0") as refusal:
             model.rerank("fox", ["z" * 500])
+        with pytest.raises(ContextLengthError, match="leaves a document no room"):
+            model.rerank("z" * 500, ["fox"], truncate=True)
         fitting = "z" * (500 - (refusal.value.prompt_tokens - 400))
         assert model.rerank("fox", ["z" * 500], truncate=True) == model.rerank("fox", [fitting])

@@ -160,6 +160,8 @@ def test_each_field_of_the_config_class_is_tested_or_changes_no_result(model_typ
             "use_res",
         ),
         ({"sentence_bert_config.json": {"max_seq_length": "long"}}, "max_seq_length"),
+        ({"sentence_bert_config.json": {"config_args": {"is_decoder": True}}}, "config_args"),
+        ({"sentence_bert_config.json": {"modality_config": {"message": {}}}}, "message"),
         (encoders.prompts(default_prompt_name="passage"), "default_prompt_name"),
     ],
 )
@@ -178,6 +180,7 @@ def test_a_decoder_with_a_module_that_is_not_implemented_still_generates(tmp_pat
         assert len(model.generate("fox", max_tokens=2, ignore_eos=True).tokens) == 2
         with pytest.raises(ModelLoadError, match=r"custom\.Splade"):
             model.embed("fox")
+        assert model.embed("fox", pooling="last").shape == (model.info.hidden_size,)
 
 
 def test_options_of_a_load_that_an_encoder_cannot_take_are_refused(tmp_path):

@@ -12,13 +12,17 @@ from families import family
 
 HIDDEN, INNER, LAYERS = 96, 128, 4
 SPECIAL = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]"]
-LETTERS = [*string.ascii_letters, *".,:?"]
+LETTERS = [
+    *string.ascii_letters,
+    *".,:?",
+    *"\N{GREEK SMALL LETTER SIGMA}\N{GREEK SMALL LETTER FINAL SIGMA}",
+]
 PIECES = [*SPECIAL, *LETTERS, *(f"##{it}" for it in LETTERS), "the", "fox", "red", "query"]
 # The longest has over 256 tokens, which is more than one block of queries.
 TEXTS = [
     "the red fox",
     "",
-    "Where is the FOX?",
+    "Where is the FOX\N{GREEK CAPITAL LETTER SIGMA}?",
     "a quick brown fox. " * 3,
     "jumps over dogs, " * 20,
 ]
@@ -247,7 +251,7 @@ CLASSES = {
     "modernbert": "ModernBert",
     "nomic_bert": "NomicBert",
 }
-_ROBERTA = {"pad_token_id": 1, "type_vocab_size": 1, "layer_norm_eps": 1e-5}
+_ROBERTA = {"pad_token_id": 4, "type_vocab_size": 1, "layer_norm_eps": 1e-5}
 _MODERN = {"local_attention": 40, "global_rope_theta": 8000.0, "local_rope_theta": 300.0}
 _MODERN_AS_SAVED_NOW = {
     "local_attention": 10,
@@ -322,6 +326,22 @@ EMBEDDERS = {
     ),
     "short and lower case": lambda: TinyEncoder(
         "bert", files={"sentence_bert_config.json": {"max_seq_length": 20, "do_lower_case": True}}
+    ),
+    "cut by other settings": lambda: TinyEncoder(
+        "bert",
+        modules=pooled("mean", ("Normalize", {})),
+        files={
+            "sentence_bert_config.json": {"processing_kwargs": {"text": {"max_length": 16}}},
+            "config_sentence_transformers.json": {
+                "truncate_dim": 24,
+                "default_prompt_name": "query",
+            },
+        },
+    ),
+    "nomic, beyond its training": lambda: TinyEncoder(
+        "nomic_bert",
+        _NOMIC | {"max_position_embeddings": 50},
+        files={"sentence_bert_config.json": {"max_seq_length": 200}},
     ),
     "a decoder": DecoderWithModules,
 }

@@ -8,7 +8,7 @@ from itertools import islice
 from typing import TYPE_CHECKING, Any, Literal, TypeAlias, TypedDict
 
 from .. import _checks
-from .._errors import ContextLengthError
+from .._errors import ContextLengthError, ModelLoadError
 from .._load.loader import LoadedModel
 from .._work.job import checkpoint, native_checkpoint
 from .pooling import Deadline, Input, Readout, check_mode, naming, pooled
@@ -60,7 +60,7 @@ def tokenize(model: LoadedModel, texts: Texts, options: EmbedOptions) -> Tokeniz
     """Applies the prompt and the limit on length, so that nothing fails once work has begun."""
     prompt = _prompt(model, options)
     readout = _readout(model, options.get("pooling"), prompt)
-    return Tokenized(_inputs(model, texts, prompt, options), readout)
+    return Tokenized(_inputs(model, texts, prompt, readout.skipped, options), readout)
 
 
 def embed(
@@ -72,13 +72,15 @@ def embed(
     deadline, settings = Deadline(options.get("timeout")), model.core.sentence_settings()
     tokenized = texts if isinstance(texts, Tokenized) else tokenize(model, texts, options)
     inputs, readout = tokenized.inputs, tokenized.readout
-    width = readout.width(model)
-    if (dimensions := options.get("dimensions")) is not None:
-        width = _checks.integer("dimensions", dimensions, 1, width)
-    elif settings.dimensions:
-        width = min(width, settings.dimensions)
+    whole, dimensions = readout.width(model), options.get("dimensions")
+    width = min(whole, settings.dimensions or whole)
+    if dimensions is not None:
+        width = _checks.integer("dimensions", dimensions, 1, whole)
+    normalized = width
     if (normalize := options.get("normalize")) is None:
         normalize = settings.normalize is not False or not model.info.is_encoder
+        # sentence-transformers cuts to its `truncate_dim` only after normalizing.
+        normalized = whole if dimensions is None else width
     _checks.instance("normalize", normalize, bool)
 
     vectors, filled = np.empty((len(inputs), width), np.float32), 0
@@ -88,7 +90,8 @@ def embed(
         out = vectors[filled : filled + len(rows)]
         out[:], filled = rows[:, :width], filled + len(rows)
         if normalize:
-            lengths = np.sqrt(np.square(out, dtype=np.float64).sum(axis=1, keepdims=True))
+            squares = np.square(rows[:, :normalized], dtype=np.float64)
+            lengths = np.sqrt(squares.sum(axis=1, keepdims=True))
             np.divide(out, lengths, out=out, where=lengths > 0, casting="same_kind")
 
     yield from pooled(model, inputs, readout, deadline, take)
@@ -109,6 +112,11 @@ def numbered(name: str, items: Iterable[Any]) -> Iterator[tuple[int, Any]]:
         yield index, item
 
 
+def lowered(text: str) -> str:
+    """Lowers each character by itself, as tokenizers do. `str.lower` has a final sigma."""
+    return text.replace("\N{GREEK CAPITAL LETTER SIGMA}", "\N{GREEK SMALL LETTER SIGMA}").lower()
+
+
 def _prompt(model: LoadedModel, options: EmbedOptions) -> str:
     settings, name = model.core.sentence_settings(), options.get("prompt_name")
     if (prompt := options.get("prompt")) is not None:
@@ -127,6 +135,8 @@ def _prompt(model: LoadedModel, options: EmbedOptions) -> str:
 
 
 def _readout(model: LoadedModel, pooling: str | None, prompt: str) -> Readout:
+    if not pooling and (problem := model.core.sentence_settings().problem):
+        raise ModelLoadError(f"{problem}; give pooling= to embed without those files")
     whose = "pooling" if pooling else "the model's own pooling"
     pooling = check_mode(model, pooling or model.info.pooling, whose)
     if not prompt or model.core.sentence_settings().include_prompt:
@@ -137,11 +147,13 @@ def _readout(model: LoadedModel, pooling: str | None, prompt: str) -> Readout:
     return Readout(pooling, skipped=len(tokens) - is_closed)
 
 
-def _inputs(model: LoadedModel, texts: Texts, prompt: str, options: EmbedOptions) -> list[Input]:
+def _inputs(
+    model: LoadedModel, texts: Texts, prompt: str, skipped: int, options: EmbedOptions
+) -> list[Input]:
     """Returns each text's ids. A text that is given as ids gets no prompt or special tokens."""
     truncate = _checks.instance("truncate", options.get("truncate", False), bool)
     encoder, inputs = _TextEncoder(model, truncate=truncate), []
-    asks_for_prompt = prompt and (options.get("prompt") or options.get("prompt_name"))
+    needs_prompt = prompt and (skipped or options.get("prompt") or options.get("prompt_name"))
     for index, text in numbered("texts", [texts] if isinstance(texts, str) else texts):
         with naming(f"text {index}"):
             if isinstance(text, str):
@@ -149,11 +161,13 @@ def _inputs(model: LoadedModel, texts: Texts, prompt: str, options: EmbedOptions
             elif isinstance(text, bytes | Mapping) or not isinstance(text, Iterable):
                 kind = type(text).__name__
                 raise TypeError(f"text {index} must be a string or token ids, not {kind}")
-            elif asks_for_prompt:
-                raise ValueError(f"text {index} is token ids, which can't take a prompt")
+            elif needs_prompt:
+                raise ValueError(
+                    f"text {index} is token ids, which can't take a prompt; pass prompt=''"
+                )
             else:
                 tokens = fitting_ids(model, islice(text, encoder.limit) if truncate else text)
-        if not tokens:
+        if len(tokens) <= skipped:
             raise ValueError(f"text {index} is empty, so there is nothing to embed")
         inputs.append((tokens, len(tokens)))
     return inputs
@@ -171,7 +185,7 @@ class _TextEncoder:
             self.limit = min(self.limit, settings.max_length or self.limit)
 
     def encode(self, text: str) -> list[int]:
-        model, text = self._model, text.lower() if self._lowercase else text
+        model, text = self._model, lowered(text) if self._lowercase else text
         if not model.info.is_encoder:
             tokenizer = model.tokenizer._for_context(self.limit)
             closing = [] if (last := tokenizer._core.closing()) is None else [last]

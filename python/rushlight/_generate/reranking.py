@@ -9,9 +9,10 @@ from functools import partial
 from typing import TYPE_CHECKING, TypedDict
 
 from .. import _checks, _core
+from .._errors import ContextLengthError, ModelLoadError
 from .._load.loader import LoadedModel
 from .._work.job import native_checkpoint
-from .embedding import numbered
+from .embedding import lowered, numbered
 from .pooling import Deadline, Input, Readout, check_mode, in_order, naming, pooled
 from .prompts import fitting_ids
 from .waiting import Procedure, finite
@@ -25,7 +26,7 @@ _QWEN3_OPENING = (
     'the Instruct provided. Note that the answer can only be "yes" or "no".<|im_end|>\n'
     "<|im_start|>user\n"
 )
-_QWEN3_QUESTION = "<Instruct>: {instruction}\n<Query>: {query}\n<Document>: {document}"
+_QWEN3_QUESTION = "<Instruct>: {instruction}\n<Query>: {query}\n<Document>:"
 _QWEN3_CLOSING = "<|im_end|>\n<|im_start|>assistant\n<think>\n\n</think>\n\n"
 _QWEN3_INSTRUCTION = "Given a web search query, retrieve relevant passages that answer the query"
 
@@ -94,6 +95,8 @@ def rerank(
 
 def _check_reranker(model: LoadedModel) -> None:
     info, settings = model.info, model.core.sentence_settings()
+    if settings.problem:
+        raise ModelLoadError(settings.problem)
     if not (settings.scoring_pooling if info.is_encoder else info.architecture == "qwen3"):
         raise ValueError(
             f"this {info.architecture} model is no reranker; rerank takes a cross-encoder, such as "
@@ -117,7 +120,7 @@ def _pair_of_texts(
     lowercase, limit = model.core.sentence_settings().lowercase, model.info.context_length
 
     def plain(text: str) -> str:
-        return _checks.well_formed(text.lower() if lowercase else text)
+        return _checks.well_formed(lowered(text) if lowercase else text)
 
     first, tokenizer = plain((instruction or "") + query), model.tokenizer._core
     return lambda document: tokenizer.encode_input(
@@ -135,12 +138,15 @@ def _qwen3_prompt(
         tokenizer.encode(it, special=True) for it in (_QWEN3_OPENING, _QWEN3_CLOSING)
     )
     room = context - len(opening) - len(closing)
+    start = _QWEN3_QUESTION.format(instruction=instruction or _QWEN3_INSTRUCTION, query=query)
+    if (taken := len(tokenizer.encode(start))) >= room:
+        count = context - room + taken
+        message = f"the query and its prompt have {count} tokens, which leaves a document no room"
+        raise ContextLengthError(f"{message} in a context of {context}", count, context)
 
     def encode(document: str) -> Input:
-        text = _QWEN3_QUESTION.format(
-            instruction=instruction or _QWEN3_INSTRUCTION, query=query, document=document
-        )
-        if truncate and room > 0:
+        text = f"{start} {document}"
+        if truncate:
             text = _checks.well_formed(text)
             question = tokenizer._core.encode_input(text, None, room, True, native_checkpoint())[0]
         else:

@@ -163,7 +163,7 @@ def load(
         log("info", "the weights would crowd memory, so they are read from their file")
     if info.kernels == "scalar" and options.get("kernels") is None:
         log("warning", "there are no vector kernels for this CPU; the scalar ones are much slower")
-    if info.context_length > info.trained_context_length:
+    if (options.get("context_length") or 0) > info.trained_context_length:
         log("warning", f"the model was trained for only {info.trained_context_length} tokens")
     waiting = options.get("max_queue", MAX_QUEUE)
     queue_limit = None if waiting is None else concurrency + waiting

@@ -96,7 +96,7 @@ impl Model {
 
     fn info<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyDict>> {
         let info = &self.0.info;
-        let pooling = self.0.sentences.as_ref().ok().and_then(|it| it.pooling.as_deref());
+        let pooling = self.0.sentences.pooling.as_deref();
         let formats: BTreeMap<_, _> =
             info.formats.iter().map(|(format, &bytes)| (format.name(), bytes)).collect();
         to_items!(
@@ -225,8 +225,8 @@ impl Model {
         .map(Request::from)
     }
 
-    fn sentence_settings(&self) -> PyResult<SentenceSettings> {
-        brief(|| self.0.sentences.clone()).map(SentenceSettings)
+    fn sentence_settings(&self) -> SentenceSettings {
+        SentenceSettings(Arc::clone(&self.0.sentences))
     }
 
     fn embedding(&self, tokens: Vec<Token>, first: usize) -> PyResult<Request> {

@@ -17,6 +17,11 @@ pub struct SentenceSettings(pub Arc<models::SentenceSettings>);
 #[pymethods]
 impl SentenceSettings {
     #[getter]
+    fn problem(&self) -> Option<&str> {
+        self.0.problem.as_deref()
+    }
+
+    #[getter]
     fn include_prompt(&self) -> bool {
         self.0.include_prompt
     }

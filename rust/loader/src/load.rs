@@ -27,8 +27,8 @@ const MIN_OUTPUTS: usize = 32;
 pub struct LoadedModel {
     /// Takes the requests.
     pub runner: Runner,
-    /// How it embeds and reranks, or why it can't. A decoder generates either way.
-    pub sentences: Result<Arc<SentenceSettings>>,
+    /// How it embeds and reranks.
+    pub sentences: Arc<SentenceSettings>,
     /// Its sizes and settings.
     pub info: Info,
     /// Its tokenizer.
@@ -46,7 +46,10 @@ impl LoadedModel {
         checkpoint.override_rope(options.rope);
         let plan = checkpoint.plan()?;
         options.context_length.map_or(Ok(()), |length| plan.check_context(length))?;
-        let sentences = checkpoint.sentence_settings(&plan).map(Arc::new);
+        // A decoder generates whatever those files say. An encoder is refused for them below.
+        let sentences = checkpoint.sentence_settings(&plan);
+        let sentences =
+            Arc::new(sentences.unwrap_or_else(|it| SentenceSettings::unusable(it.to_string())));
         if plan.plan.encoder.is_some() {
             let (tokenizer, (model, info)) = with_tokenizer(&checkpoint, || {
                 encoder::start(&checkpoint, plan, cpu, options, progress)

@@ -88,11 +88,14 @@ impl Budget {
 /// The context that a model gets without being asked, if there is memory for it. An encoder's is the
 /// maximum length in its sentence-transformers files, so it fails if those can't be followed.
 pub fn default_context(checkpoint: &Checkpoint, planned: &ModelPlan) -> Result<usize> {
-    let limit = match planned.plan.encoder {
+    let trained = planned.plan.sizes.context;
+    let stated = match planned.plan.encoder {
         Some(_) => checkpoint.sentence_settings(planned)?.max_length,
         None => None,
     };
-    Ok(planned.plan.sizes.context.min(limit.unwrap_or(DEFAULT_CONTEXT)))
+    // With RoPE, sentence-transformers reads as much as the files say, even beyond the training.
+    let usable = stated.filter(|&length| planned.check_context(length).is_ok());
+    Ok(usable.unwrap_or(trained).min(DEFAULT_CONTEXT))
 }
 
 /// The least memory in which one sequence fills a context.

@@ -5,6 +5,7 @@
 
 mod modules;
 pub(crate) mod pooling;
+mod transformer;
 
 use std::collections::BTreeMap;
 use std::path::Path;
@@ -13,6 +14,7 @@ use rushlight_plan::{Context, Head, Result, Token, refuse};
 use serde_json::{Map, Value};
 
 use self::modules::{Modules, picked};
+use self::transformer::{check_transformer, max_length};
 use crate::ModelPlan;
 use crate::config::{Config, Key};
 use crate::file::gguf::Metadata;
@@ -49,12 +51,19 @@ pub struct SentenceSettings {
     pub answer_tokens: Vec<Token>,
     /// What turns the pooled vector, or else the difference of those tokens' logits, into a score.
     pub scoring_head: Head,
+    /// Why a decoder's files can't be followed, in which case the other fields are defaults.
+    pub problem: Option<String>,
     /// The settings under sentence-transformers' names.
     stated: Map<String, Value>,
     has_module_layers: bool,
 }
 
 impl SentenceSettings {
+    /// Those of a model whose files can't be followed, for this reason.
+    pub fn unusable(problem: String) -> Self {
+        Self { include_prompt: true, problem: Some(problem), ..Self::default() }
+    }
+
     pub(crate) fn of_folder(folder: &Path, config: &Config, planned: &ModelPlan) -> Result<Self> {
         let file = |name: &str| read_json(&folder.join(name)).map(Option::unwrap_or_default);
         let Modules { pooling, head, settings: mut stated, .. } = Modules::read(folder)?;
@@ -76,10 +85,9 @@ impl SentenceSettings {
             stated.extend(limit.map(|limit| ("max_seq_length".into(), limit.into())));
         }
         let transformer = Config::of_json(file("sentence_bert_config.json")?);
-        for key in ["query_length", "document_length", "query_expansion"] {
-            transformer.absent(Key("", key))?;
-        }
-        stated.extend(picked(&transformer.values, &["max_seq_length", "do_lower_case"]));
+        check_transformer(&transformer, stated.contains_key("true_token_id"))?;
+        stated.extend(picked(&transformer.values, &["do_lower_case"]));
+        stated.extend(max_length(&transformer)?.map(|it| ("max_seq_length".into(), it.into())));
         Self::new(stated, pooling, head, planned)
     }
 
@@ -106,6 +114,8 @@ impl SentenceSettings {
             prompts.insert(name.clone(), text.to_owned());
         }
         let default_prompt = match config.text(key("default_prompt_name"))? {
+            // sentence-transformers gives every model these two, empty unless its files have them.
+            Some(name @ ("query" | "document")) => prompts.get(name).cloned(),
             Some(name) if !prompts.contains_key(name) => {
                 refuse!("default_prompt_name is {name:?}, but there is no such prompt")
             }
