@@ -138,3 +138,15 @@ def test_it_needs_no_hypothesis():
         print(fake_model(["Hi."]).generate("a").text)
     """
     assert run_script(code) == "Hi.\n"
+
+
+def test_a_fake_model_stands_in_for_a_reranker():
+    documents = ["one", "two", "three", "two"]
+    with fake_model() as model:
+        ranked = model.rerank("query", documents)
+        assert ranked == model.rerank("query", documents)
+        assert model.stats().finished == 2
+    scores = {each.index: each.score for each in ranked}
+    assert sorted(scores) == [0, 1, 2, 3]
+    assert 0 < scores[1] == scores[3] < 1
+    assert len(set(scores.values())) == 3

@@ -68,10 +68,11 @@ def rerank(
         instruction = settings.default_prompt
     else:
         _checks.instance("instruction", instruction, str)
-    _check_reranker(model)
+    if not model.script:
+        _check_reranker(model)
 
     # A pair that is too long is found here, before any work is done.
-    pairing = _pair_of_texts if model.info.is_encoder else _qwen3_prompt
+    pairing = _pair_of_texts if model.info.is_encoder or model.script else _qwen3_prompt
     encode, inputs = (
         pairing(model, _checks.instance("query", query, str), instruction, truncate),
         [],
@@ -85,7 +86,13 @@ def rerank(
     def take(numbers: Numbers) -> None:
         scores.extend(numbers.ravel().tolist())
 
-    if pooling := settings.scoring_pooling:
+    if model.script:
+        # A fake model has no classifier, so any one of its hidden values serves as the logit.
+        def take_first(states: Numbers) -> None:
+            take(settings.apply_head(states[:, 0].copy(), 1, True))
+
+        yield from pooled(model, inputs, Readout("mean"), deadline, take_first)
+    elif pooling := settings.scoring_pooling:
         yield from pooled(model, inputs, Readout(pooling, scoring=True), deadline, take)
     else:
         yield from _answer_logits(model, inputs, deadline, take)

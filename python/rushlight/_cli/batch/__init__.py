@@ -53,6 +53,8 @@ def execute(args: argparse.Namespace) -> None:
             progress = stack.enter_context(closing(Progress(args.progress, "row")))
             todo = (request for request in requests if request.key in unanswered)
             asyncio.run(answer_all(model, name, todo, results, progress, (done, total)))
+        elif total:
+            shared.note(f"nothing was run, as every row already has a result in {output}")
     if others := len(results.rows.keys() - requests.rows.keys()):
         shared.note(f"{output} also keeps {others} results whose rows are no longer in the input")
     failed = [key for key in requests.rows if results.rows[key].has_failed]
