@@ -11,7 +11,7 @@ from .. import _checks
 from .._errors import ContextLengthError, ModelLoadError
 from .._load.loader import LoadedModel
 from .._work.job import checkpoint, native_checkpoint
-from .pooling import Deadline, Input, Readout, check_mode, naming, pooled
+from .pooling import Deadline, Input, PoolingSpec, check_mode, naming, pooled
 from .prompts import fitting_ids
 from .waiting import Procedure
 
@@ -53,14 +53,14 @@ class Tokenized:
     """The texts of a call, ready for the engine."""
 
     inputs: list[Input]
-    readout: Readout
+    spec: PoolingSpec
 
 
 def tokenize(model: LoadedModel, texts: Texts, options: EmbedOptions) -> Tokenized:
     """Applies the prompt and the limit on length, so that nothing fails once work has begun."""
     prompt = _prompt(model, options)
-    readout = _readout(model, options.get("pooling"), prompt)
-    return Tokenized(_inputs(model, texts, prompt, readout.skipped, options), readout)
+    spec = _pooling_spec(model, options.get("pooling"), prompt)
+    return Tokenized(_inputs(model, texts, prompt, spec.skipped, options), spec)
 
 
 def embed(
@@ -71,8 +71,8 @@ def embed(
     _checks.known_options(options, EmbedOptions.__annotations__)
     deadline, settings = Deadline(options.get("timeout")), model.core.sentence_settings()
     tokenized = texts if isinstance(texts, Tokenized) else tokenize(model, texts, options)
-    inputs, readout = tokenized.inputs, tokenized.readout
-    whole, dimensions = readout.width(model), options.get("dimensions")
+    inputs, spec = tokenized.inputs, tokenized.spec
+    whole, dimensions = spec.width(model), options.get("dimensions")
     width = min(whole, settings.dimensions or whole)
     if dimensions is not None:
         width = _checks.integer("dimensions", dimensions, 1, whole)
@@ -94,7 +94,7 @@ def embed(
             lengths = np.sqrt(squares.sum(axis=1, keepdims=True))
             np.divide(out, lengths, out=out, where=lengths > 0, casting="same_kind")
 
-    yield from pooled(model, inputs, readout, deadline, take)
+    yield from pooled(model, inputs, spec, deadline, take)
     return vectors[0] if isinstance(texts, str) else vectors
 
 
@@ -134,17 +134,17 @@ def _prompt(model: LoadedModel, options: EmbedOptions) -> str:
     return prompts[name]
 
 
-def _readout(model: LoadedModel, pooling: str | None, prompt: str) -> Readout:
+def _pooling_spec(model: LoadedModel, pooling: str | None, prompt: str) -> PoolingSpec:
     if not pooling and (problem := model.core.sentence_settings().problem):
         raise ModelLoadError(f"{problem}; give pooling= to embed without those files")
     whose = "pooling" if pooling else "the model's own pooling"
     pooling = check_mode(model, pooling or model.info.pooling, whose)
     if not prompt or model.core.sentence_settings().include_prompt:
-        return Readout(pooling)
+        return PoolingSpec(pooling)
     with naming("the prompt"):
         tokens = _TextEncoder(model, truncate=False).encode(prompt)
     is_closed = model.info.is_encoder or model.tokenizer._core.closing() is not None
-    return Readout(pooling, skipped=len(tokens) - is_closed)
+    return PoolingSpec(pooling, skipped=len(tokens) - is_closed)
 
 
 def _inputs(

@@ -40,7 +40,7 @@ class Deadline:
 
 
 @dataclass(frozen=True, slots=True)
-class Readout:
+class PoolingSpec:
     """How a text's hidden states become its vector."""
 
     pooling: str
@@ -88,14 +88,14 @@ def naming(what: str) -> Iterator[None]:
 def pooled(
     model: LoadedModel,
     inputs: Sequence[Input],
-    readout: Readout,
+    spec: PoolingSpec,
     deadline: Deadline,
     take: Callable[[Numbers], None],
 ) -> Procedure[None]:
     """Gives `take` the vectors of `inputs` in order, some rows at a time."""
     core, settings = model.core, model.core.sentence_settings()
-    pooling, skipped = readout.pooling, readout.skipped
-    pooled_width, width = readout.pooled_width(model), readout.width(model)
+    pooling, skipped = spec.pooling, spec.skipped
+    pooled_width, width = spec.pooled_width(model), spec.width(model)
 
     def encode(first: int) -> _core.RequestHandle:
         texts = inputs[first : first + _TEXTS_AT_ONCE]
@@ -108,7 +108,7 @@ def pooled(
         return core.submit(core.embedding(tokens, first), deadline.left())
 
     def finish(numbers: Numbers) -> None:
-        results = settings.apply_head(finite(numbers), pooled_width, readout.scoring)
+        results = settings.apply_head(finite(numbers), pooled_width, spec.scoring)
         take(finite(results).reshape(-1, width))
 
     if model.info.is_encoder:

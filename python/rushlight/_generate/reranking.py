@@ -13,7 +13,7 @@ from .._errors import ContextLengthError, ModelLoadError
 from .._load.loader import LoadedModel
 from .._work.job import native_checkpoint
 from .embedding import lowered, numbered
-from .pooling import Deadline, Input, Readout, check_mode, in_order, naming, pooled
+from .pooling import Deadline, Input, PoolingSpec, check_mode, in_order, naming, pooled
 from .prompts import fitting_ids
 from .waiting import Procedure, finite
 
@@ -91,9 +91,9 @@ def rerank(
         def take_first(states: Numbers) -> None:
             take(settings.apply_head(states[:, 0].copy(), 1, True))
 
-        yield from pooled(model, inputs, Readout("mean"), deadline, take_first)
+        yield from pooled(model, inputs, PoolingSpec("mean"), deadline, take_first)
     elif pooling := settings.scoring_pooling:
-        yield from pooled(model, inputs, Readout(pooling, scoring=True), deadline, take)
+        yield from pooled(model, inputs, PoolingSpec(pooling, scoring=True), deadline, take)
     else:
         yield from _answer_logits(model, inputs, deadline, take)
     best_first = sorted(range(len(scores)), key=lambda index: -scores[index])
@@ -110,8 +110,8 @@ def _check_reranker(model: LoadedModel) -> None:
             "cross-encoder/ms-marco-MiniLM-L6-v2, or Qwen3-Reranker"
         )
     if pooling := settings.scoring_pooling:
-        readout = Readout(check_mode(model, pooling, "the model's own pooling"), scoring=True)
-        if (labels := readout.width(model)) != 1:
+        spec = PoolingSpec(check_mode(model, pooling, "the model's own pooling"), scoring=True)
+        if (labels := spec.width(model)) != 1:
             raise ValueError(f"this model gives {labels} labels, but rerank needs one score")
     # sentence-transformers writes such a model's prompt with its chat template.
     elif settings.answer_tokens and "<Instruct>" not in (
