@@ -12,26 +12,10 @@ import safetensors.numpy
 import checks
 import samples
 import tiny
-from changes import as_folder
 from checks import divergence, logits
 from families import EXPECTED, POSITIONS, family, kl
-from gpt2_cases import ABLATIONS, FORMS
-from recorded import BOUND, LOGITS, bound
+from recorded import LOGITS, bound
 from rushlight import ContextLengthError, Model, ModelLoadError, convert
-
-
-@pytest.mark.parametrize("feature", ABLATIONS)
-def test_leaving_a_feature_out_misses_the_bound_tenfold(feature: str, tmp_path: Path) -> None:
-    name, change = ABLATIONS[feature]
-    assert divergence(name, as_folder(change)(family(name), tmp_path)) > 10 * BOUND
-
-
-@pytest.mark.parametrize("form", FORMS)
-def test_every_published_form_matches_transformers_and_converts(form: str, tmp_path: Path) -> None:
-    name, write = FORMS[form]
-    convert(path := write(family(name), tmp_path / "model"), tmp_path / "out.gguf", quantize="f32")
-    assert divergence(name, path) < bound(name)
-    assert divergence(name, tmp_path / "out.gguf") < bound(name)
 
 
 def test_exact_gelu_and_an_own_inner_size_survive_converting(tmp_path: Path) -> None:

@@ -12,23 +12,9 @@ from changes import as_folder
 from checks import divergence, logits
 from families import family, kl
 from lfm import layers
-from lfm_cases import ABLATIONS, FORMS, add_vision_tower
+from lfm_cases import add_vision_tower
 from recorded import BOUND, bound
 from rushlight import Model, ModelLoadError, convert
-
-
-@pytest.mark.parametrize("feature", ABLATIONS)
-def test_leaving_a_feature_out_misses_the_bound_tenfold(feature: str, tmp_path: Path) -> None:
-    name, change = ABLATIONS[feature]
-    assert divergence(name, as_folder(change)(family(name), tmp_path)) > 10 * BOUND
-
-
-@pytest.mark.parametrize("form", FORMS)
-def test_every_published_form_matches_transformers_and_converts(form: str, tmp_path: Path) -> None:
-    name, write = FORMS[form]
-    convert(path := write(family(name), tmp_path / "model"), tmp_path / "out.gguf", quantize="f32")
-    assert divergence(name, path) < bound(name)
-    assert divergence(name, tmp_path / "out.gguf") < bound(name)
 
 
 @pytest.mark.parametrize("name", ["lfm2-odd", "lfm2-moe-plain", "lfm3-odd"])

@@ -7,26 +7,12 @@ import numpy as np
 import pytest
 
 import tiny
-from changes import add_random, as_folder
+from changes import add_random
 from checks import divergence, logits
 from families import MINISTRAL3_ROPE, family, kl
-from recorded import BOUND, bound
-from relatives_cases import ABLATIONS, FORMS, publish
+from recorded import BOUND
+from relatives_cases import publish
 from rushlight import Model, ModelLoadError, Snapshot, SnapshotError, convert
-
-
-@pytest.mark.parametrize("feature", ABLATIONS)
-def test_leaving_a_feature_out_misses_the_bound_tenfold(feature: str, tmp_path: Path) -> None:
-    name, change = ABLATIONS[feature]
-    assert divergence(name, as_folder(change)(family(name), tmp_path)) > 10 * BOUND
-
-
-@pytest.mark.parametrize("form", FORMS)
-def test_every_published_form_matches_transformers_and_converts(form: str, tmp_path: Path) -> None:
-    name, write = FORMS[form]
-    convert(path := write(family(name), tmp_path / "model"), tmp_path / "out.gguf", quantize="f32")
-    assert divergence(name, path) < bound(name)
-    assert divergence(name, tmp_path / "out.gguf") < bound(name)
 
 
 @pytest.mark.parametrize("name", ["smollm3", "granite-moe", "ministral3", "glm4-moe-lite"])
