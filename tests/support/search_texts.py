@@ -33,7 +33,7 @@ UNUSUAL = [
 ]
 
 
-def varied(count, seed=0):
+def varied(count: int, seed: int = 0) -> list[str]:
     """Words, sentences and long passages, in several scripts."""
     draw, texts = random.Random(seed), ["", " ", *SENTENCES, *UNUSUAL]
     while len(texts) < count:
