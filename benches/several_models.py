@@ -1,4 +1,4 @@
-"""A chat model and an embedder at work in one process, with and without taking turns on the cores.
+"""A chat model and an embedder at work in one process, each with a thread for every core.
 
 Run it with `benches/run benches/several_models.py [TURNS]`. A model's share is its rate beside the
 other over its rate alone, so the shares add up to 1 if nothing is lost.
@@ -9,10 +9,8 @@ import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from statistics import median
-from unittest.mock import patch
 
-from rushlight import Model, _core
-from rushlight._load import loader
+from rushlight import Model
 from search_texts import passages
 
 SECONDS = 2.0
@@ -68,18 +66,13 @@ def measure(chat: Model, embedder: Model) -> dict[str, float]:
 
 
 def main(turns: int) -> None:
-    pairs = {"taking turns": load()}
-    # Each of these is told that it has the cores to itself.
-    with patch.object(loader, "_cores", lambda: _core.Cores(1)):
-        pairs["competing"] = load()
-    results: dict[str, list[dict[str, float]]] = {name: [] for name in pairs}
-    for name in [name for _ in range(turns) for name in pairs]:
-        results[name].append(measure(*pairs[name]))
-    print(f"| | {' | '.join(pairs)} |\n| --- | --- | --- |")
-    for figure in results["competing"][0]:
-        cells = [f"{median(turn[figure] for turn in each):.2f}" for each in results.values()]
-        print(f"| {figure} | {' | '.join(cells)} |")
+    models = load()
+    results = [measure(*models) for _ in range(turns)]
+    print("| figure | median | range |\n| --- | --- | --- |")
+    for figure in results[0]:
+        values = [each[figure] for each in results]
+        print(f"| {figure} | {median(values):.2f} | {min(values):.2f} to {max(values):.2f} |")
 
 
 if __name__ == "__main__":
-    main(int(sys.argv[1]) if sys.argv[1:] else 3)
+    main(int(sys.argv[1]) if sys.argv[1:] else 5)

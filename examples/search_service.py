@@ -89,7 +89,7 @@ class Library:
 
 @asynccontextmanager
 async def lifespan(app: FastAPI) -> AsyncIterator[None]:
-    # Each model has a thread for every core. They take turns, so none needs fewer.
+    # Each model has a thread for every core. Idle threads sleep, so none needs fewer.
     async with (
         await AsyncModel.load(EMBEDDER, quantize="q8_0") as embedder,
         await AsyncModel.load(RERANKER, quantize="q8_0") as reranker,

@@ -5,7 +5,7 @@ use std::sync::{Arc, LazyLock};
 use std::task::Waker;
 
 use rushlight_engine::{EncoderRequest, Generation, Model, Prompt, RequestHandle, TokenTable};
-use rushlight_loader::{Cores, LoadOptions, LoadedModel, Runner};
+use rushlight_loader::{LoadOptions, LoadedModel, Runner};
 use rushlight_models::Checkpoint;
 use rushlight_plan::{Error, Pooling, Result};
 
@@ -43,7 +43,6 @@ pub fn load(path: &Path) -> Option<Runner> {
         memory_limit: 1 << 28,
         batch_tokens: 8,
         threads: 1,
-        cores: Arc::new(Cores::new(1)),
         max_concurrency: 1,
         max_queue: None,
         drafting: true,

@@ -7,7 +7,6 @@ from numpy.typing import NDArray
 
 __all__ = [
     "VERSION",
-    "Cores",
     "Coverage",
     "Device",
     "Edits",
@@ -323,10 +322,6 @@ class Tokenizer:
     ) -> tuple[list[int], int]: ...
     def protect(self, text: str, guard: str) -> str: ...
     def decode(self, tokens: list[int], special: bool) -> str: ...
-
-@final
-class Cores:
-    def __new__(cls, count: int) -> Self: ...
 
 @final
 class SentenceSettings:

@@ -25,8 +25,6 @@ from .topology import Numa
 
 MAX_CONCURRENCY, MAX_QUEUE = 16, 256
 
-_cores_by_process: dict[int, _core.Cores] = {}
-
 Adapter: TypeAlias = Source | tuple[Source, float]
 
 
@@ -178,16 +176,6 @@ def _name(source: Source) -> str:
     return disk_cache.label(source).partition("?")[0]
 
 
-def _cores() -> _core.Cores:
-    """The cores that the models of this process take turns on.
-
-    The child of a fork needs its own, since the parent's may have been taken at that moment.
-    """
-    if (process := os.getpid()) not in _cores_by_process:
-        _cores_by_process.setdefault(process, _core.Cores(system.default_threads()))
-    return _cores_by_process[process]
-
-
 def _adapters(options: LoadOptions, progress: Progress) -> list[tuple[Path, float]]:
     given, common = options.get("lora"), options.get("lora_scale")
     common = 1.0 if common is None else _checks.number("lora_scale", common)
@@ -236,7 +224,6 @@ def _core_settings(options: LoadOptions) -> dict[str, object]:
         "cache": system.cache_folder(),
         "context_length": optional("context_length"),
         "threads": system.default_threads(nodes) if threads is None else threads,
-        "cores": _cores(),
         "kernels": options.get("kernels"),
         "mmap": options.get("mmap"),
         "kv_type": options.get("kv_type") or "f16",

@@ -37,7 +37,7 @@ mod _core {
     #[pymodule_export]
     use crate::memory::{release_memory, untrack};
     #[pymodule_export]
-    use crate::model::{Cores, Model};
+    use crate::model::Model;
     #[pymodule_export]
     use crate::request::{Request, RequestHandle};
     #[pymodule_export]

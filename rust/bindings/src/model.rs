@@ -42,18 +42,6 @@ macro_rules! to_items {
     }};
 }
 
-/// The cores that a process's models take turns on.
-#[pyclass(frozen, module = "rushlight._core")]
-pub struct Cores(Arc<rushlight_kernels::Cores>);
-
-#[pymethods]
-impl Cores {
-    #[new]
-    fn new(count: usize) -> Self {
-        Self(Arc::new(rushlight_kernels::Cores::new(count)))
-    }
-}
-
 #[pyclass(frozen, module = "rushlight._core")]
 pub struct Model(LoadedModel);
 
@@ -79,7 +67,6 @@ impl Model {
         };
         let device: Option<PyRef<'_, Device>> = options.get_item("device")?.extract()?;
         let device = device.map(|device| device.shared());
-        let cores = Arc::clone(&options.get_item("cores")?.extract::<PyRef<'_, Cores>>()?.0);
         let (base, scale) = options.get_item("rope")?.extract()?;
         let packed_cache = match options.get_item("packed_cache")? {
             cache if cache.is_none() => None,
@@ -88,7 +75,7 @@ impl Model {
         let options = from_items!(options, LoadOptions {
             lora, tokenizer, mlock, cache, context_length, threads, kernels, mmap, kv_memory, memory_limit, max_concurrency, max_queue, batch_tokens, drafting,
             draft_model, numa_nodes, step_delay;
-            cores: cores, packed_cache: packed_cache, quantize: quantize, kv_type: kv_type, device: device, rope: RopeOverrides { base, scale }
+            packed_cache: packed_cache, quantize: quantize, kv_type: kv_type, device: device, rope: RopeOverrides { base, scale }
         });
 
         reporting(py, &progress, |report| LoadedModel::load(&path, &options, report)).map(Self)

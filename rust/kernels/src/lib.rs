@@ -51,7 +51,7 @@ pub use matrix::{Matrix, Shape, Shared};
 pub use numa::Nodes;
 pub use packer::Packer;
 pub use panel::SEGMENT;
-pub use pool::{Cores, Pool, Turn, Upcoming, Usage};
+pub use pool::{Pool, Upcoming, Usage};
 pub use rows::{Pairing, Rotated, Runs};
 pub use simd::Isa;
 pub use slab::{Slab, SlabBlock};

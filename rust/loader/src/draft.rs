@@ -76,11 +76,11 @@ impl DraftPlan {
             (KvPool::new(plan.cache.clone(), kv_memory), [plan.sizes.vocabulary, main.vocab_size]);
         let mut residence = options.residence(main.mmap);
         residence.packed_cache.iter_mut().for_each(|cache| cache.label.clone_from(&label));
-        let executor = CpuExecutor::new(plan, cpu.clone(), limits, &residence, progress)?;
+        let executor = CpuExecutor::new(plan, cpu, limits, &residence, progress)?;
         checkpoint.check_unchanged()?;
         main.warnings.extend_from_slice(executor.warnings());
         Ok(DraftParts {
-            executor: Box::new(options.taking_turns(executor, &cpu.pool)),
+            executor: Box::new(executor),
             pool,
             context_length,
             vocab_sizes,

@@ -41,8 +41,8 @@ pub(crate) fn start(
         vocab_size: info.vocab_size,
         hidden_size: info.hidden_size,
     };
-    let executor = Box::new(options.taking_turns(executor, &pool));
-    Ok((EncoderModel::start(executor, engine_options, move || pool.bind_caller())?, info))
+    let bind = move || pool.bind_caller();
+    Ok((EncoderModel::start(Box::new(executor), engine_options, bind)?, info))
 }
 
 fn check_options(options: &LoadOptions) -> Result<()> {

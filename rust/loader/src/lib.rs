@@ -11,7 +11,6 @@ mod memory;
 mod options;
 mod prepare;
 mod runner;
-mod turns;
 
 pub use info::Info;
 pub use load::LoadedModel;
@@ -19,4 +18,3 @@ pub use memory::{context_bytes, default_context};
 pub use options::LoadOptions;
 pub use runner::Runner;
 pub use rushlight_cpu::PackedCache;
-pub use rushlight_kernels::Cores;

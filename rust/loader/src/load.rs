@@ -169,7 +169,6 @@ impl Running {
             let residence = options.residence(info.mmap);
             let executor = CpuExecutor::new(plan, cpu.clone(), limits, &residence, progress)?;
             info.warnings.extend_from_slice(executor.warnings());
-            let executor = options.taking_turns(executor, &cpu.pool);
             let executor: Box<dyn Executor> = match options.step_delay {
                 Some(delay) => Box::new(Delayed { inner: Box::new(executor), delay }),
                 None => Box::new(executor),

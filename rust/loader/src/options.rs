@@ -5,11 +5,9 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use rushlight_cpu::{PackedCache, Residence};
-use rushlight_kernels::{Cores, Cpu, Isa, KvType, Nodes, Pool};
+use rushlight_kernels::{Cpu, Isa, KvType, Nodes, Pool};
 use rushlight_models::{Recipe, RopeOverrides};
 use rushlight_plan::{Context, Device, Error, Result};
-
-use crate::turns::TakingTurns;
 
 /// Positions stay exact in single precision up to here.
 const MAX_CONTEXT: usize = 1 << 24;
@@ -37,8 +35,6 @@ pub struct LoadOptions {
     pub device: Option<Arc<dyn Device>>,
     /// Threads that compute.
     pub threads: usize,
-    /// The cores on which those take turns with the threads of the process's other models.
-    pub cores: Arc<Cores>,
     /// The CPUs of each NUMA node to spread those over, or nothing to leave them to the system.
     pub numa_nodes: Vec<Vec<usize>>,
     /// The name of an instruction set.
@@ -131,10 +127,6 @@ impl LoadOptions {
             false => Pool::on_nodes(Nodes::new(self.numa_nodes.clone(), threads)),
         };
         Ok(Cpu { isa, pool: pool.context(format_args!("can't start {threads} threads"))? })
-    }
-
-    pub(crate) fn taking_turns<E>(&self, executor: E, pool: &Pool) -> TakingTurns<E> {
-        TakingTurns { inner: executor, pool: pool.clone(), cores: Arc::clone(&self.cores) }
     }
 
     pub(crate) fn residence(&self, mmap: bool) -> Residence {

@@ -56,8 +56,6 @@ struct Posting {
     work: AtomicPtr<Work<'static>>,
     /// What a later job will read.
     upcoming: SharedUpcoming,
-    /// Whether workers should sleep without spinning first, as another pool has their cores.
-    resting: AtomicBool,
     closed: AtomicBool,
 }
 
@@ -114,7 +112,6 @@ impl Board {
         let job = Tagged { job: history.jobs, tasks };
         posting.work.store(ptr::from_ref(&work).cast_mut().cast(), Relaxed);
         posting.upcoming.store(upcoming);
-        posting.resting.store(false, Relaxed);
         posting.job.store(job.bits(), Release);
         wake();
 
@@ -139,15 +136,9 @@ impl Board {
             let has_news = || Tagged::load(&posting.job) != job || posting.closed.load(Relaxed);
             let idle = Instant::now();
             while !spin_until(has_news, &mut lookahead) {
-                let spins = idle.elapsed() < IDLE_BEFORE_PARK && !posting.resting.load(Relaxed);
-                if spins { thread::yield_now() } else { thread::park() }
+                if idle.elapsed() < IDLE_BEFORE_PARK { thread::yield_now() } else { thread::park() }
             }
         }
-    }
-
-    /// Makes the workers sleep until the next job.
-    pub fn rest(&self) {
-        self.posting.0.resting.store(true, Relaxed);
     }
 
     /// Makes the workers leave, once they are awake.

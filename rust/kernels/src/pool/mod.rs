@@ -4,19 +4,16 @@
 //! system has descheduled therefore delays a job only if it holds one of the tasks.
 #![allow(unsafe_code)]
 
-mod cores;
 mod disjoint;
 mod job;
 mod lookahead;
 
 use std::io;
 use std::panic::resume_unwind;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError, mpsc};
+use std::sync::{Arc, Mutex, PoisonError, mpsc};
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
-pub use self::cores::Cores;
-use self::cores::TIME_SLICE;
 pub(crate) use self::disjoint::Disjoint;
 use self::job::{Board, History};
 pub use self::lookahead::Upcoming;
@@ -49,45 +46,6 @@ struct Workers {
     history: Mutex<History>,
     threads: Vec<JoinHandle<()>>,
     nodes: Option<Nodes>,
-    /// The cores that the pool has a [`Turn`] on, and since when.
-    turn: Mutex<Option<(Arc<Cores>, Instant)>>,
-}
-
-/// A pool's use of its process's [`Cores`], until this is dropped.
-#[must_use]
-pub struct Turn(Arc<Workers>);
-
-impl Drop for Turn {
-    fn drop(&mut self) {
-        if let Some((cores, _)) = self.0.turn().take() {
-            self.0.give_up(&cores);
-        }
-    }
-}
-
-impl Workers {
-    fn turn(&self) -> MutexGuard<'_, Option<(Arc<Cores>, Instant)>> {
-        self.turn.lock().unwrap_or_else(PoisonError::into_inner)
-    }
-
-    fn give_up(&self, cores: &Cores) {
-        if cores.has_waiters() {
-            self.board.rest();
-        }
-        cores.release(self.threads.len() + 1);
-    }
-
-    /// Goes to the back of the line for the cores, if others wait and the time slice is over.
-    fn let_others_run(&self) {
-        if let Some((cores, since)) = &mut *self.turn()
-            && cores.has_waiters()
-            && since.elapsed() >= TIME_SLICE
-        {
-            self.give_up(cores);
-            cores.acquire(self.threads.len() + 1);
-            *since = Instant::now();
-        }
-    }
 }
 
 impl Pool {
@@ -104,8 +62,7 @@ impl Pool {
     fn start(threads: usize, nodes: Option<Nodes>) -> io::Result<Self> {
         assert!(threads > 0, "a pool needs a thread");
         let (board, history) = (Arc::new(Board::new(threads)), Mutex::default());
-        let mut workers =
-            Workers { board, history, threads: Vec::new(), nodes, turn: Mutex::default() };
+        let mut workers = Workers { board, history, threads: Vec::new(), nodes };
         let (report, reports) = mpsc::channel();
         for index in 1..threads {
             let (board, nodes) = (Arc::clone(&workers.board), workers.nodes.clone());
@@ -139,16 +96,6 @@ impl Pool {
         self.nodes().map_or(Ok(()), |nodes| nodes.bind(0))
     }
 
-    /// Waits until `cores` has room for the pool's threads. During the turn, other pools that share
-    /// those cores run only between this one's jobs. A pool has one turn at a time.
-    pub fn take_turn(&self, cores: &Arc<Cores>) -> Turn {
-        let mut turn = self.workers.turn();
-        assert!(turn.is_none(), "the pool has a turn already");
-        cores.acquire(self.threads());
-        *turn = Some((Arc::clone(cores), Instant::now()));
-        Turn(Arc::clone(&self.workers))
-    }
-
     /// What this handle has been used for since the last call.
     pub fn take_usage(&mut self) -> Usage {
         std::mem::take(&mut self.usage)
@@ -162,7 +109,6 @@ impl Pool {
     /// Calls `work(task, thread)` once for each task. A panic in any of them resumes here.
     pub fn run(&mut self, tasks: usize, work: impl Fn(usize, usize) + Sync) {
         self.usage.most_tasks = self.usage.most_tasks.max(tasks);
-        self.workers.let_others_run();
         let Workers { board, history, threads, .. } = &*self.workers;
         if tasks <= 1 || threads.is_empty() {
             return (0..tasks).for_each(|task| work(task, 0));
