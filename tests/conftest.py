@@ -1,4 +1,5 @@
 import json
+import signal
 import time
 from pathlib import Path
 
@@ -48,6 +49,14 @@ def exact(tmp_path_factory):
     """The same model with no rounding of its weights."""
     with Model.load(tiny.Tiny().write_folder(tmp_path_factory.mktemp("exact"))) as model:
         yield model
+
+
+@pytest.fixture
+def interruptible():
+    """A shell's background job ignores SIGINT, and so would the processes that a test starts."""
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, before)
 
 
 @pytest.fixture

@@ -127,6 +127,7 @@ def test_a_run_goes_on_from_wherever_the_output_was_cut(job, model, kept, after)
     assert job.texts() == expected(model, rows)
 
 
+@pytest.mark.usefixtures("interruptible")
 def test_ctrl_c_keeps_what_has_ended(job, model, monkeypatch):
     rows, add = [row(number) for number in range(60)], Results.add
 

@@ -101,7 +101,8 @@ def test_what_it_cannot_work_with_is_refused_by_name(pair, model_file, tmp_path)
 @pytest.mark.hub
 def test_a_trained_draft_model_gives_the_same_tokens(tmp_path):
     convert(SMALL, draft := tmp_path / "draft.gguf", quantize="q4_0")
-    ask = [{"role": "user", "content": "Why is the sky blue?"}]
+    # On a CPU without byte dot products, catching up on a longer prompt wouldn't pay for this pair.
+    ask = "The sky is blue because"
     with (
         Model.load(SMALL, drafting=False) as plain,
         Model.load(SMALL, draft_model=draft) as drafted,

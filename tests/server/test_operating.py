@@ -146,6 +146,7 @@ def test_a_load_that_is_stuck_does_not_hold_up_a_stop(model_file):
 
 
 @on_posix
+@pytest.mark.usefixtures("interruptible")
 @pytest.mark.parametrize("how", ["a drain", "Ctrl-C twice", "uvicorn's drain"])
 def test_streams_get_their_error_event_when_the_server_stops(model_file, how, eventually):
     serve = ["-m", "rushlight", "serve", model_file, "--port", 0, "-c", 100_000, "--drain-seconds"]
