@@ -24,7 +24,7 @@ from speed import ATTENTIONS, STEPS, Turns, asking, noise, take_turns
 
 FORMATS = ["IQ3_S", "IQ3_XXS", "IQ2_S", "IQ2_XS", "IQ2_XXS"]
 LAYERS, HIDDEN, INNER, KV_WIDTH, VOCABULARY = 4, 2048, 8192, 512, 32_000
-PROMPT, PREFILL_TURNS, DECODE_TURNS = 128, 3, 5
+PROMPT, PREFILL_TURNS, DECODE_TURNS = 128, 7, 15
 # Quantizing a whole model would take many minutes, so its matrices are drawn from this many blocks.
 BLOCKS = 2048
 

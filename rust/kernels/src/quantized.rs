@@ -32,6 +32,14 @@ pub(crate) trait Quantized: Block {
 
     /// Unpacks the `run`th 32 weights of a block.
     fn unpack<S: Simd>(block: Lanes<'_, S>, run: usize) -> Run<S>;
+
+    /// Unpacks all runs of a block, and hands each to `visit` with its number.
+    #[inline(always)]
+    fn unpack_block<S: Simd>(block: Lanes<'_, S>, mut visit: impl FnMut(usize, Run<S>)) {
+        for run in 0..Self::WEIGHTS / RUN {
+            visit(run, Self::unpack(block, run));
+        }
+    }
 }
 
 /// 32 consecutive weights of one row per lane.
@@ -114,7 +122,9 @@ pub(crate) fn multiply<S: Simd, Q: Quantized>(
     sums: &mut [[f32; PANEL]],
 ) {
     sums.fill([0.0; PANEL]);
-    if let [sums] = sums {
+    if const { Q::GRID.is_some() && !S::HAS_32_REGISTERS } {
+        block_by_block::<S, Q>(simd, panel, x, sums);
+    } else if let [sums] = sums {
         single_token::<S, Q>(simd, panel, x, sums);
     } else if S::HAS_32_REGISTERS {
         multi_token::<S, Q, 2>(simd, panel, x, sums);
@@ -170,24 +180,56 @@ fn multi_token<S: Simd, Q: Quantized, const VECTORS: usize>(
             for strip in 0..PANEL / (VECTORS * S::LANES) {
                 let first_row = strip * VECTORS * S::LANES;
                 let weights = unpack::<S, Q, VECTORS>(Lanes { simd, interleaved, first_row }, run);
-                // Eight independent dot products hide the latency of the instruction, and just fit
-                // beside the codes. A format with split runs has two for each token and vector.
-                let mut done = 0;
-                if const { S::HAS_BYTE_DOT && Q::SPLIT } {
-                    done = tokens::<S, Q, 2, VECTORS>(simd, &weights, x, sums, first_row);
-                } else if S::HAS_BYTE_DOT {
-                    done = tokens::<S, Q, 4, VECTORS>(simd, &weights, x, sums, first_row);
-                }
-                tokens::<S, Q, 1, VECTORS>(
-                    simd,
-                    &weights,
-                    &x[done..],
-                    &mut sums[done..],
-                    first_row,
-                );
+                all_tokens::<S, Q, VECTORS>(simd, &weights, x, sums, first_row);
             }
         }
     }
+}
+
+/// The kernel for any number of tokens, where a block's runs are unpacked faster together than one
+/// by one. That holds for the vector-quantized formats on AVX2.
+#[inline(always)]
+fn block_by_block<S: Simd, Q: Quantized>(
+    simd: S,
+    panel: &[u8],
+    x: &[Activations],
+    sums: &mut [[f32; PANEL]],
+) {
+    let (runs, count) = (Q::WEIGHTS / RUN, sums.len());
+    for (interleaved, x) in panel.chunks_exact(Q::BYTES * PANEL).zip(x.chunks_exact(runs * count)) {
+        for strip in 0..PANEL / S::LANES {
+            let (first_row, share) = (strip * S::LANES, Q::BYTES * S::LANES / runs);
+            Q::unpack_block(
+                Lanes { simd, interleaved, first_row },
+                #[inline(always)]
+                |run, weights| {
+                    fetch_ahead(interleaved, (strip * runs + run) * share, share, false);
+                    let x = &x[run * count..][..count];
+                    all_tokens::<S, Q, 1>(simd, &[weights], x, sums, first_row);
+                },
+            );
+        }
+    }
+}
+
+/// Multiplies one run of some rows by every token.
+#[inline(always)]
+fn all_tokens<S: Simd, Q: Quantized, const VECTORS: usize>(
+    simd: S,
+    weights: &[Run<S>; VECTORS],
+    x: &[Activations],
+    sums: &mut [[f32; PANEL]],
+    first_row: usize,
+) {
+    // Eight independent dot products hide the latency of the instruction, and just fit beside the
+    // codes. A format with split runs has two for each token and vector.
+    let mut done = 0;
+    if const { S::HAS_BYTE_DOT && Q::SPLIT } {
+        done = tokens::<S, Q, 2, VECTORS>(simd, weights, x, sums, first_row);
+    } else if S::HAS_BYTE_DOT {
+        done = tokens::<S, Q, 4, VECTORS>(simd, weights, x, sums, first_row);
+    }
+    tokens::<S, Q, 1, VECTORS>(simd, weights, &x[done..], &mut sums[done..], first_row);
 }
 
 /// Unpacks a run for one or two vectors of rows, by code that is compiled for that very run if the

@@ -6,7 +6,8 @@ use std::arch::x86_64::*;
 
 use half::f16;
 
-use super::ops::{FIRST_BYTES, Simd, intrinsics, lookup_each};
+use super::gather::{Indexes, WordTable};
+use super::ops::{FIRST_BYTES, Simd, intrinsics};
 
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Avx2<const VNNI: bool>(());
@@ -55,6 +56,38 @@ fn add_word_pairs(mut sum: __m256i, a: __m256i, b: __m256i) -> __m256i {
         );
     }
     sum
+}
+
+/// The table's entry at the first or second (`WHICH`) index of each lane.
+///
+/// A broadcast needs only a load port, and a blend runs on any vector port. From intrinsics, LLVM
+/// would make extractions and insertions, which all wait for the shuffle port.
+#[target_feature(enable = "avx2")]
+#[inline]
+fn load_entries<T: WordTable, const WHICH: usize>(indexes: &Indexes<T>) -> __m256i {
+    const { assert!(WHICH < 2) };
+    let entries;
+    // SAFETY: the function's feature has the instructions. They read only the indexes and the
+    // entries at those, which `Indexes` keeps within the table.
+    unsafe {
+        asm!(
+            "movzx {index:e}, word ptr [{indexes} + 2 * {which}]",
+            "vpbroadcastd {entries}, dword ptr [{table} + 4 * {index}]",
+            ".irp lane, 1, 2, 3, 4, 5, 6, 7",
+            r"movzx {index:e}, word ptr [{indexes} + 2 * {which} + 4 * \lane]",
+            "vpbroadcastd {entry}, dword ptr [{table} + 4 * {index}]",
+            r"vpblendd {entries}, {entries}, {entry}, 1 << \lane",
+            ".endr",
+            table = in(reg) T::WORDS.as_ptr(),
+            indexes = in(reg) indexes.get(),
+            which = const WHICH,
+            index = out(reg) _,
+            entry = out(ymm_reg) _,
+            entries = out(ymm_reg) entries,
+            options(pure, readonly, nostack, preserves_flags),
+        );
+    }
+    entries
 }
 
 impl<const VNNI: bool> Simd for Avx2<VNNI> {
@@ -138,24 +171,12 @@ impl<const VNNI: bool> Simd for Avx2<VNNI> {
         fn float_from_bits(a: __m256i) -> __m256 { _mm256_castsi256_ps(a) }
     }
 
+    /// The gather instruction is slow on AMD's cores, on Intel's efficiency cores, and on those
+    /// that mitigate Downfall, so this takes a load for each index.
     #[inline(always)]
-    fn lookup_u16(self, table: &[u16], indexes: __m256i) -> __m256i {
-        // Gathers are slow on many older CPUs: on Zen 2, and on Intel's that mitigate Downfall.
-        if !VNNI {
-            return lookup_each(self, table, indexes);
-        }
-        let mask = i16::try_from(table.len() as isize - 2).ok().filter(|&mask| mask >= 0);
-        let mask = mask.expect("the table has an entry, and padding").into();
-        let (low, high) = (self.field(indexes, 0, mask), self.field(indexes, 16, mask));
-        // SAFETY: `self` proves that the instruction exists. Each lane reads two entries, from an
-        // index of at most `table.len() - 2`.
-        unsafe {
-            let table = table.as_ptr().cast();
-            self.pair(
-                _mm256_i32gather_epi32::<2>(table, low),
-                _mm256_i32gather_epi32::<2>(table, high),
-            )
-        }
+    fn gather<T: WordTable>(self, indexes: &Indexes<T>) -> [__m256i; 2] {
+        // SAFETY: `self` proves that the instructions exist.
+        unsafe { [load_entries::<T, 0>(indexes), load_entries::<T, 1>(indexes)] }
     }
 
     #[inline(always)]

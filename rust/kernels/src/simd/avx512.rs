@@ -92,6 +92,7 @@ impl<const VNNI: bool> Simd for Avx512<VNNI> {
     const LANES: usize = 16;
     const HAS_32_REGISTERS: bool = true;
     const HAS_BYTE_DOT: bool = VNNI;
+    const HAS_TABLE_PERMUTE: bool = true;
     type F = __m512;
     type I = __m512i;
 
@@ -167,7 +168,7 @@ impl<const VNNI: bool> Simd for Avx512<VNNI> {
 
     /// Permutations search the whole table, and still take far less time than a load for each index.
     #[inline(always)]
-    fn lookup_u16(self, table: &[u16], indexes: __m512i) -> __m512i {
+    fn permute_table(self, table: &[u16], indexes: __m512i) -> __m512i {
         let (parts, is_upper) = (table.len() / 128, self.has_bit(indexes, 6));
         let mut found = [indexes; 8];
         unroll!(8, |part| if part < parts {

@@ -4,7 +4,7 @@
 use std::arch::aarch64::*;
 use std::arch::{asm, is_aarch64_feature_detected};
 
-use super::ops::{FIRST_BYTES, Simd, dot_each, intrinsics, lookup_each};
+use super::ops::{FIRST_BYTES, Simd, dot_each, intrinsics};
 
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Neon<const I8MM: bool>(());
@@ -190,11 +190,6 @@ impl<const I8MM: bool> Simd for Neon<I8MM> {
         fn sub_int(a: int32x4_t, b: int32x4_t) -> int32x4_t { vsubq_s32(a, b) }
         fn to_float(a: int32x4_t) -> float32x4_t { vcvtq_f32_s32(a) }
         fn float_from_bits(a: int32x4_t) -> float32x4_t { vreinterpretq_f32_s32(a) }
-    }
-
-    #[inline(always)]
-    fn lookup_u16(self, table: &[u16], indexes: int32x4_t) -> int32x4_t {
-        lookup_each(self, table, indexes)
     }
 
     #[inline(always)]

@@ -3,6 +3,8 @@
 use half::f16;
 use half::slice::HalfFloatSliceExt;
 
+use super::gather::{Indexes, WordTable};
+
 /// Repeats an expression for each index below a constant `count` of at most 8, so that what depends
 /// on the index is constant too. A block has at most 8 runs.
 macro_rules! unroll {
@@ -26,6 +28,8 @@ pub(crate) trait Simd: Copy {
     /// Whether one instruction adds four products of bytes to each lane. Such an instruction has a
     /// long latency, so a matmul has to keep the sums of several tokens going.
     const HAS_BYTE_DOT: bool;
+    /// Whether it has [`Simd::permute_table`], which is faster than [`Simd::gather`].
+    const HAS_TABLE_PERMUTE: bool = false;
     type F: Copy;
     type I: Copy;
 
@@ -67,9 +71,6 @@ pub(crate) trait Simd: Copy {
     fn transpose_words<'a>(self, row: impl Fn(usize) -> &'a [u8]) -> [Self::I; 4];
     /// Replaces each byte, which must be below 16, with its entry in `table`.
     fn lookup(self, table: &[u8; 16], bytes: Self::I) -> Self::I;
-    /// Replaces each 16-bit half of a lane with its entry in `table`. That has 256, 512 or 1,024
-    /// entries, and then one of padding for 32-bit loads. The bits above an index are ignored.
-    fn lookup_u16(self, table: &[u16], indexes: Self::I) -> Self::I;
     /// Fills each lane with its `byte`th byte.
     fn broadcast_byte(self, a: Self::I, byte: usize) -> Self::I;
     fn and(self, a: Self::I, b: Self::I) -> Self::I;
@@ -110,6 +111,24 @@ pub(crate) trait Simd: Copy {
         } else {
             dot_each(self, bits, codes, x, biases)
         }
+    }
+
+    /// The table's entries at the first index of each lane, and those at the second.
+    #[inline(always)]
+    fn gather<T: WordTable>(self, indexes: &Indexes<T>) -> [Self::I; 2] {
+        let mut entries = [[0; 16]; 2];
+        for i in 0..2 * Self::LANES {
+            // The mask changes no index, and spares the bounds check.
+            entries[i % 2][i / 2] = T::WORDS[usize::from(indexes.get()[i]) & (T::WORDS.len() - 1)];
+        }
+        let [first, second] = &entries;
+        [self.load_int(bytemuck::cast_slice(first)), self.load_int(bytemuck::cast_slice(second))]
+    }
+
+    /// Replaces each 16-bit half of a lane with its entry in a table of 256, 512 or 1,024 entries,
+    /// without a load for each. The bits above an index are ignored.
+    fn permute_table(self, _table: &[u16], _indexes: Self::I) -> Self::I {
+        unreachable!("the caller checks HAS_TABLE_PERMUTE")
     }
 
     /// Stores each lane, rounded to the nearest F16.
@@ -196,20 +215,6 @@ fn dot_interleaved<S: Simd, const TOKENS: usize, const VECTORS: usize>(
         }
     }
     sums
-}
-
-/// [`Simd::lookup_u16`] by a load for each index.
-#[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
-#[inline(always)]
-pub(super) fn lookup_each<S: Simd>(simd: S, table: &[u16], indexes: S::I) -> S::I {
-    let ([mut halves, mut entries], mask) = ([[0_u16; 16]; 2], table.len() - 2);
-    simd.store_int(indexes, bytemuck::cast_slice_mut(&mut halves));
-    // Loading the indexes from memory is faster than extracting them from a register.
-    let halves = std::hint::black_box(&halves);
-    for i in 0..2 * S::LANES {
-        entries[i] = table[usize::from(halves[i]) & mask];
-    }
-    simd.load_int(bytemuck::cast_slice(&entries))
 }
 
 /// The shuffle of 16 bytes that fills each word with its first byte.

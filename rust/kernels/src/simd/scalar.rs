@@ -56,12 +56,6 @@ impl Simd for Scalar {
         fn lookup(table: &[u8; 16], bytes: Self::I) -> Self::I {
             |i| i32::from_le_bytes(bytes[i].to_le_bytes().map(|byte| table[usize::from(byte)]))
         }
-        fn lookup_u16(table: &[u16], indexes: Self::I) -> Self::I {
-            |i| {
-                let entry = |half: i32| i32::from(table[half as usize & (table.len() - 2)]);
-                entry(indexes[i]) | entry(indexes[i] >> 16) << 16
-            }
-        }
         fn broadcast_byte(a: Self::I, byte: usize) -> Self::I { |i| i32::from_le_bytes([a[i].to_le_bytes()[byte]; 4]) }
         fn and(a: Self::I, b: Self::I) -> Self::I { |i| a[i] & b[i] }
         fn xor(a: Self::I, b: Self::I) -> Self::I { |i| a[i] ^ b[i] }

@@ -1,14 +1,16 @@
 //! Where each vector-quantized format keeps the indexes, signs and sub-scales of a run.
 
 use super::grids;
-use crate::simd::Simd;
+use crate::simd::{Simd, WordTable};
 
 pub(crate) trait Layout {
     const BLOCK_BYTES: usize;
     /// The weights that one index stands for: 8 or 4.
     const VECTOR: usize;
-    /// The grid, as a [`Table`](super::table::Table).
-    const TABLE: &[u16];
+    /// The grid, as [`Table::words`](super::table::Table::words).
+    const GRID_WORDS: &[u32];
+    /// The grid, as [`Table::packed`](super::table::Table::packed).
+    const GRID_PACKED: &[u16];
     /// The magnitude that each level stands for, ascending.
     const LEVELS: &[u8];
     /// What a magnitude of 1 is worth under a sub-scale of 0, as a share of the block's scale.
@@ -18,6 +20,10 @@ pub(crate) trait Layout {
 
     /// `word` loads the four bytes at an offset in the block.
     fn fields<S: Simd>(simd: S, word: impl Fn(usize) -> S::I + Copy, run: usize) -> Fields<S>;
+}
+
+impl<L: Layout> WordTable for L {
+    const WORDS: &[u32] = L::GRID_WORDS;
 }
 
 /// The fields of a run, for one row in each lane.
@@ -39,7 +45,8 @@ pub(crate) struct Iq2Xxs;
 impl Layout for Iq2Xxs {
     const BLOCK_BYTES: usize = 66;
     const VECTOR: usize = 8;
-    const TABLE: &[u16] = &grids::IQ2_XXS.0;
+    const GRID_WORDS: &[u32] = &grids::IQ2_XXS.words;
+    const GRID_PACKED: &[u16] = &grids::IQ2_XXS.packed;
     const LEVELS: &[u8] = IQ2_LEVELS;
     const UNIT: f32 = 0.125;
 
@@ -58,7 +65,8 @@ pub(crate) struct Iq2Xs;
 impl Layout for Iq2Xs {
     const BLOCK_BYTES: usize = 74;
     const VECTOR: usize = 8;
-    const TABLE: &[u16] = &grids::IQ2_XS.0;
+    const GRID_WORDS: &[u32] = &grids::IQ2_XS.words;
+    const GRID_PACKED: &[u16] = &grids::IQ2_XS.packed;
     const LEVELS: &[u8] = IQ2_LEVELS;
     const UNIT: f32 = 0.125;
     const HAS_TWO_SUB_SCALES: bool = true;
@@ -80,7 +88,8 @@ pub(crate) struct Iq2S;
 impl Layout for Iq2S {
     const BLOCK_BYTES: usize = 82;
     const VECTOR: usize = 8;
-    const TABLE: &[u16] = &grids::IQ2_S.0;
+    const GRID_WORDS: &[u32] = &grids::IQ2_S.words;
+    const GRID_PACKED: &[u16] = &grids::IQ2_S.packed;
     const LEVELS: &[u8] = IQ2_LEVELS;
     const UNIT: f32 = 0.125;
     const HAS_TWO_SUB_SCALES: bool = true;
@@ -102,7 +111,8 @@ pub(crate) struct Iq3Xxs;
 impl Layout for Iq3Xxs {
     const BLOCK_BYTES: usize = 98;
     const VECTOR: usize = 4;
-    const TABLE: &[u16] = &grids::IQ3_XXS.0;
+    const GRID_WORDS: &[u32] = &grids::IQ3_XXS.words;
+    const GRID_PACKED: &[u16] = &grids::IQ3_XXS.packed;
     const LEVELS: &[u8] = &[4, 12, 20, 28, 36, 44, 52, 62];
     const UNIT: f32 = 0.25;
 
@@ -120,7 +130,8 @@ pub(crate) struct Iq3S;
 impl Layout for Iq3S {
     const BLOCK_BYTES: usize = 110;
     const VECTOR: usize = 4;
-    const TABLE: &[u16] = &grids::IQ3_S.0;
+    const GRID_WORDS: &[u32] = &grids::IQ3_S.words;
+    const GRID_PACKED: &[u16] = &grids::IQ3_S.packed;
     const LEVELS: &[u8] = &[1, 3, 5, 7, 9, 11, 13, 15];
     const UNIT: f32 = 1.0;
 

@@ -12,16 +12,19 @@ mod grids;
 mod layouts;
 mod table;
 
-use self::layouts::Layout;
+use self::layouts::{Fields, Layout};
 pub(crate) use self::layouts::{Iq2S, Iq2Xs, Iq2Xxs, Iq3S, Iq3Xxs};
 use super::bytes::read_half;
 use crate::activations::RUN;
 use crate::block::Block;
 use crate::quantized::{Lanes, Quantized, Run};
-use crate::simd::{Isa, Scalar, Simd, dispatch};
+use crate::simd::{Indexes, Isa, Scalar, Simd, dispatch};
+
+/// The runs in a block.
+const RUNS: usize = 8;
 
 impl<L: Layout> Block for L {
-    const WEIGHTS: usize = 256;
+    const WEIGHTS: usize = RUNS * RUN;
     const BYTES: usize = L::BLOCK_BYTES;
     const NARROW_FIELDS: &[(usize, usize)] = &[(0, 2)];
     const GRID: Option<fn() -> Vec<u8>> = Some(magnitudes::<L>);
@@ -29,8 +32,11 @@ impl<L: Layout> Block for L {
     fn decode(block: &[u8], weights: &mut [f32]) {
         let word = |at: usize| Scalar.splat_int(i32::from_le_bytes(block[at..].as_chunks().0[0]));
         for (run, weights) in weights.as_chunks_mut::<RUN>().0.iter_mut().enumerate() {
-            let Run { codes, scales, .. } =
-                unpack::<_, L>(Scalar, Scalar.splat(read_half(block)), word, run);
+            let Run { codes, scales, .. } = unpack::<_, L>(
+                Scalar,
+                Scalar.splat(read_half(block)),
+                L::fields(Scalar, word, run),
+            );
             for (i, weight) in weights.iter_mut().enumerate() {
                 let code = codes[i / 4][0].to_le_bytes()[i % 4];
                 *weight = scales[i / 16][0] * (f32::from(code) - L::ZERO as f32);
@@ -47,13 +53,26 @@ impl<L: Layout> Quantized for L {
 
     #[inline(always)]
     fn unpack<S: Simd>(block: Lanes<'_, S>, run: usize) -> Run<S> {
-        unpack::<S, L>(
-            block.simd,
-            block.half(0),
-            #[inline(always)]
-            |at| block.word(at),
-            run,
-        )
+        unpack::<S, L>(block.simd, block.half(0), fields::<S, L>(block, run))
+    }
+
+    #[inline(always)]
+    fn unpack_block<S: Simd>(block: Lanes<'_, S>, mut visit: impl FnMut(usize, Run<S>)) {
+        let simd = block.simd;
+        // Indexes and signs end long chains of dependent instructions. With those of the whole
+        // block made first, the chains overlap, and no run has to wait for its own.
+        let mut indexes = [const { [Indexes::ZERO; 4] }; RUNS];
+        let mut signs = [simd.splat_int(0); RUNS];
+        for run in 0..RUNS {
+            let fields = fields::<S, L>(block, run);
+            store_indexes::<S, L>(simd, &fields, &mut indexes[run]);
+            signs[run] = fields.signs;
+        }
+        for run in 0..RUNS {
+            let fields = Fields { signs: signs[run], ..fields::<S, L>(block, run) };
+            let levels = gather_levels(simd, &indexes[run]);
+            visit(run, sign_and_scale::<S, L>(simd, block.half(0), &fields, levels));
+        }
     }
 }
 
@@ -73,12 +92,11 @@ pub(super) fn interleave(
 
 /// The grid's vectors one after another, with a byte for each weight.
 fn magnitudes<L: Layout>() -> Vec<u8> {
-    let magnitude = |entry: u16, weight| {
-        let level = entry >> table::position(weight, L::VECTOR) & ((1 << (16 / L::VECTOR)) - 1);
-        L::LEVELS[usize::from(level)]
-    };
-    let entries = &L::TABLE[..L::TABLE.len() - 1];
-    entries.iter().flat_map(|&entry| (0..L::VECTOR).map(move |i| magnitude(entry, i))).collect()
+    let magnitude = |entry: u32, weight| L::LEVELS[entry as usize >> table::position(weight) & 15];
+    L::GRID_WORDS
+        .iter()
+        .flat_map(|&entry| (0..L::VECTOR).map(move |i| magnitude(entry, i)))
+        .collect()
 }
 
 /// The code for each nibble that has a level in its low 3 bits, and a sign above them.
@@ -91,30 +109,37 @@ const fn codes_of_nibbles(levels: &[u8], zero: u8) -> [u8; 16] {
     codes
 }
 
-/// Unpacks a run of the blocks that have this `scale`, and whose `word` at each offset is given.
 #[inline(always)]
-fn unpack<S: Simd, L: Layout>(
+fn fields<S: Simd, L: Layout>(block: Lanes<'_, S>, run: usize) -> Fields<S> {
+    L::fields(
+        block.simd,
+        #[inline(always)]
+        |at| block.word(at),
+        run,
+    )
+}
+
+/// Unpacks a run of the blocks that have this `scale`.
+#[inline(always)]
+fn unpack<S: Simd, L: Layout>(simd: S, scale: S::F, fields: Fields<S>) -> Run<S> {
+    let levels = if const { S::HAS_TABLE_PERMUTE } {
+        permute_levels::<S, L>(simd, fields.indexes)
+    } else {
+        let mut indexes = [Indexes::ZERO; 4];
+        store_indexes::<S, L>(simd, &fields, &mut indexes);
+        gather_levels(simd, &indexes)
+    };
+    sign_and_scale::<S, L>(simd, scale, &fields, levels)
+}
+
+/// Makes a run from its weights' `levels`, as [`gather_levels`] gives them.
+#[inline(always)]
+fn sign_and_scale<S: Simd, L: Layout>(
     simd: S,
     scale: S::F,
-    word: impl Fn(usize) -> S::I + Copy,
-    run: usize,
+    fields: &Fields<S>,
+    levels: [S::I; 4],
 ) -> Run<S> {
-    let fields = L::fields(simd, word, run);
-    // The compiler would leave a loop over the lookups rolled, and their results in memory.
-    let [first, second, third, fourth] = fields.indexes;
-    let (first, second) = (look_up::<S, L>(simd, first), look_up::<S, L>(simd, second));
-    // For each 8 weights, byte `j` has the level of weight `j`, and above it that of `j + 4`.
-    let levels = if const { L::VECTOR == 4 } {
-        [first, second, look_up::<S, L>(simd, third), look_up::<S, L>(simd, fourth)]
-    } else {
-        [
-            simd.field(first, 0, 0x3333_3333),
-            simd.field(second, 0, 0x3333_3333),
-            simd.field(first, 2, 0x3333_3333),
-            simd.field(second, 2, 0x3333_3333),
-        ]
-    };
-
     let table = const { &codes_of_nibbles(L::LEVELS, L::ZERO as u8) };
     let mut codes = [simd.splat_int(0); RUN / 4];
     for i in 0..4 {
@@ -137,12 +162,52 @@ fn unpack<S: Simd, L: Layout>(
     Run { codes, scales, offsets: [simd.splat(0.0); 2] }
 }
 
+#[inline(always)]
+fn store_indexes<S: Simd, L: Layout>(simd: S, fields: &Fields<S>, to: &mut [Indexes<L>; 4]) {
+    for i in 0..RUN / L::VECTOR / 2 {
+        to[i].set(simd, fields.indexes[i]);
+    }
+}
+
+/// The levels of a run's weights. For each 8 weights, byte `j` has the level of weight `j`, and
+/// above it that of `j + 4`.
+#[inline(always)]
+fn gather_levels<S: Simd, L: Layout>(simd: S, indexes: &[Indexes<L>; 4]) -> [S::I; 4] {
+    let (first, second) = (simd.gather(&indexes[0]), simd.gather(&indexes[1]));
+    if const { L::VECTOR == 8 } {
+        return [first[0], second[0], first[1], second[1]];
+    }
+    let (third, fourth) = (simd.gather(&indexes[2]), simd.gather(&indexes[3]));
+    let (pairs, mut levels) = ([first, second, third, fourth], [simd.splat_int(0); 4]);
+    for i in 0..4 {
+        levels[i] = simd.xor(pairs[i][0], simd.shl(pairs[i][1], 4));
+    }
+    levels
+}
+
+/// As [`gather_levels`], by permutations.
+#[inline(always)]
+fn permute_levels<S: Simd, L: Layout>(simd: S, indexes: [S::I; 4]) -> [S::I; 4] {
+    // The compiler would leave a loop over the lookups rolled, and their results in memory.
+    let [first, second, third, fourth] = indexes;
+    let (first, second) = (look_up::<S, L>(simd, first), look_up::<S, L>(simd, second));
+    if const { L::VECTOR == 4 } {
+        return [first, second, look_up::<S, L>(simd, third), look_up::<S, L>(simd, fourth)];
+    }
+    [
+        simd.field(first, 0, 0x3333_3333),
+        simd.field(second, 0, 0x3333_3333),
+        simd.field(first, 2, 0x3333_3333),
+        simd.field(second, 2, 0x3333_3333),
+    ]
+}
+
 /// Looks up the two indexes in each lane, and interleaves their entries' levels. Byte `j` of the
 /// result has, from its lowest bit, weight `j` of the first vector and of the second, and if they
 /// have 8 weights, then weight `j + 4` of each.
 #[inline(always)]
 fn look_up<S: Simd, L: Layout>(simd: S, indexes: S::I) -> S::I {
-    let entries = simd.lookup_u16(L::TABLE, indexes);
+    let entries = simd.permute_table(L::GRID_PACKED, indexes);
     // The odd fields of the first entry change places with the even fields of the second.
     let (distance, odd_fields) = if L::VECTOR == 4 { (12, 0xf0f0) } else { (14, 0xcccc) };
     let changes = simd.field(simd.xor(entries, simd.shr(entries, distance)), 0, odd_fields);

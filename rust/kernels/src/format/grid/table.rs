@@ -1,10 +1,16 @@
 //! A grid as the kernels look it up, which is built from its bitmap at compile time.
 
-/// An entry has the level of each weight of a vector: 8 levels of 2 bits, or 4 in a nibble each.
-/// The even weights are in its low byte and the odd ones in its high byte, the first lowest.
-/// The last entry is padding.
-#[repr(align(64))]
-pub(super) struct Table<const ENTRIES: usize>(pub [u16; ENTRIES]);
+/// The level of each weight of each vector, in two forms.
+#[repr(C, align(64))]
+pub(super) struct Table<const ENTRIES: usize> {
+    /// For loads from memory. Byte `j` has the level of weight `j`, and in its high nibble that of
+    /// weight `j + 4`, if the vector has 8.
+    pub words: [u32; ENTRIES],
+    /// For permutations of registers, which cost in proportion to a table's size: 8 levels of 2
+    /// bits, or 4 in a nibble each. The even weights are in the low byte and the odd ones in the
+    /// high byte, the first lowest.
+    pub packed: [u16; ENTRIES],
+}
 
 impl<const ENTRIES: usize> Table<ENTRIES> {
     /// For vectors of 8 weights with 3 levels.
@@ -18,25 +24,29 @@ impl<const ENTRIES: usize> Table<ENTRIES> {
     }
 
     const fn new(bitmap: &[u8], weights: usize, levels: usize) -> Self {
-        let (mut entries, mut count, mut number) = ([0; ENTRIES], 0, 0);
+        let mut table = Self { words: [0; ENTRIES], packed: [0; ENTRIES] };
+        let (mut count, mut number) = (0, 0);
         while number < 4 * bitmap.len() {
             let bits = (bitmap[number / 4] as char).to_digit(16).expect("it is hexadecimal");
             if bits >> (number % 4) & 1 == 1 {
                 let (mut digits, mut weight) = (number, 0);
                 while weight < weights {
-                    entries[count] |= ((digits % levels) as u16) << position(weight, weights);
+                    let level = digits % levels;
+                    let packed_at = weight % 2 * 8 + weight / 2 * (16 / weights);
+                    table.words[count] |= (level as u32) << position(weight);
+                    table.packed[count] |= (level as u16) << packed_at;
                     (digits, weight) = (digits / levels, weight + 1);
                 }
                 count += 1;
             }
             number += 1;
         }
-        assert!(count + 1 == ENTRIES);
-        Self(entries)
+        assert!(count == ENTRIES);
+        table
     }
 }
 
-/// The lowest bit of a weight's level, in an entry of so many `weights`.
-pub(super) const fn position(weight: usize, weights: usize) -> usize {
-    weight % 2 * 8 + weight / 2 * (16 / weights)
+/// The lowest bit of a weight's level, in one of [`Table::words`].
+pub(super) const fn position(weight: usize) -> usize {
+    weight % 4 * 8 + weight / 4 * 4
 }
