@@ -19,6 +19,7 @@ from gpt_oss import VARIANTS, GptOss, publish, yarn
 from gpt_oss_cases import ABLATIONS, FORMS, harmony_vocabulary
 from recorded import BOUND, bound
 from rushlight import Model, ModelLoadError, Snapshot, SnapshotError, _core, convert
+from rushlight._cli import main
 from tool_calls import ASK, TOOLS
 
 NAME = "gpt-oss-moe"
@@ -39,6 +40,16 @@ def test_every_form_matches_transformers(form: str, tmp_path: Path) -> None:
 
 def test_q8_0_weights_are_near(tmp_path: Path) -> None:
     checks.assert_q8_0_is_near(NAME, tmp_path, 0.05)
+
+
+def test_inspect_counts_the_weights_in_mxfp4_and_not_their_bytes(
+    tmp_path: Path, capsys: pytest.CaptureFixture[str]
+) -> None:
+    source = family(NAME)
+    weights = sum(values.size for values in source.weights.values())
+    publish(source)
+    assert main(["inspect", str(source.write_folder(tmp_path / "model")), "--json"]) == 0
+    assert json.loads(capsys.readouterr().out)["parameters"] == weights
 
 
 def experts_of(path: Path) -> dict[str, tuple[str, bytes]]:

@@ -5,6 +5,7 @@ import json
 import math
 import sys
 from collections import Counter
+from collections.abc import Sequence
 from pathlib import Path
 
 from .. import _checks, _core
@@ -31,7 +32,7 @@ def execute(args: argparse.Namespace) -> None:
     settings, tensors, problem = json.loads(found["settings"]), found["tensors"], found["problem"]
     summary = {
         "architecture": found["architecture"],
-        "parameters": sum(math.prod(tensor["shape"]) for tensor in tensors),
+        "parameters": sum(_parameters(it["name"], it["format"], it["shape"]) for it in tensors),
         "bytes": sum(tensor["bytes"] for tensor in tensors),
         "formats": dict(Counter(tensor["format"] for tensor in tensors).most_common()),
         "supported": problem is None,
@@ -54,6 +55,12 @@ def execute(args: argparse.Namespace) -> None:
     if args.tensors:
         print()
         _table({t["name"]: f"{t['format']:7} {' x '.join(map(str, t['shape']))}" for t in tensors})
+
+
+def _parameters(name: str, stored_as: str, shape: Sequence[int]) -> int:
+    """Safetensors keep MXFP4 as bytes: two weights in each of `_blocks`, and none in `_scales`."""
+    in_each = {"blocks": 2, "scales": 0}.get(name.rpartition("_")[2], 1) if stored_as == "U8" else 1
+    return in_each * math.prod(shape)
 
 
 def _chat_format(path: Path) -> str | None:
