@@ -21,7 +21,7 @@ defaults:
 env:
   # Fixed, because each release brings new lints. The sdist is built with the oldest that must work.
   RUST: "1.95.0"
-  OLDEST_RUST: "1.89.0"
+  OLDEST_RUST: "1.94.0"
   HF_HUB_DISABLE_TELEMETRY: "1"
 
 jobs:

@@ -159,7 +159,8 @@ impl Masker {
         while !position.complete {
             match self.planned_step(vocabulary, position)? {
                 Some(Step::Token(next)) if node == 0 => return Ok(vec![next]),
-                Some(Step::Byte(byte, next)) if let Some(child) = trie.child(node, byte) => {
+                Some(Step::Byte(byte, next)) => {
+                    let Some(child) = trie.child(node, byte) else { break };
                     (node, position) = (child, next);
                 }
                 _ => break,
