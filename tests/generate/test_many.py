@@ -9,6 +9,7 @@ from contextlib import aclosing, closing
 
 import pytest
 from pydantic import BaseModel
+from tqdm import tqdm
 
 from rushlight import AsyncModel, ContextLengthError, Grammar, GrammarError, Model
 from rushlight._generate import many
@@ -225,3 +226,8 @@ def test_progress_counts_the_rows_on_stderr(generate_many, model, capsys):
     list(generate_many(model, PROMPTS, max_tokens=1, progress=True))
     out, err = capsys.readouterr()
     assert (out, "0/40" in err) == ("", True)
+
+
+def test_a_wrapper_may_not_know_its_length(generate_many, model):
+    prompts = tqdm((prompt for prompt in "ab"), disable=True)
+    assert len(list(generate_many(model, prompts, **SEEDED))) == 2

@@ -13,8 +13,8 @@ from collections.abc import (
     Iterable,
     Iterator,
     Mapping,
-    Sized,
 )
+from operator import length_hint
 from typing import Any, Generic, TypeVar
 
 from .. import _checks, _core
@@ -63,7 +63,8 @@ class Rows(Generic[S]):
         self._returns_exceptions = _checks.instance("return_exceptions", returns or False, bool)
         visible = None if progress is None else _checks.instance("progress", progress, bool)
         self._progress = Progress(visible, "row")
-        self._total = len(prompts) if isinstance(prompts, Sized) else 0
+        # Wrappers such as tqdm have a `__len__` that raises if what they wrap has no length.
+        self._total = length_hint(prompts)
         # A row waits for each slot, so that no slot stays empty while the next row is prepared.
         window = 2 * model.info.max_concurrency
         self._window = min(window, model.queue_limit or window)
