@@ -231,3 +231,10 @@ def test_progress_counts_the_rows_on_stderr(generate_many, model, capsys):
 def test_a_wrapper_may_not_know_its_length(generate_many, model):
     prompts = tqdm((prompt for prompt in "ab"), disable=True)
     assert len(list(generate_many(model, prompts, **SEEDED))) == 2
+
+
+def test_a_tables_column_names_are_not_taken_for_prompts(generate_many, model):
+    table = pytest.importorskip("pandas").DataFrame({"prompt": ["a", "b"]})
+    with pytest.raises(TypeError, match="one of its columns"):
+        list(generate_many(model, table, **SEEDED))
+    assert len(list(generate_many(model, table["prompt"], **SEEDED))) == 2

@@ -55,6 +55,9 @@ class Rows(Generic[S]):
             prompts, Iterable | AsyncIterable
         ):
             raise TypeError(f"prompts must be an iterable of prompts, not {type(prompts).__name__}")
+        # Iterating over a pandas DataFrame gives its column names, which would pass for prompts.
+        if getattr(prompts, "ndim", None) == 2 and hasattr(prompts, "keys"):
+            raise TypeError('prompts is a table; pass one of its columns, such as table["prompt"]')
         _checks.known_options(options, [*ManyOptions.__annotations__, *_TYPING_OPTIONS])
         self._model, self.options = model, dict(options)
         given = options.get("priority")
