@@ -225,6 +225,16 @@ class Reply(Generic[Parsed]):
             "prompt_logprobs": rows(self.prompt_logprobs),
         }
 
+    @classmethod
+    def __get_pydantic_core_schema__(cls, source: Any, handler: Callable[[Any], Any]) -> Any:
+        """Has Pydantic write a reply's JSON with `to_dict`, as not every field has a JSON form."""
+        from pydantic_core import core_schema
+
+        serializer = core_schema.plain_serializer_function_ser_schema(
+            cls.to_dict, return_schema=core_schema.dict_schema(), when_used="json"
+        )
+        return {**handler(source), "serialization": serializer}
+
 
 class GenerationTimeoutError(TimeoutError):
     """The `TimeoutError` of a generation that ran past its `timeout`."""

@@ -8,9 +8,11 @@ from pathlib import Path
 from typing import get_args
 
 import pytest
-from pydantic import TypeAdapter
+from fastapi import FastAPI
+from fastapi.testclient import TestClient
+from pydantic import BaseModel, TypeAdapter
 
-from rushlight import Message, Model, Quantization
+from rushlight import Message, Model, Quantization, Reply
 from rushlight.testing import fake_model
 
 PROGRAM = Path(__file__).with_name("typed_program.py")
@@ -52,3 +54,28 @@ def test_a_role_that_nobody_knows_is_logged_once(caplog):
         model.tokenize([{"role": f"{n}" * 500, "content": "Hi"} for n in range(100)])
     assert 1 < len(caplog.messages) <= 16
     assert max(map(len, caplog.messages)) < 200
+
+
+def test_a_handler_may_return_a_reply_or_a_model_that_holds_one():
+    class Person(BaseModel):
+        name: str
+
+    class Exchange(BaseModel):
+        first: Reply
+        others: list[Reply]
+
+    with fake_model([{"name": "Zoë"}]) as model:
+        reply, app = model.generate("Hi", response_format=Person, logprobs=1), FastAPI()
+
+    @app.get("/reply")
+    def whole() -> Reply:
+        return reply
+
+    @app.get("/exchange")
+    def nested() -> Exchange:
+        return Exchange(first=reply, others=[reply])
+
+    client, data = TestClient(app), reply.to_dict()
+    assert client.get("/reply").json() == data
+    assert client.get("/exchange").json() == {"first": data, "others": [data]}
+    assert client.get("/openapi.json").status_code == 200
