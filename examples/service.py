@@ -42,7 +42,13 @@ SYSTEM: Message = {
     "content": "You are the help desk of a bookshop. Answer briefly and politely.",
 }
 TIMEOUT = 120.0
-STATUS = {ContextLengthError: 400, OverloadedError: 429, OutputError: 502, TimeoutError: 504}
+STATUS = {
+    ContextLengthError: 400,
+    ValueError: 400,  # Some chat templates refuse a history whose roles don't alternate.
+    OverloadedError: 429,
+    OutputError: 502,
+    TimeoutError: 504,
+}
 
 log, tracer = logging.getLogger("desk"), trace.get_tracer("desk")
 customer = ContextVar("customer", default="anonymous")

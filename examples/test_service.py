@@ -151,6 +151,14 @@ def test_errors_become_statuses(
     assert client.post("/ticket", json=HELP).status_code == 504
 
 
+def test_a_history_that_the_chat_template_refuses_is_the_clients_error(
+    loading: Future[AsyncModel], client: httpx.Client
+) -> None:
+    loading.set_result(fake_async_model([ValueError("roles must alternate")]))
+    response = client.post("/answer", json=HELP)
+    assert (response.status_code, response.json()) == (400, {"detail": "roles must alternate"})
+
+
 def test_it_is_live_while_the_model_loads_and_a_request_waits(
     loading: Future[AsyncModel], client: httpx.Client
 ) -> None:

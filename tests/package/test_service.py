@@ -73,4 +73,4 @@ def test_the_example_tests_pass_with_a_fake_model():
     example = Path(__file__).parents[2] / "examples/test_service.py"
     command = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", example]
     done = subprocess.run(command, capture_output=True, text=True, check=False)
-    assert "10 passed" in done.stdout, done.stdout + done.stderr
+    assert "11 passed" in done.stdout, done.stdout + done.stderr
