@@ -26,7 +26,8 @@ class CancelOnDisconnect:
     Add it with `app.add_middleware(CancelOnDisconnect)`, or wrap any ASGI app in it. The handler
     gets `asyncio.CancelledError` at its current `await`. Nothing is cancelled once the response
     is complete, so background tasks run to their end. A streaming response that watches for the
-    disconnect itself, as Starlette's does, is left to stop in its own way.
+    disconnect itself, as Starlette's does, is left to stop in its own way. A handler that runs on
+    a thread, as a plain `def` does in FastAPI, can't be cancelled.
     """
 
     def __init__(self, app: _App) -> None:
