@@ -4,7 +4,7 @@ from contextlib import contextmanager
 
 import anthropic
 import pytest
-from anthropic.types import Message, RawMessageStreamEvent
+from anthropic.types import Message, ModelInfo, RawMessageStreamEvent
 from pydantic import BaseModel, TypeAdapter
 
 from reciting import cut, reciting
@@ -77,8 +77,9 @@ def test_thinking_comes_as_a_block_within_its_budget(tmp_path):
 
 
 def test_anthropics_client_lists_the_models():
-    with served(fake_model([]), name="mine") as (_, messages):
+    with served(fake_model([]), name="mine") as (http, messages):
         [card] = messages._client.models.list()
+        ModelInfo.model_validate_json(http.get("/v1/models/mine").text, strict=True)
     assert (card.id, card.display_name, card.created_at.tzinfo is None) == ("mine", "mine", False)
 
 

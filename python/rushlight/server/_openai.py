@@ -53,6 +53,7 @@ async def _card(service: Service) -> Json:
         "owned_by": "rushlight",
         "type": "model",
         "display_name": service.name,
+        "lifecycle": "active",
         "created_at": time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(_STARTED)),
         "max_model_len": (await service.model()).info.context_length,
     }
