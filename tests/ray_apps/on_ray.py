@@ -1,6 +1,7 @@
 """What test_ray.py runs, given a model file."""
 
 import io
+import json
 import os
 import shutil
 import socket
@@ -57,6 +58,15 @@ def check_prefixes():
     assert prefix([first]) == prefix([first, first]) == prefix([parts]) == prefix(["a" * 256])
     assert prefix([[1] * 64]) == prefix([1] * 99) != prefix([2] * 99)
     assert [prefix_of_body(body) for body in (b'{"prompt": "a"}', b"{", b"7")] == ["a", None, None]
+    billing = {"text": "x-anthropic-billing-header: 1"}
+    for body in (
+        {"system": [billing, {"text": "a" * 256}], "messages": ASK},
+        {"system": [billing], "messages": [first]},
+        {"system": "", "messages": [first]},
+        {"instructions": "", "input": [first]},
+        {"input_prefix": "a" * 256, "prompt": ""},
+    ):
+        assert prefix_of_body(json.dumps(body).encode()) == prefix([first])
 
 
 def check_listeners():

@@ -3,13 +3,17 @@
 import hashlib
 import json
 import random
+from itertools import filterfalse
 
 from ray.serve.request_router import PendingRequest, RequestRouter, RunningReplica
 
 from .._work.json_size import MAX_NODES
+from ..server._anthropic_input import is_billing_header
 
 PREFIX_CHARACTERS = 256
 PREFIX_TOKENS = 64
+# The first of these that isn't empty begins a request's prompt.
+_PROMPT_PARAMETERS = ("system", "instructions", "messages", "input_prefix", "prompt", "input")
 
 
 def prefix(prompt: object) -> str | None:
@@ -32,16 +36,14 @@ def prefix_of_body(body: bytes) -> str | None:
     if body.count(b"[") + body.count(b"{") > MAX_NODES:
         return None
     try:
-        match json.loads(body):
-            case {"system": [{"text": str(prompt)}, *_] | str(prompt)} | {
-                "instructions": str(prompt)
-            }:
-                return prefix(prompt)
-            case {"messages": prompt} | {"prompt": prompt} | {"input": prompt}:
-                return prefix(prompt)
+        if not isinstance(parameters := json.loads(body), dict):
+            return None
+        if isinstance(blocks := parameters.get("system"), list):
+            first = next(filterfalse(is_billing_header, blocks), None)
+            parameters["system"] = first.get("text") if isinstance(first, dict) else None
+        return prefix(next(filter(None, map(parameters.get, _PROMPT_PARAMETERS)), None))
     except (ValueError, RecursionError):
-        pass
-    return None
+        return None
 
 
 class PrefixRouter(RequestRouter):

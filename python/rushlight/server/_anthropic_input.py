@@ -45,6 +45,11 @@ async def translate(call: Call) -> list[Json]:
     return messages
 
 
+def is_billing_header(block: object) -> bool:
+    """Returns whether a system block is one that is left out of the prompt."""
+    return isinstance(block, dict) and str(block.get("text")).startswith(_BILLING_HEADER)
+
+
 def _translate_thinking(call: Call) -> None:
     if not (thinking := call.take("thinking", dict, {})):
         return
@@ -78,8 +83,7 @@ def _tools(tools: object) -> list[Json]:
 
 def _messages(system: object, given: object) -> list[Json]:
     if isinstance(system, list):
-        blocks = objects("system", system)
-        system = [it for it in blocks if not str(it.get("text")).startswith(_BILLING_HEADER)]
+        system = [it for it in objects("system", system) if not is_billing_header(it)]
     chat = [{"role": "system", "content": text_of("system", system, ["text"])}] if system else []
     for index, message in enumerate(objects("messages", given)):
         place, role, content = f"messages[{index}]", message.get("role"), message.get("content")
