@@ -174,3 +174,16 @@ def test_a_conversation_gives_the_same_tokens_and_cache_through_all_three_protoc
     assert (
         cached == third["usage"]["cache_read_input_tokens"] == first["usage"]["prompt_tokens"] - 1
     )
+
+
+def test_assistant_messages_in_a_row_are_one_turn_and_its_results_follow_it():
+    uses = [{"type": "tool_use", "id": it, "name": "weather", "input": {}} for it in "12"]
+    results = [{"type": "tool_result", "tool_use_id": it, "content": "Wet."} for it in "12"]
+    chat = [*ASK, *({"role": "assistant", "content": [it]} for it in uses)]
+    chat.append({"role": "user", "content": [{"type": "text", "text": "So?"}, *results]})
+    chat += [{"role": "assistant", "content": it} for it in ("It ", "ra")]
+    with served(model := fake_model(["ins."])) as (_, messages):
+        messages.create(messages=chat, **BASE)
+    _, turn, *outputs, question, begun = model.requests[0].prompt
+    assert [it["id"] for it in turn["tool_calls"]] == [it["tool_call_id"] for it in outputs]
+    assert (question["content"], begun["content"]) == ("So?", "It ra")

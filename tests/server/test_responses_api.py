@@ -177,3 +177,19 @@ def test_what_cannot_be_honoured_is_refused_by_name(body, cause):
     with served(fake_model([], context_length=256)) as (http, _):
         refusal = http.post("/v1/responses", json={"input": "Well?"} | body)
     assert (refusal.status_code, cause in refusal.json()["error"]["message"]) == (400, True)
+
+
+def test_text_and_reasoning_among_calls_stay_in_their_turn():
+    calls = [
+        {"type": "function_call", "call_id": it, "name": "weather", "arguments": "{}"}
+        for it in "12"
+    ]
+    results = [{"type": "function_call_output", "call_id": it, "output": "Wet."} for it in "12"]
+    first, second = ({"role": "assistant", "content": it} for it in ("One. ", "Two."))
+    thought = {"type": "reasoning", "summary": [{"type": "summary_text", "text": "Hm."}]}
+    items = [first, calls[0], thought, second, calls[1], *results]
+    with served(model := fake_model(["Rain."])) as (_, responses):
+        responses.create(model="any", input=items, tools=[WEATHER])
+    turn, *outputs = model.requests[0].prompt
+    assert (turn["content"], turn["reasoning_content"]) == ("One. Two.", "Hm.")
+    assert [it["id"] for it in turn["tool_calls"]] == [it["tool_call_id"] for it in outputs]

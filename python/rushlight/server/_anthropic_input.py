@@ -6,7 +6,7 @@ from typing import Any
 
 from .. import _checks
 from ._call import Call
-from ._chat import objects, string, text_of, unsupported
+from ._chat import as_one_turn, objects, string, text_of, unsupported
 from ._responses import Json
 
 # These route or bill a request, or hint at what happens anyway.
@@ -95,7 +95,12 @@ def _messages(system: object, given: object) -> list[Json]:
             chat.append(_assistant(objects(f"{place}.content", content), place))
         else:
             chat += _user(role, objects(f"{place}.content", content), place)
-    return chat
+    # In Anthropic's API, assistant messages in a row are one turn.
+    turns: list[Json] = []
+    for is_assistant, run in groupby(chat, lambda message: message["role"] == "assistant"):
+        messages = list(run)
+        turns += [as_one_turn(messages)] if is_assistant else messages
+    return turns
 
 
 def _assistant(blocks: list[Json], place: str) -> Json:
@@ -113,18 +118,14 @@ def _assistant(blocks: list[Json], place: str) -> Json:
         for it in of("tool_use")
     ]
     thought = "".join(string(it, "thinking", place) for it in of("thinking"))
-    message: Json = {"role": "assistant", "content": text or (None if calls else "")}
-    message |= {"tool_calls": calls} if calls else {}
-    return message | ({"reasoning_content": thought} if thought else {})
+    return {"role": "assistant", "content": text, "tool_calls": calls, "reasoning_content": thought}
 
 
 def _user(role: str, blocks: list[Json], place: str) -> list[Json]:
-    messages = []
-    for is_result, run in groupby(blocks, lambda block: block.get("type") == "tool_result"):
-        if is_result:
-            messages += [_result(block, place) for block in run]
-        else:
-            messages.append({"role": role, "content": text_of(place, list(run), ["text"])})
+    """Results go before any text, since templates expect them right after their calls."""
+    messages = [_result(it, place) for it in blocks if it.get("type") == "tool_result"]
+    if others := [it for it in blocks if it.get("type") != "tool_result"]:
+        messages.append({"role": role, "content": text_of(place, others, ["text"])})
     return messages
 
 

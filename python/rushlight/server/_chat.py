@@ -54,6 +54,17 @@ def string(item: Mapping[str, Any], key: str, place: str) -> str:
     return _checks.instance(f"{key} in {place}", item.get(key), str)
 
 
+def as_one_turn(messages: Sequence[Json]) -> Json:
+    """Joins assistant messages that are parts of the same turn."""
+    text, thought = (
+        "".join(it.get(key) or "" for it in messages) for key in ("content", "reasoning_content")
+    )
+    calls = [call for it in messages for call in it.get("tool_calls", ())]
+    turn: Json = {"role": "assistant", "content": text or (None if calls else "")}
+    turn |= {"tool_calls": calls} if calls else {}
+    return turn | ({"reasoning_content": thought} if thought else {})
+
+
 def unsupported(what: str, param: str | None = None) -> HttpError:
     message = f"{what}, which is not supported"
     return HttpError(400, message, param=param, code="unsupported_parameter")

@@ -3,7 +3,7 @@
 import json
 
 from ... import _checks
-from .._chat import objects, string, text_of, unsupported
+from .._chat import as_one_turn, objects, string, text_of, unsupported
 from .._responses import Json
 
 _TEXT_PARTS = ("input_text", "output_text", "text", "refusal")
@@ -29,13 +29,13 @@ def to_messages(given: object) -> list[Json]:
                 role = string(item, "role", place)
                 text = text_of(f"{place}.content", item.get("content"), _TEXT_PARTS)
                 if role == "assistant":
-                    turn("content", "tool_calls")["content"] = text
+                    turn("content")["content"] = text
                 else:
                     chat.append({"role": role, "content": text})
             case "reasoning":
                 parts = item.get("content") or item.get("summary") or []
                 if text := text_of(place, parts, ("reasoning_text", "summary_text")):
-                    turn("reasoning_content", "content", "tool_calls")["reasoning_content"] = text
+                    turn("reasoning_content", "content")["reasoning_content"] = text
             case "function_call" | "custom_tool_call":
                 turn().setdefault("tool_calls", []).append(_call(item, place))
             case "function_call_output" | "custom_tool_call_output":
@@ -44,7 +44,18 @@ def to_messages(given: object) -> list[Json]:
                 chat.append({"role": "tool", "tool_call_id": called, "content": text})
             case other:
                 raise unsupported(f"{place} is of the type {_checks.shown(other)}", "input")
-    return chat
+    return _with_calls_joined(chat)
+
+
+def _with_calls_joined(chat: list[Json]) -> list[Json]:
+    """Keeps what follows a call in the call's turn, so that the results come right after it."""
+    groups: list[list[Json]] = []
+    for message in chat:
+        if groups and "tool_calls" in groups[-1][0] and message["role"] == "assistant":
+            groups[-1].append(message)
+        else:
+            groups.append([message])
+    return [as_one_turn(group) if len(group) > 1 else group[0] for group in groups]
 
 
 def _call(item: Json, place: str) -> Json:
