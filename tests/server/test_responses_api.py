@@ -193,3 +193,13 @@ def test_text_and_reasoning_among_calls_stay_in_their_turn():
     turn, *outputs = model.requests[0].prompt
     assert (turn["content"], turn["reasoning_content"]) == ("One. Two.", "Hm.")
     assert [it["id"] for it in turn["tool_calls"]] == [it["tool_call_id"] for it in outputs]
+
+
+def test_a_continued_message_is_stored_whole():
+    chat = [{"role": "user", "content": "Where?"}, {"role": "assistant", "content": "Pa"}]
+    with served(model := fake_model(["ris.", "Yes."])) as (_, responses):
+        first = responses.create(
+            model="any", input=chat, extra_body={"continue_final_message": True}
+        )
+        responses.create(model="any", input="Sure?", previous_response_id=first.id)
+    assert [it["content"] for it in model.requests[1].prompt] == ["Where?", "Paris.", "Sure?"]

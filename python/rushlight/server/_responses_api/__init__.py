@@ -11,7 +11,7 @@ from starlette.responses import Response
 from ... import AsyncStream, Grammar, Reply, _checks
 from .._body import parse_stored
 from .._call import Call
-from .._chat import Block, Blocks, take_chat_options, unsupported
+from .._chat import Block, Blocks, as_one_turn, take_chat_options, unsupported
 from .._errors import HttpError
 from .._responses import Deferred, Emit, Events, Json, as_json, discard, dump
 from .._store import Stored
@@ -68,13 +68,14 @@ async def create(call: Call) -> Response:
         raise ValueError("input is empty")
     # What outlives the request's body is kept as text, and counted.
     needs_history = head["store"] or any(tools.custom.values())
-    texts = await call.off_loop(
-        lambda: (dump(head), dump(history * needs_history)), (head, history)
-    )
+    begun = [history.pop()] if options["continue_final_message"] and history else []
+    kept = (head, history * needs_history, begun)
+    texts = await call.off_loop(lambda: list(map(dump, kept)), kept)
     again = {**options, "template_args": dict(options["template_args"])}
     [stream] = await call.start([chat], 1, options)
     call.allowance.hold(2 * sum(map(len, texts)))
-    run = _Run(call, stream, head, texts[1], tools, again if any(tools.custom.values()) else {})
+    again = again if any(tools.custom.values()) else {}
+    run = _Run(call, stream, head, history=texts[1], begun=texts[2], tools=tools, options=again)
 
     async def whole() -> Response:
         return as_json(await run.produce(discard))
@@ -122,6 +123,8 @@ class _Run:
     head: Json
     history: str
     """The messages before the response, as JSON, if they are needed again."""
+    begun: str
+    """A JSON list with the message that the response continues, if any. `history` lacks it."""
     tools: Tools
     options: Json
     """Those of the generation, if it may take a second one."""
@@ -144,8 +147,10 @@ class _Run:
         if status == "incomplete":
             response["incomplete_details"] = {"reason": "max_output_tokens"}
         if self.head["store"]:
-            said = dump(to_messages(output.items))
-            parts = filter(None, (self.history[1:-1], said[1:-1]))
+            said = to_messages(output.items)
+            if begun := json.loads(self.begun):
+                said = [as_one_turn(begun + said)]
+            parts = filter(None, (self.history[1:-1], dump(said)[1:-1]))
             stored = Stored(dump(response), f"[{','.join(parts)}]", dump(output.items))
             self.call.models.store.put(self.call.owner, self.head["id"], stored)
         await output.say(status, response=response)
