@@ -128,14 +128,14 @@ def test_the_store_is_bounded_and_each_key_has_its_own():
 
 
 def test_stored_items_may_be_sent_back_as_references():
-    model = fake_model([["Wait.", OSLO], "Rain.", "Rain."])
+    model = fake_model([["Wait.", OSLO], *["Rain."] * 3])
     with served(model, api_key="key\nother") as (http, responses):
         ask = {"model": "any", "tools": [WEATHER]}
         first = responses.create(input="Well?", **ask)
         question = {"role": "user", "content": "Well?"}
         result = {"type": "function_call_output", "call_id": first.output[1].call_id, "output": "1"}
         references = [{"type": "item_reference", "id": item.id} for item in first.output]
-        for items in (first.output, references):
+        for items in (first.output, references, [{"id": item.id} for item in first.output]):
             responses.create(input=[question, *items, result], **ask)
         with pytest.raises(openai.BadRequestError, match="referenced twice"):
             responses.create(input=references * 2, **ask)
@@ -143,6 +143,7 @@ def test_stored_items_may_be_sent_back_as_references():
             "/v1/responses", json={"input": references}, headers={"x-api-key": "other"}
         )
     assert (model.requests[1].prompt, theirs.status_code) == (model.requests[2].prompt, 404)
+    assert model.requests[3].prompt == model.requests[2].prompt
 
 
 def test_a_failure_during_a_stream_is_its_last_event(monkeypatch):

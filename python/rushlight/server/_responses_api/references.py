@@ -48,7 +48,7 @@ def _referenced(items: list[object]) -> dict[int, str]:
     names = {}
     for index, item in enumerate(items):
         match item:
-            case {"type": "item_reference", "id": name}:
+            case dict({"id": name}) if _is_reference(item):
                 if not (isinstance(name, str) and _ITEM_ID.fullmatch(name)):
                     raise ValueError(
                         f"input[{index}] is an 'item_reference' to {_checks.shown(name)}, which "
@@ -58,3 +58,8 @@ def _referenced(items: list[object]) -> dict[int, str]:
     if len(names) > _MOST_REFERENCES:
         raise ValueError(f"input may have at most {_MOST_REFERENCES} references")
     return names
+
+
+def _is_reference(item: Json) -> bool:
+    """A reference may leave out its type. So may a message, but that has a role."""
+    return item.get("type") == "item_reference" or not (item.get("type") or "role" in item)
