@@ -123,3 +123,20 @@ def test_infill_puts_the_texts_between_the_models_tokens(tmp_path):
             body = {"input_prefix": "a", "prompt": "b", "input_suffix": "c", "temperature": 0}
             answer = http.post("/infill", json=body | {"input_extra": []}).json()
     assert (answer["content"], answer["tokens_evaluated"]) == (expected.text, 6)
+
+
+@pytest.mark.parametrize("schema", [None, ""])
+def test_a_format_without_its_schema_never_gives_free_text(schema):
+    flat = {"format": {"type": "json_schema", "schema": schema}}
+    wrapped = {"type": "json_schema", "json_schema": {"schema": schema}}
+    bodies = {
+        CHAT: {"messages": ASK, "response_format": wrapped},
+        "/v1/responses": {"input": ASK, "text": flat},
+        "/v1/messages": {"messages": ASK, "max_tokens": 9, "output_config": flat},
+    }
+    with serving(create_app(model := fake_model(["{}"]))) as http:
+        for path, body in bodies.items():
+            assert "but its schema is" in http.post(path, json=body).json()["error"]["message"]
+        any_object = {"type": "json_object", "schema": schema}
+        http.post(CHAT, json={"messages": ASK, "response_format": any_object})
+    assert not model.requests[0].options["grammar"].matches("Hello.")

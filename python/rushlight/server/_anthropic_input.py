@@ -7,6 +7,7 @@ from typing import Any
 from .. import _checks
 from ._call import Call
 from ._chat import as_one_turn, objects, string, text_of, unsupported
+from ._parameters import stated_schema
 from ._responses import Json
 
 # These route or bill a request, or hint at what happens anyway.
@@ -37,7 +38,7 @@ async def translate(call: Call) -> list[Json]:
     call.give("reasoning_effort", config.get("effort"))
     match config.get("format") or call.take_any("output_format"):
         case {"type": "json_schema", "schema": schema}:
-            call.give("json_schema", schema)
+            call.give("json_schema", stated_schema("output_config.format", schema))
         case None:
             pass
         case _:

@@ -31,6 +31,7 @@ from ._parameters import (
     read_biases,
     read_response_format,
     read_stops,
+    stated_schema,
 )
 from ._service import Limits, Service
 
@@ -215,7 +216,7 @@ class Call:
         stated = [(kind, it) for kind, it in given.items() if it is not None and it is not False]
         match stated:
             case [("json", schema)]:
-                self.give("json_schema", schema)
+                self.give("json_schema", stated_schema("structured_outputs", schema))
             case [("json_object", True)]:
                 self.give("json_schema", {"type": "object"})
             case [(kind, source)] if kind in COMPILERS:

@@ -80,7 +80,19 @@ NEUTRAL: Mapping[str, Sequence[object]] = {
 def read_response_format(wrapped: object) -> object:
     if not isinstance(wrapped, dict) or wrapped.get("type") not in _WRAPPERS:
         raise ValueError(f"the type of response_format must be one of: {', '.join(_WRAPPERS)}")
-    return unwrap_response_format("response_format", wrapped)
+    schema = unwrap_response_format("response_format", wrapped)
+    if wrapped["type"] == "json_object" and schema in (None, ""):
+        return {"type": "object"}
+    return None if wrapped["type"] == "text" else stated_schema("response_format", schema)
+
+
+def stated_schema(name: str, schema: object) -> object:
+    """Refuses a null or empty schema in a format, which would leave the reply unconstrained."""
+    if schema in (None, ""):
+        raise ValueError(
+            f"{name} asks for JSON, but its schema is {'empty' if schema == '' else 'null'}"
+        )
+    return schema
 
 
 def read_stops(given: object) -> object:

@@ -13,6 +13,7 @@ from .._body import parse_stored
 from .._call import Call
 from .._chat import Block, Blocks, as_one_turn, take_chat_options, unsupported
 from .._errors import HttpError
+from .._parameters import stated_schema
 from .._responses import Deferred, Emit, Events, Json, as_json, discard, dump
 from .._store import Stored
 from .items import to_messages
@@ -103,7 +104,7 @@ async def _translate(call: Call) -> Tools:
     call.give("reasoning_effort", call.take("reasoning", dict, {}).get("effort"))
     match call.take("text", dict, {}).get("format"):
         case {"type": "json_schema", "schema": schema}:
-            call.give("json_schema", schema)
+            call.give("json_schema", stated_schema("text.format", schema))
         case other:
             call.give("response_format", other)
     given = call.take("tools", list, [])
