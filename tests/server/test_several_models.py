@@ -65,6 +65,7 @@ def test_vllms_spellings_are_taken(constraint):
     with serving(create_app(model := fake_model(seed=0))) as http:
         body = {"messages": ASK, "structured_outputs": constraint, "repetition_penalty": 1.5}
         assert said(http.post(CHAT, json=body))[1] == "7"
+        assert said(http.post(CHAT, json=body | {"response_format": {"type": "text"}}))[1] == "7"
         assert http.post(CHAT, json=body | {"json_schema": {}}).status_code == 400
     assert model.requests[0].options["repeat_penalty"] == 1.5
 

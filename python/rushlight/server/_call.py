@@ -181,6 +181,8 @@ class Call:
         """Compiles whichever of `grammar`, `json_schema` and `response_format` is given."""
         names = ("grammar", "json_schema", "response_format")
         if (other := await self._take_structured_outputs()) is not None:
+            if self.peek("response_format", None) == {"type": "text"}:
+                self.take_any("response_format")
             if any(self.take_any(name) not in (None, "") for name in names):
                 raise ValueError(f"give only one of structured_outputs, {', '.join(names)}")
             return other
