@@ -204,3 +204,10 @@ def test_a_continued_message_is_stored_whole():
         )
         responses.create(model="any", input="Sure?", previous_response_id=first.id)
     assert [it["content"] for it in model.requests[1].prompt] == ["Where?", "Paris.", "Sure?"]
+
+
+def test_a_call_that_a_stop_string_cuts_is_incomplete():
+    with served(fake_model([OSLO, OSLO])) as (http, _):
+        for stop, status in (("slo", "incomplete"), ("Bergen", "completed")):
+            _, response = streamed(http, input="Well?", tools=[WEATHER], stop=[stop])
+            assert response["output"][0]["status"] == status

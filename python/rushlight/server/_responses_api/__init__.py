@@ -143,7 +143,11 @@ class _Run:
             await output.add(block, text)
         reply = await turn.reply()
         status = "completed" if reply.finish_reason != "length" or reply.complete else "incomplete"
-        await output.end(status)
+        # A stop string ends a response normally, but may do so in the middle of a call.
+        is_broken = (
+            reply._cut_by is not None and reply.tool_calls and not _is_json(turn.blocks[-1].text)
+        )
+        await output.end("incomplete" if is_broken else status)
         response = self._response(status) | {"usage": self._usage(reply, turn.reasoning_tokens)}
         if status == "incomplete":
             response["incomplete_details"] = {"reason": "max_output_tokens"}
@@ -206,3 +210,11 @@ class _Run:
         reply = await self.call.model.generate(chat, **self.options | changed)
         self._extra_tokens += reply.usage.completion_tokens
         return reply.text
+
+
+def _is_json(text: str) -> bool:
+    try:
+        json.loads(text)
+    except (ValueError, RecursionError):
+        return False
+    return True
