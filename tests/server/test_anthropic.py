@@ -187,3 +187,12 @@ def test_assistant_messages_in_a_row_are_one_turn_and_its_results_follow_it():
     _, turn, *outputs, question, begun = model.requests[0].prompt
     assert [it["id"] for it in turn["tool_calls"]] == [it["tool_call_id"] for it in outputs]
     assert (question["content"], begun["content"]) == ("So?", "It ra")
+
+
+def test_a_missing_route_is_refused_in_anthropics_shape():
+    with served(fake_model([])) as (_, messages), pytest.raises(anthropic.NotFoundError) as raised:
+        messages.batches.create(requests=[])
+    assert (raised.value.body["type"], raised.value.body["error"]["type"]) == (
+        "error",
+        "not_found_error",
+    )

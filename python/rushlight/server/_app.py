@@ -21,7 +21,7 @@ from ._errors import HttpError
 from ._metrics import render
 from ._middleware import Admission, Endpoint, Handler
 from ._models import Models
-from ._responses import as_json, error_response
+from ._responses import as_json
 from ._service import Limits, Service, Source
 
 
@@ -131,8 +131,11 @@ def _services(
 
 async def _no_route(request: Request, error: Exception) -> Response:
     assert isinstance(error, HTTPException)
-    response = error_response(
-        HttpError(error.status_code, f"{error.detail}: {request.method} {request.url.path}")
+    refusal = HttpError(error.status_code, f"{error.detail}: {request.method} {request.url.path}")
+    # In a mounted app, the path begins with that of the mount.
+    is_anthropic = "/v1/messages" in request.url.path
+    response = as_json(
+        _anthropic.error_body(refusal) if is_anthropic else refusal.body, refusal.status
     )
     response.headers.update(error.headers or {})
     return response
