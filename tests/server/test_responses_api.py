@@ -211,3 +211,12 @@ def test_a_call_that_a_stop_string_cuts_is_incomplete():
         for stop, status in (("slo", "incomplete"), ("Bergen", "completed")):
             _, response = streamed(http, input="Well?", tools=[WEATHER], stop=[stop])
             assert response["output"][0]["status"] == status
+
+
+def test_no_effort_stops_a_model_whose_template_has_no_switch_from_reasoning(tmp_path):
+    marks = ["<think>", "</think>"]
+    path = reciting(tmp_path / "a.gguf", cut("<think>Hm.</think>So.", marks), marks, off_script=5)
+    with served(Model.load(path)) as (http, _):
+        body = {"input": "Well?", "temperature": 0, "reasoning": {"effort": "none"}}
+        for more, kinds in (({}, ["message"]), ({"reasoning_budget": 9}, ["reasoning", "message"])):
+            assert [it["type"] for it in streamed(http, **body, **more)[1]["output"]] == kinds

@@ -15,6 +15,12 @@ async def take_chat_options(call: Call) -> Json:
     variables = call.take("chat_template_kwargs", dict, {})
     if effort := call.take("reasoning_effort", str, ""):
         variables = {"reasoning_effort": effort, "enable_thinking": effort != "none", **variables}
+    # A template that has no such switch would let its model think anyway.
+    has_budget = any(
+        call.peek(it, None) is not None for it in ("reasoning_budget", "thinking_token_budget")
+    )
+    if effort == "none" and not variables["enable_thinking"] and not has_budget:
+        call.give("reasoning_budget", 0)
     # vLLM's clients switch this off to continue a message.
     if not call.take("add_generation_prompt", bool, True):
         variables = {"add_generation_prompt": False, **variables}
