@@ -220,3 +220,12 @@ def test_no_effort_stops_a_model_whose_template_has_no_switch_from_reasoning(tmp
         body = {"input": "Well?", "temperature": 0, "reasoning": {"effort": "none"}}
         for more, kinds in (({}, ["message"]), ({"reasoning_budget": 9}, ["reasoning", "message"])):
             assert [it["type"] for it in streamed(http, **body, **more)[1]["output"]] == kinds
+
+
+def test_each_custom_call_is_written_again_from_its_own_attempt():
+    form = {"type": "grammar", "syntax": "regex", "definition": r"\d"}
+    calls = [ToolCall("", "pick", json.dumps({"input": it})) for it in ("seven", "eight")]
+    with served(model := fake_model([calls, "7", "8"])) as (http, _):
+        streamed(http, input="Pick.", tools=[{"type": "custom", "name": "pick", "format": form}])
+    first, second = (it.prompt[-1]["content"] for it in model.requests[1:])
+    assert ("seven" in first, "eight" in second) == (True, True)

@@ -37,7 +37,11 @@ _ECHOED: Json = {
     "truncation": "disabled",
 }
 """The parameters that a response repeats, with their defaults."""
-_ASK_FOR_INPUT = "Write only the input for the tool {name}, and nothing else."
+# The first attempt tells the model which of several calls it is writing again.
+_ASK_FOR_INPUT = (
+    "This input for the tool {name} doesn't match the tool's grammar:\n{attempt}\n"
+    "Write only the corrected input, and nothing else."
+)
 
 
 async def retrieve(call: Call) -> Response:
@@ -193,13 +197,13 @@ class _Run:
         grammar = self.tools.custom[block.name]
         if grammar is None or await self.call.off_loop(partial(grammar.matches, text), text):
             return text
-        return await self._written_under(grammar, block.name)
+        return await self._written_under(grammar, block.name, text)
 
-    async def _written_under(self, grammar: Grammar, name: str) -> str:
+    async def _written_under(self, grammar: Grammar, name: str, attempt: str) -> str:
         instructions = self.head["instructions"]
         chat = [{"role": "system", "content": instructions}] * bool(instructions)
         chat += await parse_stored(self.history, self.call.allowance)
-        chat.append({"role": "user", "content": _ASK_FOR_INPUT.format(name=name)})
+        chat.append({"role": "user", "content": _ASK_FOR_INPUT.format(name=name, attempt=attempt)})
         changed: Json = {
             "grammar": grammar,
             "tool_choice": "none",
