@@ -196,3 +196,11 @@ def test_a_missing_route_is_refused_in_anthropics_shape():
         "error",
         "not_found_error",
     )
+
+
+def test_a_call_with_a_number_beyond_a_float_is_answered(tmp_path):
+    turn = '<tool_call>\n{"name": "scale", "arguments": {"by": 1e999}}\n</tool_call>'
+    tool = {"name": "scale", "input_schema": {"properties": {"by": {"type": "number"}}}}
+    with served(Model.load(reciting(tmp_path / "a.gguf", cut(turn, []), []))) as (_, messages):
+        reply = messages.create(messages=ASK, tools=[tool], extra_body={"temperature": 0}, **BASE)
+    assert reply.content[0].input["by"] > 1e308

@@ -2,6 +2,7 @@
 
 import json
 import secrets
+import sys
 from contextlib import suppress
 from functools import partial
 
@@ -111,8 +112,13 @@ def _content(block: Block, text: str) -> Json:
     arguments = {}
     # A call that was cut short has no JSON, and `stop_reason` says so.
     with suppress(ValueError, RecursionError):
-        arguments = json.loads(text)
+        arguments = json.loads(text, parse_float=_finite)
     return {"type": "tool_use", "id": block.call_id, "name": block.name, "input": arguments}
+
+
+def _finite(number: str) -> float:
+    """A model may write `1e999`, but the infinity that this parses to can't be sent as JSON."""
+    return max(-sys.float_info.max, min(float(number), sys.float_info.max))
 
 
 def _ending(call: Call, reply: Reply, stops: list[str], limit: int | None) -> Json:
