@@ -229,3 +229,11 @@ def test_each_custom_call_is_written_again_from_its_own_attempt():
         streamed(http, input="Pick.", tools=[{"type": "custom", "name": "pick", "format": form}])
     first, second = (it.prompt[-1]["content"] for it in model.requests[1:])
     assert ("seven" in first, "eight" in second) == (True, True)
+
+
+def test_a_stored_response_is_not_streamed_again():
+    with served(fake_model(["Hi."])) as (_, responses):
+        first = responses.create(model="any", input="Well?")
+        assert responses.retrieve(first.id, stream=False) == first
+        with pytest.raises(openai.BadRequestError, match="events of a stored response"):
+            responses.retrieve(first.id, stream=True)

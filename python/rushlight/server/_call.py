@@ -60,6 +60,8 @@ class Origin:
     path: Mapping[str, str]
     """The values in its route's path."""
     request_id: str
+    query: Mapping[str, str]
+    """The values in its URL's query."""
 
 
 class Call:
@@ -78,7 +80,7 @@ class Call:
         allowance: Allowance,
     ) -> None:
         self.models, self.owner, self.path = origin.models, origin.owner, origin.path
-        self.request_id = origin.request_id
+        self.request_id, self.query = origin.request_id, origin.query
         limits, metadata = origin.limits, body.get("metadata")
         is_small = isinstance(metadata, dict) and not exceeds(metadata, _MOST_METADATA)
         self.metadata = metadata if is_small else {}

@@ -5,6 +5,7 @@ import secrets
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
 
+from starlette.datastructures import QueryParams
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 from starlette.types import Message, Receive, Scope, Send
@@ -144,7 +145,8 @@ class Endpoint:
         models, limits = self.admission.models, self.admission.limits
         send, allowance = exchange.send, exchange.allowance
         key = _valid_key(request, self.admission.api_key)
-        origin = Origin(models, limits, key or b"", request.path_params, request.scope[ID_KEY])
+        identity, query = request.scope[ID_KEY], QueryParams(request.scope.get("query_string", b""))
+        origin = Origin(models, limits, key or b"", request.path_params, identity, query)
         has_body = request.method == "POST"
         # In a list, so that it can be freed once it is parsed.
         body = [await read_body(request, limits.body_bytes, allowance) if has_body else b"{}"]

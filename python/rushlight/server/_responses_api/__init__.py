@@ -45,6 +45,8 @@ _ASK_FOR_INPUT = (
 
 
 async def retrieve(call: Call) -> Response:
+    if call.query.get("stream", "false") != "false":
+        raise unsupported("stream asks for the events of a stored response", "stream")
     stored = call.models.store.get(call.owner, call.path["id"])
     return Response(stored.response, media_type="application/json")
 
