@@ -87,6 +87,11 @@ def test_the_forms_of_a_response_format_agree(model):
     jsonschema.validate(reply.parsed, schema)
     assert all(model.generate(CHAT, response_format=form, seed=1) == reply for form in forms)
     assert model.generate(CHAT, response_format={"type": "json_object"}, max_tokens=1).text == "{"
+    null = {"schema": None}
+    any_object = {"type": "json_object"} | null
+    assert model.generate(CHAT, response_format=any_object, max_tokens=1).text == "{"
+    with pytest.raises(ValueError, match=r"needs json_schema\.schema"):
+        model.generate(CHAT, response_format={"type": "json_schema", "json_schema": null})
     ordered = Grammar.json_schema(Person, property_order=["pets"], max_whitespace=0)
     reply = model.generate(CHAT, response_format=ordered, seed=1)
     assert reply.text.startswith('{"pets":[')

@@ -171,11 +171,11 @@ def unwrap_response_format(name: str, value: object) -> object:
     match value:
         case {"type": "text"}:
             return None
-        case {"type": "json_object", "schema": schema}:
+        case {"type": "json_object", "schema": schema} if schema not in (None, ""):
             return schema
         case {"type": "json_object"}:
             return {"type": "object"}
-        case {"type": "json_schema", "json_schema": {"schema": schema}}:
+        case {"type": "json_schema", "json_schema": {"schema": schema}} if schema is not None:
             return schema
         case {"type": "json_schema"}:
             raise ValueError(f'{name} of type "json_schema" needs json_schema.schema')

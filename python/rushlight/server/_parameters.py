@@ -81,8 +81,6 @@ def read_response_format(wrapped: object) -> object:
     if not isinstance(wrapped, dict) or wrapped.get("type") not in _WRAPPERS:
         raise ValueError(f"the type of response_format must be one of: {', '.join(_WRAPPERS)}")
     schema = unwrap_response_format("response_format", wrapped)
-    if wrapped["type"] == "json_object" and schema in (None, ""):
-        return {"type": "object"}
     return None if wrapped["type"] == "text" else stated_schema("response_format", schema)
 
 
