@@ -6,8 +6,7 @@ use std::arch::x86_64::*;
 
 use half::f16;
 
-use super::gather::{Indexes, WordTable};
-use super::ops::{FIRST_BYTES, Simd, intrinsics};
+use super::ops::{FIRST_BYTES, Indexes, Simd, WordTable, intrinsics};
 
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Avx2<const VNNI: bool>(());

@@ -8,7 +8,6 @@
 mod avx2;
 #[cfg(target_arch = "x86_64")]
 mod avx512;
-mod gather;
 mod isa;
 #[cfg(target_arch = "aarch64")]
 mod neon;
@@ -17,8 +16,9 @@ mod scalar;
 
 #[cfg(target_arch = "x86_64")]
 pub(crate) use self::avx512::{Avx512, Avx512Bf16};
-pub(crate) use self::gather::{Indexes, WordTable};
 pub use self::isa::Isa;
 pub(crate) use self::isa::{Detected, dispatch};
-pub(crate) use self::ops::{Simd, prefers_l1_prefetch, prefetch, prefetch_to_l1, unroll};
+pub(crate) use self::ops::{
+    Indexes, Simd, WordTable, prefers_l1_prefetch, prefetch, prefetch_to_l1, unroll,
+};
 pub(crate) use self::scalar::Scalar;
