@@ -132,7 +132,7 @@ class _AmbiguousValue:
             # A number or a word ends only at the character after it.
             self._advance(",")
             other = "".join(self._as_json)
-            is_value = self._is_whole and self._cursor.unread == "," and _is_json(other)
+            is_value = self._is_whole and self._cursor.unread == "," and is_json(other)
             if is_value and any(self._types.allows(other + after) for after in ",}"):
                 self._emit(other)
                 return
@@ -158,7 +158,7 @@ class _AmbiguousValue:
         self._held = None
 
 
-def _is_json(text: str) -> bool:
+def is_json(text: str) -> bool:
     def refuse(word: str) -> None:
         raise ValueError(word)
 

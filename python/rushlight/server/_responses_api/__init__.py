@@ -9,6 +9,7 @@ from functools import partial
 from starlette.responses import Response
 
 from ... import AsyncStream, Grammar, Reply, _checks
+from ..._chat.arguments import is_json
 from .._body import parse_stored
 from .._call import Call
 from .._chat import Block, Blocks, as_one_turn, take_chat_options, unsupported
@@ -151,7 +152,7 @@ class _Run:
         status = "completed" if reply.finish_reason != "length" or reply.complete else "incomplete"
         # A stop string ends a response normally, but may do so in the middle of a call.
         is_broken = (
-            reply._cut_by is not None and reply.tool_calls and not _is_json(turn.blocks[-1].text)
+            reply._cut_by is not None and reply.tool_calls and not is_json(turn.blocks[-1].text)
         )
         await output.end("incomplete" if is_broken else status)
         response = self._response(status) | {"usage": self._usage(reply, turn.reasoning_tokens)}
@@ -216,11 +217,3 @@ class _Run:
         reply = await self.call.model.generate(chat, **self.options | changed)
         self._extra_tokens += reply.usage.completion_tokens
         return reply.text
-
-
-def _is_json(text: str) -> bool:
-    try:
-        json.loads(text)
-    except (ValueError, RecursionError):
-        return False
-    return True
