@@ -137,8 +137,9 @@ def test_a_format_without_its_schema_never_gives_free_text(schema):
     }
     with serving(create_app(model := fake_model(["{}"]))) as http:
         for path, body in bodies.items():
-            message = http.post(path, json=body).json()["error"]["message"]
-            assert "but its schema is" in message or "needs json_schema.schema" in message
+            is_missing = (path, schema) == (CHAT, None)
+            cause = "needs json_schema.schema" if is_missing else "but its schema is"
+            assert cause in http.post(path, json=body).json()["error"]["message"]
         any_object = {"type": "json_object", "schema": schema}
         http.post(CHAT, json={"messages": ASK, "response_format": any_object})
     assert not model.requests[0].options["grammar"].matches("Hello.")
